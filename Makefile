@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-full lint clean
+
+demo: $(VENV)/.installed
+	$(BIN)/vlm ask --image samples/chelsea.png "Describe this image in one sentence."
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q
+
+# Also needs a C compiler, Chromium and a Vulkan driver; .ci/run installs them.
+test-full: $(VENV)/.installed-oracles
+	$(BIN)/python -m pytest -q -m full
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) .cache build dist *.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlm needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[test,$*]'
+	touch $@

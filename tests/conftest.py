@@ -1,0 +1,50 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import vlm_pipeline as vp
+from vlm_pipeline.samples import SAMPLES
+
+ROOT = Path(__file__).parent.parent
+# Kept between runs, so that the model is converted once. The user's own store is never touched.
+os.environ["VLM_HOME"] = str(ROOT / ".cache" / "vlm")
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def run_vlm():
+    def run(*args, input=None, env=None):
+        return subprocess.run(
+            [sys.executable, "-m", "vlm_pipeline.ui.cli", *map(str, args)],
+            input=input or "",
+            env=os.environ | {key: str(value) for key, value in (env or {}).items()},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=900,
+            check=False,
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def vlm_home(run_vlm):
+    pulled = run_vlm("pull", "smolvlm-256m", "--quant", "q8_0")
+    assert pulled.returncode == 0, pulled.stderr
+    return Path(os.environ["VLM_HOME"])
+
+
+@pytest.fixture(scope="session")
+def model(vlm_home):
+    with vp.load("smolvlm-256m") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return SAMPLES

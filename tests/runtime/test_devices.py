@@ -1,0 +1,77 @@
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.runtime import devices, vulkan
+from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
+from vlm_pipeline.runtime.sessions import open_session
+
+DISCRETE, SOFTWARE = 2, 4
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    def machine(cuda_build=False, nvidia_smi=None, listed=None, adapters=()):
+        monkeypatch.setattr(devices.sys, "platform", "linux")
+        monkeypatch.setattr(devices.ort, "get_available_providers", lambda: [CUDA] * cuda_build + [CPU])
+        device = SimpleNamespace(device=SimpleNamespace(type=SimpleNamespace(name=listed)))
+        monkeypatch.setattr(devices, "vulkan_devices", lambda: [device] if listed else [])
+        monkeypatch.setattr(vulkan, "adapter_types", lambda: set(adapters))
+        monkeypatch.setenv("PATH", str(tmp_path))
+        if nvidia_smi:
+            (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
+            (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("parts", "chosen"),
+    [
+        ({}, CPU),
+        ({"cuda_build": True}, CPU),
+        ({"cuda_build": True, "nvidia_smi": "exit 9"}, CPU),
+        ({"nvidia_smi": "echo 8000"}, CPU),
+        ({"cuda_build": True, "nvidia_smi": "echo 8000", "listed": "GPU", "adapters": [DISCRETE]}, CUDA),
+        ({"listed": "GPU", "adapters": [SOFTWARE, DISCRETE]}, VULKAN),
+        ({"listed": "GPU"}, CPU),  # a display controller with no driver
+        ({"listed": "GPU", "adapters": [SOFTWARE]}, CPU),
+        ({"listed": "CPU", "adapters": [SOFTWARE]}, CPU),
+    ],
+)
+def test_auto_takes_only_a_real_gpu_that_can_run(machine, parts, chosen):
+    machine(**parts)
+    assert choose_provider("auto") == chosen
+
+
+@pytest.mark.parametrize(
+    ("device", "remedy"), [("cuda", "onnxruntime-gpu"), ("vulkan", "Vulkan driver"), ("tpu", "Use one of cpu")]
+)
+def test_an_absent_device_says_what_to_install(machine, device, remedy):
+    machine(listed="GPU")
+    with pytest.raises(InputError, match=remedy):
+        choose_provider(device)
+
+
+def test_a_software_adapter_can_be_asked_for(machine):
+    machine(listed="CPU", adapters=[SOFTWARE])
+    assert choose_provider("vulkan") == VULKAN
+
+
+def test_free_memory_is_that_of_the_first_visible_gpu(machine, monkeypatch):
+    machine(nvidia_smi='[ "$1" = --id=3 ] && echo 512')
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
+    assert devices.free_gpu_bytes(CUDA) == 512 << 20
+
+
+def test_no_loader_means_no_adapters(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda name, load=ctypes.CDLL: load(f"absent-{name}"))
+    assert vulkan.adapter_types() == set()
+
+
+def test_a_runtime_error_is_one_line_that_names_the_file(tmp_path):
+    (tmp_path / "bad.onnx").write_text("no graph")
+    with pytest.raises(VlmError, match=r"\A[^\n]*bad\.onnx[^\n]*\Z"):
+        open_session(tmp_path / "bad.onnx")

@@ -1,0 +1,46 @@
+"""What goes into a decoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from vlm_pipeline.encoders.base import Embeddings, Views
+from vlm_pipeline.encoders.normalise import Preset
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(eq=False)
+class PromptImage:
+    """An image ready for a prompt. It keeps its embeddings, so that later turns do not encode it again."""
+
+    views: Views
+    norm: Preset
+    key: bytes  # digest of the pixels, their shapes and the normalisation
+    read_seconds: float = 0.0
+    embeddings: Embeddings | None = None  # filled in just before the decoder's stream is first read
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str | PromptImage, ...]
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Input that skips the chat template: text whose markers are parsed, token ids, or (T, H) embeddings."""
+
+    content: str | tuple[int, ...] | Embeddings
+
+
+Prompt = Sequence[Message] | RawPrompt
+
+
+def system_turns(text: str | None) -> list[Message]:
+    return [Message("system", (text,))] if text else []
+
+
+def images_in(prompt: Prompt) -> Iterator[PromptImage]:
+    for message in () if isinstance(prompt, RawPrompt) else prompt:
+        yield from (part for part in message.parts if isinstance(part, PromptImage))

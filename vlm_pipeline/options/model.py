@@ -1,0 +1,44 @@
+"""Which model is loaded, and where it runs."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vlm_pipeline.options.fields import option
+from vlm_pipeline.options.rockchip import RockchipOptions
+from vlm_pipeline.paths import expand_home
+
+Quant = Literal["q8_0", "q4_0", "f16", "bf16", "f32"]
+Precision = Literal["int8", "fp32"]
+Device = Literal["auto", "cpu", "cuda", "vulkan"]
+
+EXPORTED_SUFFIXES = (".onnx", ".rknn")
+DEFAULT_MODEL = "smolvlm-500m"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(RockchipOptions):
+    model: str = option(DEFAULT_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m"))
+    quant: Quant | None = option(None, "Decoder weights of a converted checkpoint. Default: q8_0, or the one pulled.")
+    vision_encoder: Path | None = option(None, "An mmproj .gguf, .onnx or .rknn encoder.")
+    precision: Precision | None = option(None, "Arithmetic of the encoder. Default: int8.")
+    max_context_len: int | None = option(
+        None, "Tokens of prompt and answer together. Default: the model's, up to 8192.", low=16
+    )
+    batch_size: int | None = option(None, "Sequences decoded together. Default: 16.", low=1, high=256)
+    threads: int | None = option(None, "CPU threads. Default: one per core.", low=1, high=1024)
+    encoder_threads: int | None = option(None, "CPU threads of the encoder alone.", low=1, high=1024)
+    device: Device = option("auto", "Where the encoder and decoder run.")
+    encoder_provider: str | None = option(None, "A device or ONNX Runtime provider for the encoder alone.")
+    gpu_layers: int | None = option(None, "Decoder layers on the GPU. Default: as many as fit.", low=0)
+    gpu_memory: float | None = option(None, "GiB of GPU memory for the decoder. Default: what is free.", low=0)
+    lora: Path | None = option(None, "A LoRA adapter for the decoder.")
+    lora_scale: float = option(1.0, "Strength of the adapter.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._store("model", os.fspath(self.model))
+        for name in ("vision_encoder", "lora"):
+            if (path := getattr(self, name)) is not None:
+                self._store(name, expand_home(path))

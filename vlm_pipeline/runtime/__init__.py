@@ -1,0 +1,1 @@
+"""ONNX Runtime and file plumbing that encoders and decoders share."""

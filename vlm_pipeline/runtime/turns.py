@@ -1,0 +1,31 @@
+"""Encoder and decoder each use every core, so they take turns and do not fight."""
+
+from collections import deque
+from threading import Condition
+
+
+class Turns:
+    """A lock served in order of arrival. A plain one would let a busy decoder starve the encoder."""
+
+    def __init__(self) -> None:
+        self._changed = Condition()
+        self._queue: deque[object] = deque()
+
+    def __enter__(self) -> None:
+        ticket = object()
+        with self._changed:
+            self._queue.append(ticket)
+            try:
+                self._changed.wait_for(lambda: self._queue[0] is ticket)
+            except BaseException:
+                self._queue.remove(ticket)
+                self._changed.notify_all()
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._queue.popleft()
+            self._changed.notify_all()
+
+
+CPU_TURNS = Turns()
