@@ -1,0 +1,1 @@
+"""Pixels to embeddings. Knows no decoder, prompt or UI."""

@@ -1,0 +1,65 @@
+"""A viewer and an encoder together, with a memory of recent results."""
+
+import hashlib
+from collections import OrderedDict
+from threading import Event, Lock
+
+import numpy as np
+
+from vlm_pipeline.encoders.base import Embeddings, Encoder, Rgb, Viewer, Views
+from vlm_pipeline.encoders.normalise import Preset
+from vlm_pipeline.errors import ModelError
+
+CACHE_BYTES = 32 << 20
+
+
+def fingerprint(views: Views, norm: Preset) -> bytes:
+    digest = hashlib.sha256(repr((norm, [view.shape for view in views.pixels], views.layout)).encode())
+    for view in views.pixels:
+        digest.update(np.ascontiguousarray(view).data)
+    return digest.digest()
+
+
+class Vision:
+    """The cache belongs to one encoder, so its keys need only cover pixels and preprocessing."""
+
+    def __init__(self, viewer: Viewer, encoder: Encoder, cache_bytes: int = CACHE_BYTES) -> None:
+        self.viewer = viewer
+        self.encoder = encoder
+        self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()
+        self._free_bytes = cache_bytes
+        self._lock = Lock()
+
+    def embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings | None:
+        """All rows of an image, or None if `cancel` was set first."""
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key]
+        rows = self._encode(views.pixels, norm, cancel)
+        if rows is None:
+            return None
+        if len(rows) != views.tokens:
+            raise ModelError(
+                f"The encoder gave {len(rows)} tokens where this family expects {views.tokens}. "
+                "Check --family and the encoder's input size."
+            )
+        self._remember(key, rows)
+        return rows
+
+    def _encode(self, pixels: tuple[Rgb, ...], norm: Preset, cancel: Event) -> Embeddings | None:
+        rows, encoded = [], self.encoder.encode_all(pixels, norm)
+        for _ in pixels:
+            if cancel.is_set():
+                return None
+            rows.append(next(encoded))
+        return np.concatenate(rows)
+
+    def _remember(self, key: bytes, rows: Embeddings) -> None:
+        rows.flags.writeable = False
+        with self._lock:
+            if key not in self._cache:
+                self._cache[key] = rows
+                self._free_bytes -= rows.nbytes
+            while self._free_bytes < 0:
+                self._free_bytes += self._cache.popitem(last=False)[1].nbytes
