@@ -1,0 +1,18 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.tiny_gguf import open_engine
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def load(own_home):
+    """Opens engines that compile into a folder of this test's, and closes them afterwards."""
+    with ExitStack() as stack:
+        yield lambda path, **options: stack.enter_context(closing(open_engine(path, **options)))

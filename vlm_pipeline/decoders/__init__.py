@@ -1,0 +1,1 @@
+"""Prompts and image embeddings to text."""

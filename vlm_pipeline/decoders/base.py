@@ -1,0 +1,37 @@
+"""The protocol that both decoders implement."""
+
+from collections.abc import Generator
+from threading import Event
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_pipeline.answers import Chunk
+from vlm_pipeline.messages import Prompt, RawPrompt
+from vlm_pipeline.options.generation import GenerationOptions
+
+Output = Literal["hidden", "logits"]
+
+
+class Decoder(Protocol):
+    """Safe to share between threads."""
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def batch_size(self) -> int:
+        """How many sequences make progress at once. Further ones wait."""
+
+    def generate(self, prompt: Prompt, options: GenerationOptions, cancel: Event) -> Generator[Chunk, None, None]:
+        """Check the request at the call; start work, and read image embeddings, when first iterated.
+
+        Setting `cancel` from any thread ends the stream with the finish reason `cancelled`.
+        Closing the generator frees its place too.
+        """
+
+    def forward(self, prompt: RawPrompt, output: Output) -> NDArray[np.float32]:
+        """The last hidden layer (T, H) or the logits (T, V) of each position that the runtime reports."""
+
+    def close(self) -> None: ...

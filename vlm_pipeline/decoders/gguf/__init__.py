@@ -1,0 +1,1 @@
+"""GGUF files compiled into graphs for ONNX Runtime."""

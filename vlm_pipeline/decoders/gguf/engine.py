@@ -1,0 +1,114 @@
+"""The GGUF decoder."""
+
+import weakref
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+
+from vlm_pipeline.answers import Chunk
+from vlm_pipeline.decoders.base import Output
+from vlm_pipeline.decoders.gguf.architectures import architecture_of
+from vlm_pipeline.decoders.gguf.compiler import compile_decoder
+from vlm_pipeline.decoders.gguf.completion import Completion
+from vlm_pipeline.decoders.gguf.file import GgufFile
+from vlm_pipeline.decoders.gguf.inputs import Inputs, from_embeddings, from_tokens
+from vlm_pipeline.decoders.gguf.jobs import Forward, Generation
+from vlm_pipeline.decoders.gguf.kv_cache import Floats
+from vlm_pipeline.decoders.gguf.lora import Adapter
+from vlm_pipeline.decoders.gguf.placement import cpu_scopes, gpu_layer_count
+from vlm_pipeline.decoders.gguf.prefix_cache import PREFIX_BYTES
+from vlm_pipeline.decoders.gguf.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.runner import Runner
+from vlm_pipeline.decoders.gguf.scheduler import Scheduler
+from vlm_pipeline.decoders.gguf.shape import Shape
+from vlm_pipeline.decoders.gguf.tokenizer import Tokenizer
+from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
+from vlm_pipeline.messages import Prompt, RawPrompt, images_in
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.progress import Progress, silent
+from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory
+
+DEFAULT_CONTEXT = 8192
+DEFAULT_BATCH_SIZE = 16
+
+
+class GgufEngine:
+    def __init__(self, file: GgufFile, options: ModelOptions, progress: Progress = silent) -> None:
+        architecture_of(file)
+        self.shape = Shape.of(file)
+        self.batch_size = options.batch_size or DEFAULT_BATCH_SIZE
+        self.context_length = options.max_context_len or min(self.shape.context, DEFAULT_CONTEXT)
+        if self.context_length > self.shape.context:
+            raise InputError(f"This model's context is {self.shape.context} tokens. Lower --max-context-len.")
+        if options.lora is None and options.lora_scale != 1:
+            raise InputError("--lora-scale needs an adapter. Add --lora, or drop it.")
+        provider = choose_provider(options.device)
+        self.gpu_layers = gpu_layer_count(file, self.shape.layers, provider, options)
+        self.provider = provider if self.gpu_layers else CPU
+        self.graph_path, session, self.tokenizer = self._open(file, options, progress)
+        if self.tokenizer.size > file.tensor("token_embd.weight", None, self.shape.width).shape[0]:
+            raise ModelError(f"{file.path} has more tokens than embeddings. Convert or download it again.")
+        self._prompter = Prompter(file.metadata, self.tokenizer)
+        self.file = file.without_merges()
+        self.runner = Runner(file, session, self.batch_size, self.context_length, options.lora_scale)
+        # Larger models have larger tokens, and users with more memory.
+        self.scheduler = Scheduler(self.runner, max(PREFIX_BYTES, file.nbytes // 2))
+        return_free_memory()
+        # Also runs at exit, where a thread still inside the runtime would crash the process.
+        self._stop = weakref.finalize(self, self.scheduler.close)
+
+    def generate(self, prompt: Prompt, options: GenerationOptions, cancel: Event) -> Generator[Chunk, None, None]:
+        tokens, make_inputs = self._read(prompt, options.enable_thinking, answer_room=1)
+        room = self.context_length - len(tokens)
+        completion = Completion(self.tokenizer, options, tokens, room, raw=isinstance(prompt, RawPrompt))
+
+        def run() -> Generator[Chunk, None, None]:
+            job = Generation(make_inputs(), completion, cancel)
+            self.scheduler.submit(job)
+            yield from job.results()
+
+        return run()
+
+    def forward(self, prompt: RawPrompt, output: Output) -> Floats:
+        _, make_inputs = self._read(prompt, enable_thinking=False, answer_room=0)
+        job = Forward(replace(make_inputs(), history=None), output)
+        self.scheduler.submit(job)
+        return np.concatenate(list(job.results()))
+
+    def close(self) -> None:
+        self._stop()
+
+    def _open(self, file: GgufFile, options: ModelOptions, progress: Progress) -> tuple[Path, Session, Tokenizer]:
+        """The runtime loads without holding the GIL, so the tokenizer is built meanwhile."""
+        adapter = Adapter(options.lora, file) if options.lora else None
+        with ThreadPoolExecutor(1) as pool:
+            tokenizer = pool.submit(Tokenizer, file.metadata)
+
+            def compiling(stage: str, share: float) -> None:
+                tokenizer.result()  # a bad one is refused before the long work
+                progress(stage, share)
+
+            path = compile_decoder(file, adapter, compiling, for_gpu=self.provider != CPU)
+            on_cpu = cpu_scopes(self.shape.layers, self.gpu_layers)
+            return path, open_session(path, self.provider, options.threads, cpu_scopes=on_cpu), tokenizer.result()
+
+    def _read(
+        self, prompt: Prompt, enable_thinking: bool, answer_room: int
+    ) -> tuple[np.typing.NDArray[np.int32], Callable[[], Inputs]]:
+        """Check a prompt now. Its inputs are made later, once its images have been encoded."""
+        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, np.ndarray):
+            given = from_embeddings(self.runner, prompt.content)
+            tokens = np.full(len(given.rows), IMAGE_ROW, np.int32)
+        else:
+            given, tokens = None, self._prompter.tokenize(prompt, enable_thinking=enable_thinking)
+        if not len(tokens):
+            raise InputError("The prompt is empty. Give at least one token.")
+        if len(tokens) + answer_room > self.context_length:
+            raise ContextOverflowError(len(tokens), self.context_length)
+        return tokens, lambda: given or from_tokens(self.runner, tokens, list(images_in(prompt)))

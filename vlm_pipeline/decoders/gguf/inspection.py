@@ -1,0 +1,52 @@
+"""What `vlm inspect` tells about a decoder."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from vlm_pipeline.decoders.gguf.engine import GgufEngine
+from vlm_pipeline.decoders.gguf.scheduler import PREFILL_CHUNK
+
+
+def describe(engine: GgufEngine) -> dict[str, Any]:
+    file, kv = engine.file, engine.runner.kv
+    types = Counter(tensor.type.name for tensor in file.tensors.values())
+    return {
+        "path": str(file.path),
+        "architecture": file.architecture,
+        "tensors": ", ".join(f"{count} {name}" for name, count in types.most_common()),
+        "vocabulary": engine.tokenizer.size,
+        **asdict(engine.shape),
+        "context": engine.context_length,
+        "batch_size": engine.batch_size,
+        "provider": engine.provider,
+        "gpu_layers": engine.gpu_layers,
+        "file_bytes": file.nbytes,
+        "weights_pool_bytes": engine.graph_path.with_suffix(".data").stat().st_size,
+        "activations_pool_bytes": _activation_bytes(engine),
+        "kv_per_token_bytes": kv.token_bytes,
+        "state_per_sequence_bytes": kv.state_bytes,
+        "kv_pool_in_use_bytes": kv.used_bytes,
+        "kv_pool_limit_bytes": (kv.token_bytes * engine.context_length + kv.state_bytes) * engine.batch_size,
+        "prefix_cache_limit_bytes": engine.scheduler.prefixes.capacity,
+    }
+
+
+def _activation_bytes(engine: GgufEngine) -> int:
+    """An estimate of the largest step: a prefill chunk's feed-forward values, and a full batch's logits."""
+    inner = engine.file.tensor("blk.0.ffn_up.weight").shape[0]
+    return 4 * (PREFILL_CHUNK * (4 * inner + 3 * engine.shape.width) + 2 * engine.batch_size * engine.tokenizer.size)
+
+
+def to_dot(graph_path: Path) -> str:
+    graph = onnx.load(graph_path, load_external_data=False).graph
+    makers = {each.name: each.name for each in graph.input}
+    makers |= {value: node.name for node in graph.node for value in node.output}
+    edges = [(makers[value], node.name) for node in graph.node for value in node.input if value and value in makers]
+    edges += [(makers[each.name], each.name) for each in graph.output]
+    lines = [f"  {json.dumps(source)} -> {json.dumps(target)};" for source, target in dict.fromkeys(edges)]
+    return "\n".join(["digraph decoder {", "  node [shape=box];", *lines, "}"])
