@@ -1,0 +1,30 @@
+"""A typed binding for Rockchip's librkllmrt.so. Only the names in `__all__` are public."""
+
+from vlm_pipeline.decoders.rkllm.library import Library
+from vlm_pipeline.decoders.rkllm.run import Run
+from vlm_pipeline.decoders.rkllm.runtime import Runtime, default_settings
+from vlm_pipeline.decoders.rkllm.values import (
+    Images,
+    Markers,
+    Multimodal,
+    Result,
+    RunOptions,
+    Sampling,
+    Settings,
+    Videos,
+)
+
+__all__ = [
+    "Images",
+    "Library",
+    "Markers",
+    "Multimodal",
+    "Result",
+    "Run",
+    "RunOptions",
+    "Runtime",
+    "Sampling",
+    "Settings",
+    "Videos",
+    "default_settings",
+]
