@@ -1,0 +1,1 @@
+"""The model store, conversion and model families."""

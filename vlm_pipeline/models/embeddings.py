@@ -1,0 +1,68 @@
+"""Images to embeddings in a file, with no answer in between."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+
+from vlm_pipeline.encoders.base import Embeddings
+from vlm_pipeline.encoders.documents import count_pages, read_pages
+from vlm_pipeline.encoders.normalise import choose_preset
+from vlm_pipeline.encoders.reading import ImageSource
+from vlm_pipeline.encoders.vision import Vision, fingerprint
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.models.combinations import apply_saved
+from vlm_pipeline.models.exported import FAMILIES, load_exported_vision
+from vlm_pipeline.models.loading import load_parts
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.progress import Progress
+
+NPY_VERSION = (1, 0)
+
+
+def embed_images(
+    sources: Sequence[ImageSource], model: ModelOptions, options: ImageOptions, progress: Progress
+) -> Embeddings:
+    """The rows of every page of each source, in order."""
+    for source in sources:
+        count_pages(source)  # a bad file fails before the slow load
+    rows = []
+    with _open_vision(apply_saved(model), progress) as vision:
+        norm = choose_preset(options, vision.viewer.norm)
+        for page in chain.from_iterable(map(read_pages, sources)):
+            views = vision.viewer.view(page.rgb, options)
+            embedded = vision.embed(views, norm, fingerprint(views, norm), Event())
+            assert embedded is not None  # nothing cancels it
+            rows.append(embedded)
+    return np.concatenate(rows)
+
+
+def save_embeddings(rows: Embeddings, path: Path) -> None:
+    """A plain .npy file, whose header carries its version. An older file stays until this one is whole."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            np.lib.format.write_array(file, rows.astype("<f4", copy=False), NPY_VERSION, allow_pickle=False)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _open_vision(options: ModelOptions, progress: Progress) -> Iterator[Vision]:
+    if options.family and options.vision_encoder:  # these say everything, so no decoder is loaded
+        width = options.embedding_width and options.embedding_width * FAMILIES[options.family].outputs
+        exported = load_exported_vision(options, width)
+        with closing(exported.encoder):
+            yield exported
+        return
+    decoder, vision = load_parts(options, progress)
+    decoder.close()
+    if vision is None:
+        raise InputError(f"{options.model} has no vision encoder. Add --vision-encoder and --family.")
+    with closing(vision.encoder):
+        yield vision
