@@ -1,0 +1,1 @@
+"""Runs over many images or records, which can be stopped and taken up again."""

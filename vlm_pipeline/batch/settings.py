@@ -1,0 +1,97 @@
+"""Everything that decides a run's answers, so that a resumed run can tell whether it is the same job."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vlm_pipeline.batch.tasks import Work
+from vlm_pipeline.errors import ModelError
+from vlm_pipeline.models.combinations import apply_saved
+from vlm_pipeline.models.files import locate
+from vlm_pipeline.models.manifest import MANIFEST, Manifest
+from vlm_pipeline.options.fields import flag
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.paths import expand_home
+from vlm_pipeline.progress import Progress
+from vlm_pipeline.runtime.devices import CPU, choose_provider
+
+Settings = dict[str, Any]  # JSON values, by the name of their option
+
+# These change where and how fast a model runs, so a job may be resumed with others.
+_PLACEMENT = {"batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory"}
+_PLACEMENT |= {"lib", "rkllm_version", "cpu_mask", "base_domain_id", "embed_flash"}
+_SAMPLES, _SAMPLE_BYTES = 32, 2**15
+_MAX_QUOTED_CHARACTERS = 80
+
+
+def work_settings(work: Work) -> Settings:
+    options = {name: value for group in vars(work).values() for name, value in asdict(group).items()}
+    options.pop("pages", None)  # chooses items, and changes no answer
+    if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
+        options["style"] = None
+    return _as_json(options)
+
+
+def model_settings(options: ModelOptions, progress: Progress) -> Settings:
+    """Names the model by what it is, not by how it was spelled. A first use downloads it, but it is not loaded."""
+    options = apply_saved(options)
+    settings = {name: value for name, value in asdict(options).items() if name not in _PLACEMENT}
+    if options.model.lower().endswith(".rkllm"):
+        decoder, encoder = expand_home(options.model), options.vision_encoder
+    else:
+        files = locate(options, progress)
+        decoder, encoder = files.decoder, options.vision_encoder or files.mmproj
+        settings["precision"] = options.precision or _default_precision(options)
+    settings |= {"model": _sample(decoder), "vision_encoder": _sample(encoder), "lora": _sample(options.lora)}
+    if (decoder.parent / MANIFEST).is_file() and not Path(options.model).is_file():
+        manifest = Manifest.read(decoder.parent)
+        settings |= {"model": f"{manifest.source}@{manifest.revision[:12]}", "quant": manifest.quant}
+        if options.vision_encoder is None:
+            settings["vision_encoder"] = None
+    return _as_json(settings)
+
+
+def difference(before: Settings, now: Settings) -> str | None:
+    """The first option that changed, in words. One that only a later vlm has does not count."""
+    for name in sorted(before, key=lambda name: name != "model"):
+        if before[name] != now.get(name):
+            return f"{flag(name)} {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"
+    return None
+
+
+def raised_limits(before: Settings, now: Settings) -> Settings:
+    """Failed rows ask for these, so a job may be resumed with more of them."""
+    limits = {name: now.get(name) or 0 for name in ("max_new_tokens", "max_context_len")}
+    return {name: value for name, value in limits.items() if value > (before.get(name) or 0)}
+
+
+def _default_precision(options: ModelOptions) -> str:
+    device = options.encoder_provider or options.device
+    return "int8" if (choose_provider(device) if device == "auto" else device) in ("cpu", CPU) else "fp32"
+
+
+def _sample(path: Path | None) -> str | None:
+    """Tells sets of weights apart without reading gigabytes, and survives a copy."""
+    if path is None:
+        return None
+    try:
+        size = path.stat().st_size
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            for index in range(_SAMPLES + 1):
+                file.seek(max(0, size - _SAMPLE_BYTES) * index // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return f"a file of {size} bytes ({digest.hexdigest()[:12]})"
+
+
+def _as_json(settings: Settings) -> Settings:
+    return dict(json.loads(json.dumps(settings, default=str)))
+
+
+def _quoted(value: object) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MAX_QUOTED_CHARACTERS else f"{text[:_MAX_QUOTED_CHARACTERS]}..."
