@@ -1,0 +1,88 @@
+"""A real `Pipeline` around a decoder and an encoder that need no model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.encoders.base import Encoder, Views
+from vlm_pipeline.encoders.geometry import fit
+from vlm_pipeline.encoders.normalise import PRESETS
+from vlm_pipeline.encoders.vision import Vision
+from vlm_pipeline.errors import ContextOverflowError
+from vlm_pipeline.messages import RawPrompt, images_in
+from vlm_pipeline.pipeline import Pipeline
+
+VIEW_TOKENS = 4
+
+
+class ScriptedViewer:
+    norm = PRESETS["siglip"]
+
+    def view(self, rgb, options):
+        """One view at low detail, and otherwise two tiles more."""
+        count = 1 if options.detail == "low" else 3
+        pixels = (fit(rgb, 16, 16, options, "stretch"),) * count
+        tiles = (1, 2) if count > 1 else (0, 0)
+        return Views(pixels=pixels, layout=(VIEW_TOKENS * count,), placeholder="<image>", tiles=tiles)
+
+
+class ScriptedEncoder(Encoder):
+    """Each row is the view's mean colour."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def encode(self, rgb, norm):
+        self.calls += 1
+        return np.tile(rgb.mean(axis=(0, 1), dtype=np.float32), (VIEW_TOKENS, 1))
+
+    def close(self):
+        pass
+
+
+def texts_in(prompt):
+    if isinstance(prompt, RawPrompt):
+        return [prompt.content]
+    return [part for message in prompt for part in message.parts if isinstance(part, str)]
+
+
+def echo(prompt, options):
+    """Repeat the prompt's words, after each image's mean colour."""
+    colours = [",".join(f"{value:.0f}" for value in image.embeddings[0]) for image in images_in(prompt)]
+    words = [*colours, *" ".join(texts_in(prompt)).split()]
+    return [word if index == 0 else f" {word}" for index, word in enumerate(words)]
+
+
+class ScriptedDecoder:
+    """`script(prompt, options)` gives the answer's pieces, one token each. A word of the prompt is a token."""
+
+    def __init__(self, script=echo, context_length=512, batch_size=4):
+        self.script, self.context_length, self.batch_size = script, context_length, batch_size
+        self.requests = []
+
+    def generate(self, prompt, options, cancel):
+        length = len(" ".join(texts_in(prompt)).split()) + sum(image.views.tokens for image in images_in(prompt))
+        if length >= self.context_length:
+            raise ContextOverflowError(length, self.context_length)
+        return self._run(prompt, options, cancel, length)
+
+    def _run(self, prompt, options, cancel, length):
+        self.requests.append((prompt, options))
+        pieces, reason = [], "stop"
+        for piece in self.script(prompt, options):
+            if cancel.is_set() or len(pieces) == min(options.max_new_tokens, self.context_length - length):
+                reason = "cancelled" if cancel.is_set() else "length"
+                break
+            pieces.append(piece)
+            yield Chunk(piece)
+        answer = Answer(text="".join(pieces), finish_reason=reason, prompt_tokens=length, completion_tokens=len(pieces))
+        yield Chunk("", replace(answer, probability=0.75) if options.choices else answer)
+
+    def close(self):
+        pass
+
+
+def scripted_pipeline(script=echo, **decoder_settings):
+    vision = Vision(ScriptedViewer(), ScriptedEncoder())
+    return Pipeline("scripted", ScriptedDecoder(script, **decoder_settings), vision)

@@ -1,0 +1,56 @@
+"""The Python interface. Keywords are the command line's flags, with underscores."""
+
+import os
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Self
+
+from vlm_pipeline.answers import Answer
+from vlm_pipeline.attachments import Sources
+from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.options.fields import from_keywords
+from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.stream import Stream
+
+if TYPE_CHECKING:
+    from vlm_pipeline.batch.paths import Paths
+
+
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> "Model":
+    """Load an alias, hub id, folder, .gguf or .rkllm file. A first use downloads and converts it."""
+    (settings,) = from_keywords({"model": model, **options}, ModelOptions)
+    with terminal_progress() as progress:
+        return Model(Pipeline.load(settings, progress))
+
+
+class Model:
+    """Made by `load`. Safe to share between threads: concurrent questions are decoded together."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline  # internal: not covered by the compatibility promise
+
+    def ask(self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Any) -> Answer:
+        return self.chat(system).ask(prompt, images, **options)
+
+    def stream(self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Any) -> Stream:
+        """Answer piece by piece. A bad request fails at this call; close the stream to cancel."""
+        return self.chat(system).stream(prompt, images, **options)
+
+    def chat(self, system: str | None = None) -> Conversation:
+        return Conversation(self.pipeline, system)
+
+    def caption(self, paths: "Paths", **options: Any) -> Generator[dict[str, Any], None, None]:
+        """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
+        from vlm_pipeline.batch.captions import caption_rows
+
+        return caption_rows(self.pipeline, paths, options)
+
+    def close(self) -> None:
+        self.pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

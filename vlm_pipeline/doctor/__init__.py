@@ -1,0 +1,1 @@
+"""What `vlm doctor` looks at."""

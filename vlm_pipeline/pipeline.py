@@ -1,0 +1,99 @@
+"""The one path from images and text to an answer: read, fit, encode, decode."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from threading import Event
+from time import perf_counter
+
+from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.decoders.base import Decoder
+from vlm_pipeline.encoders.normalise import choose_preset
+from vlm_pipeline.encoders.reading import ImageSource, read_image
+from vlm_pipeline.encoders.vision import Vision, fingerprint
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.messages import Prompt, PromptImage, images_in
+from vlm_pipeline.models.loading import load_parts
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.progress import Progress, silent
+from vlm_pipeline.stream import Stream
+
+
+class Pipeline:
+    """Safe to share between threads: concurrent requests are decoded together."""
+
+    def __init__(self, name: str, decoder: Decoder, vision: Vision | None) -> None:
+        self.name = name
+        self.decoder = decoder
+        self.vision = vision
+
+    @classmethod
+    def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
+        return cls(options.model, *load_parts(options, progress))
+
+    def prepare(self, source: ImageSource, options: ImageOptions) -> PromptImage:
+        """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it."""
+        viewer = self._require_vision().viewer
+        started = perf_counter()
+        views = viewer.view(read_image(source), options)
+        norm = choose_preset(options, viewer.norm)
+        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started)
+
+    def encode(self, image: PromptImage, cancel: Event | None = None) -> None:
+        """Fill in `image.embeddings`, unless cancelled first."""
+        if image.embeddings is None:
+            image.embeddings = self._require_vision().embed(image.views, image.norm, image.key, cancel or Event())
+
+    def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
+        """A bad request fails here, at the call. The work starts when the stream is first read."""
+        cancel = Event()
+        chunks = self.decoder.generate(prompt, options, cancel)
+        return Stream(self._run(list(images_in(prompt)), chunks, options, cancel), cancel)
+
+    def close(self) -> None:
+        self.decoder.close()
+        if self.vision:
+            self.vision.encoder.close()
+
+    def _run(
+        self,
+        images: list[PromptImage],
+        chunks: Generator[Chunk, None, None],
+        options: GenerationOptions,
+        cancel: Event,
+    ) -> Generator[Chunk, None, None]:
+        with closing(chunks):
+            read = sum(image.read_seconds for image in images if image.embeddings is None)
+            started = perf_counter()
+            for image in images:
+                self.encode(image, cancel)
+            encode = perf_counter() - started
+            if cancel.is_set():
+                yield Chunk("", Answer(text="", finish_reason="cancelled", prompt_tokens=0, completion_tokens=0))
+                return
+            for chunk in chunks:
+                if (answer := chunk.answer) is None:
+                    yield chunk
+                    continue
+                _refuse_cut_off(answer, options)
+                timings = replace(answer.timings, read=read, encode=encode)
+                shown = tuple(str(image.views) for image in images)
+                yield Chunk(chunk.text, replace(answer, timings=timings, images=shown))
+
+    def _require_vision(self) -> Vision:
+        if self.vision is None:
+            raise InputError(
+                f"{self.name} has no vision encoder, so it cannot see images. "
+                "Add --vision-encoder, or use a vision model such as smolvlm-500m."
+            )
+        return self.vision
+
+
+def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:
+    if (options.schema is not None or options.choices) and answer.finish_reason in ("length", "repetition"):
+        raise VlmError(
+            f"The structured answer was cut off after {answer.completion_tokens} tokens "
+            f"({answer.finish_reason}). Raise --max-new-tokens, or bound the schema's strings and lists."
+        )
