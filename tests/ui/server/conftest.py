@@ -1,0 +1,33 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.scripted import ScriptedViewer, scripted_pipeline
+from tests.ui.server.serving import running
+from vlm_pipeline.errors import InputError
+
+
+class TilingViewer(ScriptedViewer):
+    """Refuses a token limit, as SmolVLM does one that is below a whole view."""
+
+    def view(self, rgb, options):
+        if options.max_image_tokens:
+            raise InputError("An image takes more tokens.")
+        return super().view(rgb, options)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Answers with each image's colour, then the prompt's words."""
+    pipeline = scripted_pipeline()
+    pipeline.vision.viewer = TilingViewer()
+    with running(pipeline, alias=("llava",)) as served:
+        yield served
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda pipeline=None, **settings: stack.enter_context(
+            running(pipeline or scripted_pipeline(), **settings)
+        )

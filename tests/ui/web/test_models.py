@@ -1,0 +1,80 @@
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
+from threading import Event
+
+import pytest
+
+from tests.ui.web.served import Models, wait_until
+from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models import combinations, store
+from vlm_pipeline.models.manifest import DECODER, Manifest
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost, Status
+
+
+def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_HOME", str(tmp_path))
+    combinations.save("mine", ModelOptions(threads=1))
+    for source in ("Some/Model", store.ALIASES["smolvlm-256m"]):
+        (folder := store.Source.named(source).home / "q8_0").mkdir(parents=True)
+        (folder / DECODER).touch()
+        Manifest(source=source, revision="1", quant="q8_0", files={DECODER: 0}).write(folder)
+    (tmp_path / "models" / "damaged" / "q8_0").mkdir(parents=True)
+    host = (models := Models()).host()
+    assert host.names == ["scripted", *store.ALIASES, "mine", "Some/Model"]
+    with pytest.raises(InputError, match="does not offer"):
+        host.load(str(tmp_path / "other.gguf"), Event())
+    assert models.loaded == {}
+
+
+def test_another_model_gets_the_machine_flags_alone():
+    host = (models := Models()).host(threads=3, lora="adapter.gguf")
+    for name in ("scripted", "smolvlm-256m"):
+        host.load(name, Event())
+    assert models.options["scripted"].lora.name == "adapter.gguf"
+    assert models.options["smolvlm-256m"] == ModelOptions(model="smolvlm-256m", threads=3)
+
+
+def test_a_model_waits_for_room_and_never_closes_one_in_use():
+    host = (models := Models()).host()
+    *others, last, extra = host.names[: MAX_LOADED_MODELS + 1]
+    with ThreadPoolExecutor() as pool, ExitStack() as answering:
+        for name in others:
+            answering.enter_context(host.use(name, Event()))
+        with host.use(last, Event()):
+            waiting = pool.submit(host.load, extra, Event())
+            with pytest.raises(TimeoutError):
+                waiting.result(0.3)
+            assert "Waiting" in host.status(extra).stage
+            assert models.closed == []
+        waiting.result(30)
+        assert models.closed == [last]
+    host.close()
+    assert sorted(models.closed) == sorted(models.loaded)
+
+
+def test_loading_reports_progress_and_outlives_a_cancelled_wait():
+    host, cancel = (models := Models()).host(), Event()
+    models.gate.clear()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(host.load, "scripted", cancel)
+        wait_until(lambda: host.status("scripted") == Status("Downloading", 0.4))
+        cancel.set()
+        assert isinstance(waiting.exception(30), CancelledError)
+    models.gate.set()
+    wait_until(lambda: host.status("scripted") is None)
+
+
+def test_a_failed_load_is_tried_again():
+    failures, models = [ModelError("No network.")], Models()
+
+    def load(options, progress):
+        if failures:
+            raise failures.pop()
+        return models(options, progress)
+
+    host = ModelHost(ModelOptions(model="scripted"), load)
+    with pytest.raises(ModelError, match="No network"):
+        host.load("scripted", Event())
+    host.load("scripted", Event())
+    assert list(models.loaded) == ["scripted"]

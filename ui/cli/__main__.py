@@ -1,0 +1,4 @@
+from vlm_pipeline.ui.cli.app import main
+
+if __name__ == "__main__":
+    main()

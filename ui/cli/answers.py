@@ -1,0 +1,61 @@
+"""Prints answers."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from vlm_pipeline.answers import Answer
+from vlm_pipeline.stream import Stream
+from vlm_pipeline.ui.cli.console import say
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object with the answer and its figures.")]
+HideStats = Annotated[bool, typer.Option("--hide-stats", help="Print no timings on stderr.")]
+
+CUT_SHORT = {
+    "length": "The answer was cut off by the token limit or the context. Raise --max-new-tokens for more.",
+    "repetition": "The answer was stopped because it kept repeating itself. Try --repeat-penalty 1.1.",
+}
+
+
+def print_answer(stream: Stream, *, as_json: bool = False, hide_stats: bool = False) -> None:
+    with stream:
+        if not as_json:
+            _print_as_written(stream)
+        answer = stream.collect()
+    if as_json:
+        print(json.dumps(asdict(answer), ensure_ascii=False))
+    for note in (*answer.notes, CUT_SHORT.get(answer.finish_reason)):
+        if note:
+            say(note)
+    if not hide_stats:
+        say(_statistics(answer))
+
+
+def _print_as_written(stream: Stream) -> None:
+    written = False
+    try:
+        for chunk in stream:
+            print(chunk.text, end="", flush=True)
+            written = written or bool(chunk.text)
+    finally:
+        if written or stream.answer:
+            print(flush=True)
+
+
+def _statistics(answer: Answer) -> str:
+    timings = answer.timings
+    lines = [f"image {number}: {shown}" for number, shown in enumerate(answer.images, 1)]
+    if answer.probability is not None:
+        lines.append(f"probability {answer.probability:.3f}")
+    stages = [f"read {timings.read:.2f} s", f"encode {timings.encode:.2f} s"] if answer.images else []
+    stages.append(f"prefill {timings.prefill:.2f} s ({answer.prompt_tokens} tokens)")
+    # The first token comes with the prefill.
+    rate = (
+        f", {(answer.completion_tokens - 1) / timings.decode:.0f}/s"
+        if timings.decode and answer.completion_tokens > 1
+        else ""
+    )
+    stages.append(f"decode {timings.decode:.2f} s ({answer.completion_tokens} tokens{rate})")
+    return "\n".join([*lines, " | ".join(stages)])

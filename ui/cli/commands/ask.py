@@ -1,0 +1,89 @@
+"""`vlm ask` and `vlm chat`."""
+
+import os
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.paths import expand_home
+from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
+from vlm_pipeline.ui.cli.arguments import PromptFile, PromptFlag, one_prompt
+from vlm_pipeline.ui.cli.console import open_pipeline
+from vlm_pipeline.ui.cli.groups import expand_options
+
+app = typer.Typer()
+
+Images = Annotated[
+    list[str] | None,
+    typer.Option("--image", "-i", help="An image or PDF: a file, a URL, or - for stdin. Repeatable."),
+]
+System = Annotated[str | None, typer.Option("--system", help="A system prompt.")]
+
+
+@app.command()
+@expand_options
+def ask(
+    model: ModelOptions,
+    looking: ImageOptions,
+    attached: AttachmentOptions,
+    writing: GenerationOptions,
+    question: Annotated[str | None, typer.Argument(help=f"Default with an image: {DEFAULT_QUESTION}")] = None,
+    images: Images = None,
+    prompt: PromptFlag = None,
+    prompt_file: PromptFile = None,
+    system: System = None,
+    as_json: JsonFlag = False,
+    hide_stats: HideStats = False,
+) -> None:
+    """Answer a question about images, a document or a video."""
+    from vlm_pipeline.conversation import Conversation
+
+    text = one_prompt(question, prompt, file=prompt_file)
+    if text is None and not images and not attached.video:
+        raise InputError('There is nothing to answer. Try: vlm ask --image photo.jpg "What is this?"')
+    sources = _sources(images or [], attached)
+    keywords = asdict(looking) | asdict(attached) | asdict(writing)
+    with open_pipeline(model) as pipeline:
+        stream = Conversation(pipeline, system).stream(DEFAULT_QUESTION if text is None else text, sources, **keywords)
+        print_answer(stream, as_json=as_json, hide_stats=hide_stats)
+
+
+@app.command()
+@expand_options
+def chat(
+    model: ModelOptions,
+    looking: ImageOptions,
+    attached: AttachmentOptions,
+    writing: GenerationOptions,
+    images: Images = None,
+    system: System = None,
+    hide_stats: HideStats = False,
+) -> None:
+    """Talk in the terminal. /image FILE attaches, /clear starts again, /exit or Ctrl-D leaves."""
+    from vlm_pipeline.ui.cli.terminal_chat import TerminalChat
+
+    if "-" in (images or []):
+        raise InputError("vlm chat reads questions from stdin, so --image - cannot be used. Name a file.")
+    sources = _sources(images or [], attached)
+    with open_pipeline(model) as pipeline:
+        session = TerminalChat(pipeline, system, asdict(looking) | asdict(writing), hide_stats)
+        session.run(sources, attached)
+
+
+def _sources(images: list[str], attached: AttachmentOptions) -> list[str | bytes]:
+    """A mistyped path is reported now, and not after the model has been downloaded."""
+    from vlm_pipeline.encoders.sources import MAX_FILE_BYTES, is_url, open_file
+
+    if images.count("-") > 1:
+        raise InputError("stdin holds one image, but --image - was given twice. Name the others as files.")
+    for image in [*images, *([str(attached.video)] if attached.video else [])]:
+        if image != "-" and not is_url(image) and not os.path.exists(expand_home(image)):  # noqa: PTH110
+            open_file(image)
+    return [sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if image == "-" else image for image in images]

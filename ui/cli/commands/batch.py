@@ -1,0 +1,100 @@
+"""`vlm caption` and `vlm batch`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vlm_pipeline.options.batch import CaptionOptions, RecordOptions, RunOptions
+from vlm_pipeline.options.fields import option
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
+from vlm_pipeline.paths import expand_home
+from vlm_pipeline.ui.cli.arguments import PromptFile, one_prompt
+from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.groups import expand_options
+
+if TYPE_CHECKING:
+    from vlm_pipeline.batch.job import Targets
+    from vlm_pipeline.batch.tasks import Task, Work
+
+app = typer.Typer()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions(ModelOptions):
+    model: str = option(
+        DEFAULT_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m", "--checkpoint")
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputTokenOptions(GenerationOptions):
+    max_new_tokens: int = option(
+        2048,
+        "Stop after this many tokens, or when the context is full.",
+        low=1,
+        flags=("--max-new-tokens", "--output-max-tokens"),
+    )
+
+
+@app.command()
+@expand_options
+def caption(
+    paths: Annotated[list[str], typer.Argument(help="Pictures, PDFs, folders and globs.", metavar="PATH...")],
+    captions: CaptionOptions,
+    run: RunOptions,
+    model: ModelOptions,
+    looking: ImageOptions,
+    writing: GenerationOptions,
+    prompt_file: PromptFile = None,
+    sidecar: Annotated[bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
+) -> None:
+    """Caption files and folders. The same command resumes a run that was stopped."""
+    from vlm_pipeline.batch.captions import Captioning
+    from vlm_pipeline.batch.job import Targets
+
+    work = Captioning(replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), looking, writing)
+    targets = Targets(
+        file=run.output_file,
+        sidecars=sidecar,
+        report=report and expand_home(report),
+        overwrite=run.overwrite,
+        protected=(prompt_file,) if prompt_file else (),
+    )
+    _run(work, work.tasks(paths, say), targets, model, run)
+
+
+@app.command()
+@expand_options
+def batch(
+    input_file: Annotated[Path, typer.Option(help="JSONL or a JSON array of records; - is stdin.")],
+    records: RecordOptions,
+    run: RunOptions,
+    model: CheckpointOptions,
+    looking: ImageOptions,
+    writing: OutputTokenOptions,
+) -> None:
+    """Answer each record of a file. The same command resumes a run that was stopped."""
+    from vlm_pipeline.batch.job import Targets
+    from vlm_pipeline.batch.records import Answering
+
+    work, source = Answering(records, looking, writing), expand_home(input_file)
+    protected = Path("/dev/stdin") if str(source) == "-" else source
+    targets = Targets(file=run.output_file, overwrite=run.overwrite, protected=(protected,))
+    _run(work, work.tasks(source, say), targets, model, run)
+
+
+def _run(work: "Work", tasks: "Iterable[Task]", targets: "Targets", model: ModelOptions, run: RunOptions) -> None:
+    from vlm_pipeline.batch.job import run_job
+    from vlm_pipeline.batch.runners import ModelRunner
+    from vlm_pipeline.ui.cli.batch_progress import BatchProgress
+
+    with BatchProgress(targets.prints) as progress:
+        run_job(work, tasks, targets, ModelRunner(model, run, say), progress)
+    if progress.failed:
+        raise typer.Exit(1)

@@ -1,0 +1,33 @@
+"""`vlm export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
+from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
+from vlm_pipeline.ui.cli.console import say
+
+app = typer.Typer()
+
+
+@app.command()
+def export(
+    encoder: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    name: ModelArgument = None,
+    model: ModelFlag = None,
+    vision_encoder: Annotated[Path | None, typer.Option(help="An mmproj .gguf, in place of the model's own.")] = None,
+) -> None:
+    """Write a model's vision encoder as fp32 ONNX with standard operators, ready for RKNN conversion."""
+    from vlm_pipeline.models.loading import export_encoder
+
+    if encoder.suffix.lower() != ".onnx" or not encoder.parent.is_dir():
+        raise InputError(f"Cannot write {encoder}. Give --encoder an .onnx file in a folder that exists.")
+    if vision_encoder and vision_encoder.suffix.lower() in EXPORTED_SUFFIXES:
+        raise InputError(f"{vision_encoder} is exported already. Give --vision-encoder an mmproj .gguf file.")
+    with terminal_progress() as progress:
+        export_encoder(ModelOptions(model=one_model(name, model), vision_encoder=vision_encoder), encoder, progress)
+    say(f"Saved {encoder}. It takes normalised pixels, so give the converter the model's mean and deviation.")

@@ -1,0 +1,68 @@
+"""`vlm pull`, `vlm list` and `vlm rm`."""
+
+from typing import Annotated
+
+import typer
+
+from vlm_pipeline.errors import ModelError
+from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions, Precision, Quant
+from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
+from vlm_pipeline.ui.cli.console import say
+
+app = typer.Typer()
+
+
+@app.command()
+def pull(
+    name: ModelArgument = None,
+    model: ModelFlag = None,
+    quant: Annotated[
+        Quant | None, typer.Option(help="Weights of the decoder. Default: a stored copy, or q8_0.")
+    ] = None,
+    precision: Annotated[Precision | None, typer.Option(help="Arithmetic of the encoder. Default: int8.")] = None,
+) -> None:
+    """Download, convert and compile a model, so that it starts quickly and needs no network."""
+    from vlm_pipeline.models.loading import prepare_model
+
+    options = ModelOptions(model=one_model(name, model), quant=quant, precision=precision)
+    with terminal_progress() as progress:
+        folder = prepare_model(options, progress)
+    print(folder)
+    say(f"Ready. Use it with --model {options.model}" + (f" --quant {quant}" if quant else ""))
+
+
+@app.command("list")
+def list_models() -> None:
+    """List the stored models and saved combinations."""
+    from vlm_pipeline.models import store
+    from vlm_pipeline.models.combinations import saved_names
+    from vlm_pipeline.models.manifest import Manifest
+
+    aliases = {source.lower(): alias for alias, source in store.ALIASES.items()}
+    rows = [(name, "combination", "", "") for name in saved_names()]
+    for folder in store.stored():
+        try:
+            source = Manifest.read(folder).source
+        except ModelError as error:
+            say(str(error))
+            continue
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        rows.append((aliases.get(source.lower(), source), folder.name, f"{size / 1e6:.0f} MB", str(folder)))
+    if not rows:
+        say(f"No models yet. Fetch one with: vlm pull {DEFAULT_MODEL}")
+    for name, kind, size_text, place in rows:
+        print(f"{name:{max(len(row[0]) for row in rows)}}  {kind:5}  {size_text:>8}  {place}".rstrip())
+
+
+@app.command()
+def rm(
+    model: Annotated[str, typer.Argument(help="A name from `vlm list`.")],
+    quant: Annotated[Quant | None, typer.Option(help="Remove only this copy.")] = None,
+) -> None:
+    """Remove a stored model or a saved combination. Its source is left alone."""
+    from vlm_pipeline.models import store
+    from vlm_pipeline.models.combinations import forget
+
+    for removed in [model] if quant is None and forget(model) else store.remove(model, quant):
+        say(f"Removed {removed}")

@@ -1,0 +1,27 @@
+"""Everything that commands write to stderr. Answers alone go to stdout."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.progress import terminal_progress
+
+if TYPE_CHECKING:
+    from vlm_pipeline.pipeline import Pipeline
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def open_pipeline(options: ModelOptions) -> Iterator["Pipeline"]:
+    """Load a model, showing any download or conversion."""
+    from vlm_pipeline.pipeline import Pipeline
+
+    with terminal_progress() as progress:
+        pipeline = Pipeline.load(options, progress)
+    with closing(pipeline):
+        yield pipeline

@@ -1,0 +1,72 @@
+"""The loop behind `vlm chat`."""
+
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.options.attachments import AttachmentOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.ui.cli.answers import print_answer
+from vlm_pipeline.ui.cli.console import say
+
+HELP = "/image FILE attaches to the next question, /clear starts again, /exit leaves. Ctrl-C stops an answer."
+
+
+class TerminalChat:
+    """At a terminal an error keeps the conversation. In a script it ends the run: later lines depend on it."""
+
+    def __init__(self, pipeline: Pipeline, system: str | None, options: dict[str, Any], hide_stats: bool) -> None:
+        self._pipeline, self._system, self._options, self._hide_stats = pipeline, system, options, hide_stats
+        self._interactive = sys.stdin.isatty()
+        self._conversation = Conversation(pipeline, system)
+        self._images: list[str | bytes] = []
+        self._attached = AttachmentOptions()
+
+    def run(self, images: list[str | bytes], attached: AttachmentOptions) -> None:
+        self._images, self._attached = images, attached
+        if self._interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401  (gives input() editing and history)
+            say(HELP)
+        while (line := self._read()) not in ("/exit", "/quit"):
+            try:
+                self._handle(line)
+            except KeyboardInterrupt:
+                if not self._interactive:
+                    raise
+                say("Stopped.")
+            except VlmError as error:
+                if not self._interactive:
+                    raise
+                say(f"Error: {error}" + (" Nothing is attached now." if self._images else ""))
+                self._detach()
+
+    def _read(self) -> str:
+        try:
+            return input("> " if self._interactive else "").strip()
+        except EOFError:
+            return "/exit"
+        except UnicodeDecodeError as error:
+            raise InputError(f"The input is not {error.encoding} text. Convert it, or change the locale.") from error
+
+    def _handle(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if command == "/image":
+            if not argument:
+                raise InputError("/image needs a file or URL after it.")
+            self._images.append(argument.strip().strip("'\""))
+        elif line == "/clear":
+            self._conversation = Conversation(self._pipeline, self._system)
+            self._detach()
+        elif line == "/help":
+            say(HELP)
+        elif line:
+            stream = self._conversation.stream(line, self._images, **self._options, **asdict(self._attached))
+            print_answer(stream, hide_stats=self._hide_stats)
+            self._detach()
+
+    def _detach(self) -> None:
+        self._images, self._attached = [], AttachmentOptions()

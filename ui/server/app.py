@@ -1,0 +1,103 @@
+"""The routes and guards as one application, and the socket that it is served on."""
+
+import ipaddress
+import os
+import socket
+
+import uvicorn
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.ui.server import llama_cpp_api, ollama_api, openai_api
+from vlm_pipeline.ui.server.failures import Json, RequestError
+from vlm_pipeline.ui.server.guard import OPEN_PATHS, Guard
+from vlm_pipeline.ui.server.service import Service
+from vlm_pipeline.ui.server.settings import ServerOptions
+
+SHUTDOWN_SECONDS = 5  # for running answers to finish; `docker stop` waits 10
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none reuses a connection as it closes
+
+
+def bind(options: ServerOptions) -> socket.socket:
+    """Not yet listening: clients are refused, rather than left hanging, while the model loads."""
+    listener = None
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":  # on Windows it would share a port that is in use
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        cause = getattr(error, "strerror", error)
+        raise InputError(
+            f"Cannot listen on {options.host}:{options.port} ({cause}). Change --host or --port."
+        ) from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def make_server(service: Service, on_loopback: bool) -> uvicorn.Server:
+    config = uvicorn.Config(
+        _make_app(service, on_loopback),
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def _make_app(service: Service, on_loopback: bool) -> FastAPI:
+    # FastAPI's documentation pages load their scripts from the internet.
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
+    for prefix in ("/v1", ""):  # a base URL is as often given without /v1 as with it
+        app.include_router(openai_api.routes(service), prefix=prefix)
+    app.include_router(ollama_api.routes(service), prefix="/api")
+    app.include_router(llama_cpp_api.routes(service))
+
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    for path in OPEN_PATHS:
+        app.add_api_route(path, health, methods=["GET", "HEAD"])
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.add_middleware(Guard, options=service.options, on_loopback=on_loopback)
+    if origins := service.options.allow_origin:  # outermost, since a preflight request carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    path = request.scope["path"]
+    message = (
+        f"There is no {request.method} {path[:100]}. This server answers with the one model it was started with; "
+        "POST to /v1/chat/completions, /api/chat or /api/generate."
+    )
+    return RequestError(error.status_code, "no_such_route", message, error.headers).response(path)

@@ -1,0 +1,101 @@
+"""One request's life: admission, its body, the reply, and a watch for the client leaving."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.ui.server.failures import Json, RequestError, log
+from vlm_pipeline.ui.server.service import Service, Visit, check_request_size, client_left
+
+UPLOAD_SECONDS = 120.0
+MAX_JSON_VALUES = 500_000  # a small value takes some 30 times its size once it is parsed
+
+Handler = Callable[[Visit, Json], Awaitable[Response]]
+
+
+class Exchange(Response):
+    """A response that does the work itself, so that the request keeps its place until its last byte is sent."""
+
+    def __init__(self, service: Service, handler: Handler) -> None:
+        super().__init__()
+        self._service, self._handler = service, handler
+        self._replying = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, path = perf_counter(), scope["path"]
+        failure, summary = None, ""
+        try:
+            with self._service.admit() as visit:
+                await self._serve(visit, Request(scope, receive), send)
+                failure, summary = visit.failure, visit.summary
+        except asyncio.CancelledError:
+            failure = RequestError(503, "shutting_down", "The server is shutting down. Try again later.")
+        except Exception as error:
+            failure = RequestError.of(error)
+            error.__traceback__ = None  # a cycle through these frames would keep the body in memory
+        status, seconds = failure.status if failure else 200, perf_counter() - started
+        self._service.metrics.requests.labels(path, status).inc()
+        self._service.metrics.seconds.observe(seconds)
+        log.info("%d %s %.1f s. %s", status, path, seconds, failure or summary)
+        if failure and not self._replying:
+            await failure.response(path)(scope, receive, send)
+
+    async def _serve(self, visit: Visit, request: Request, send: Send) -> None:
+        replying = asyncio.create_task(self._reply(visit, await _read_json(visit, request), request, send))
+        leaving = asyncio.create_task(_disconnection(request.receive))
+        try:
+            await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not replying.done():
+                raise client_left()
+            replying.result()
+        finally:
+            replying.cancel()
+            leaving.cancel()
+
+    async def _reply(self, visit: Visit, body: Json, request: Request, send: Send) -> None:
+        response = await self._handler(visit, body)
+        self._replying = True
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)  # calling it would add a second listener for the client leaving
+        else:
+            await response(request.scope, request.receive, send)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _read_json(visit: Visit, request: Request) -> Json:
+    """Whatever its Content-Type, since `curl -d` calls JSON a form."""
+    check_request_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for block in request.stream():
+                visit.hold(len(block))
+                body += block
+    except ClientDisconnect:
+        raise client_left() from None
+    except TimeoutError:
+        raise RequestError(408, "timeout", f"The upload took over {UPLOAD_SECONDS:g} s. Send less at once.") from None
+    return await asyncio.to_thread(_parse, body)
+
+
+def _parse(body: bytearray) -> Json:
+    if sum(map(body.count, b",[{")) > MAX_JSON_VALUES:
+        message = f"The body has over {MAX_JSON_VALUES:,} commas and brackets. Send a shorter conversation."
+        raise RequestError(413, "request_too_large", message)
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(value, dict):
+        raise InputError("The body is not a JSON object. Put its fields between { and }.")
+    return value

@@ -1,0 +1,126 @@
+"""Reading a conversation's images at the most detail that leaves room for an answer."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from vlm_pipeline.encoders.base import Rgb
+from vlm_pipeline.encoders.documents import count_pages
+from vlm_pipeline.encoders.reading import open_document
+from vlm_pipeline.errors import ContextOverflowError, InputError
+from vlm_pipeline.messages import Message, PromptImage, Role
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered
+from vlm_pipeline.ui.server.service import Visit
+
+ANSWER_ROOM = 512  # tokens that detail gives way to; never more than the token limit or a quarter of the context
+MIN_IMAGE_TOKENS = 32  # below this a model sees too little for an answer to be worth having
+
+Pages = dict[Picture, list[PromptImage]]
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    parts: tuple[str | Picture, ...]
+
+
+class Album:
+    """A request's images. Use it on a worker thread."""
+
+    def __init__(self, files: Mapping[Picture, bytes], visit: Visit) -> None:
+        self.notes: list[str] = []
+        self._files, self._visit, self._service = files, visit, visit.service
+        self._pipeline = visit.service.pipeline
+        self._page_counts = {}
+        for number, (picture, file) in enumerate(files.items(), 1):
+            visit.raise_if_over()
+            with numbered(number):
+                self._page_counts[picture] = self._service.reader.submit(count_pages, file).result()
+        check_image_count(sum(self._page_counts.values()))
+
+    def fit(self, turns: Sequence[Turn], options: GenerationOptions) -> list[Message]:
+        """If even the least detail is too much, the decoder will refuse these messages with the numbers."""
+        pages = self._read_all(cap=None)
+        asked = _sizes(pages)
+        context = self._service.context_length
+        budget = context - min(ANSWER_ROOM, options.max_new_tokens, context // 4)
+        while pages and (excess := self._count(turns, pages, options) - budget) > 0:
+            smaller = self._read_all(_fair_cap(_sizes(pages), excess))
+            if sum(_sizes(smaller)) >= sum(_sizes(pages)):
+                break
+            pages = smaller
+        if lowered := sum(now < before for now, before in zip(_sizes(pages), asked, strict=True)):
+            self.notes.append(
+                f"Detail was lowered for {lowered} of {len(asked)} images, from {sum(asked)} tokens "
+                f"to {sum(_sizes(pages))}, to fit the context of {context}."
+            )
+        return _messages(turns, pages)
+
+    def pages(self, picture: Picture, cap: int | None = None) -> Iterator[PromptImage]:
+        """One page for each turn on the reader's thread, so that a long document holds nobody up."""
+        with numbered(list(self._files).index(picture) + 1):
+            for index in range(self._page_counts[picture]):
+                yield self._service.reader.submit(self._read, picture, index, cap).result()
+
+    def _read(self, picture: Picture, index: int, cap: int | None) -> PromptImage:
+        self._visit.raise_if_over()
+        started = perf_counter()
+        with open_document(self._files[picture]) as document:
+            rgb = document.pages[index]()
+        image = self._prepare(rgb, picture, cap)
+        image.read_seconds = perf_counter() - started
+        return image
+
+    def _prepare(self, rgb: Rgb, picture: Picture, cap: int | None) -> PromptImage:
+        default = self._service.looking
+        limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
+        options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
+        try:
+            return self._pipeline.prepare(rgb, options)
+        except InputError:  # the encoder cannot go that low, or cannot tile
+            image = self._pipeline.prepare(rgb, replace(default, detail="low"))
+        if cap is None:
+            self.notes.append("High detail was not applied: this encoder sees one view of an image.")
+        return image
+
+    def _read_all(self, cap: int | None) -> Pages:
+        pages: Pages = {picture: [] for picture in self._files}
+        tokens = 0
+        for picture, images in pages.items():
+            for image in self.pages(picture, cap):
+                tokens += image.views.tokens
+                if tokens >= self._service.context_length:  # it can only be counted, so its pixels need not be kept
+                    image.views = replace(image.views, pixels=())
+                images.append(image)
+        return pages
+
+    def _count(self, turns: Sequence[Turn], pages: Pages, options: GenerationOptions) -> int:
+        """The prompt's length. Decoders tell it only on overflow, so one image is padded by a whole context."""
+        padding = self._service.context_length
+        picture, (first, *rest) = next(iter(pages.items()))
+        padded = replace(first, views=replace(first.views, layout=(*first.views.layout, padding)))
+        try:
+            self._pipeline.respond(_messages(turns, pages | {picture: [padded, *rest]}), options)
+        except ContextOverflowError as error:
+            return error.prompt_tokens - padding
+        return 0  # the decoder leaves that turn out, as RKLLM does with --no-keep-history
+
+
+def _sizes(pages: Pages) -> list[int]:
+    return [image.views.tokens for images in pages.values() for image in images]
+
+
+def _fair_cap(sizes: list[int], excess: int) -> int:
+    """The most tokens per image that sheds `excess`, so that the largest images give way first."""
+    caps = range(max(sizes))
+    fitting = bisect_right(caps, sum(sizes) - excess, key=lambda cap: sum(min(size, cap) for size in sizes))
+    return max(fitting - 1, MIN_IMAGE_TOKENS)
+
+
+def _messages(turns: Sequence[Turn], pages: Pages) -> list[Message]:
+    def expand(part: str | Picture) -> Sequence[str | PromptImage]:
+        return [part] if isinstance(part, str) else pages[part]
+
+    return [Message(turn.role, tuple(each for part in turn.parts for each in expand(part))) for turn in turns]

@@ -1,0 +1,91 @@
+"""The routes of llama.cpp's server that Frigate uses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BeforeValidator, Field
+from starlette.responses import Response
+
+from vlm_pipeline.encoders.base import Embeddings
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.messages import RawPrompt
+from vlm_pipeline.ui.server.exchange import Exchange
+from vlm_pipeline.ui.server.failures import Json, json_response
+from vlm_pipeline.ui.server.fields import Body, OneOrMany
+from vlm_pipeline.ui.server.fitting import Album
+from vlm_pipeline.ui.server.pictures import Picture, load_files
+from vlm_pipeline.ui.server.service import Service, Visit
+
+MEDIA_MARKER = "<__media__>"
+MAX_EMBEDDINGS = 256  # in one request
+
+
+class Item(Body):
+    prompt_string: str
+    multimodal_data: tuple[str, ...] = ()
+
+    def content(self) -> str | Picture:
+        if not self.multimodal_data:
+            return self.prompt_string
+        if len(self.multimodal_data) > 1 or self.prompt_string.strip() != MEDIA_MARKER:
+            raise InputError(f"An embedding is of text or of one image. With an image, send only {MEDIA_MARKER}.")
+        return Picture(self.multimodal_data[0], "low")
+
+
+class EmbeddingsRequest(Body):
+    content: Annotated[
+        list[Annotated[Item, BeforeValidator(lambda item: {"prompt_string": item} if isinstance(item, str) else item)]],
+        Field(min_length=1, max_length=MAX_EMBEDDINGS),
+        OneOrMany,
+    ]
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/props")
+    @router.get("/upstream/{name:path}/props")
+    async def properties() -> Json:
+        return {
+            "model_alias": service.name,
+            "total_slots": service.pipeline.decoder.batch_size,
+            "default_generation_settings": {"n_ctx": service.context_length},
+            "modalities": {"vision": service.pipeline.vision is not None, "audio": False},
+            "chat_template": "",
+            "chat_template_caps": {"supports_tools": False},
+            "media_marker": MEDIA_MARKER,
+        }
+
+    @router.post("/embeddings")
+    async def embeddings() -> Response:
+        return Exchange(service, _embeddings)
+
+    return router
+
+
+async def _embeddings(visit: Visit, body: Json) -> Response:
+    items = [item.content() for item in EmbeddingsRequest.read(body).content]
+    files = await load_files([item for item in items if isinstance(item, Picture)], visit)
+    vectors = [vector async for vector in visit.service.run(lambda: _embed(visit, items, files))]
+    return json_response([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
+
+
+def _embed(visit: Visit, items: Sequence[str | Picture], files: Mapping[Picture, bytes]) -> Iterator[list[float]]:
+    """The mean of the decoder's last hidden layer, at unit length."""
+    album = Album(files, visit)
+    for item in items:
+        visit.raise_if_over()
+        prompt = RawPrompt(item if isinstance(item, str) else _rows(visit, album, item))
+        mean = visit.service.pipeline.decoder.forward(prompt, "hidden").mean(axis=0)
+        yield (mean / (np.linalg.norm(mean) or 1)).tolist()
+
+
+def _rows(visit: Visit, album: Album, picture: Picture) -> Embeddings:
+    rows = []
+    for image in album.pages(picture):
+        visit.service.pipeline.encode(image)
+        assert image.embeddings is not None
+        rows.append(image.embeddings)
+    return np.concatenate(rows)

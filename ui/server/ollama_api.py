@@ -1,0 +1,179 @@
+"""Ollama's API."""
+
+import hashlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from time import perf_counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from pydantic import BeforeValidator
+from starlette.responses import Response
+
+from vlm_pipeline import __version__
+from vlm_pipeline.answers import Answer
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.messages import RawPrompt
+from vlm_pipeline.ui.server.answering import Question, answer, wire_reason
+from vlm_pipeline.ui.server.exchange import Exchange
+from vlm_pipeline.ui.server.failures import Json, json_response
+from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, Sampling, check_unsupported
+from vlm_pipeline.ui.server.fitting import Turn
+from vlm_pipeline.ui.server.pictures import Picture
+from vlm_pipeline.ui.server.service import Service, Visit
+
+API_VERSION = "0.9.0"  # clients compare this with Ollama's releases, and parse it as dotted integers
+NEVER = "2999-01-01T00:00:00Z"
+
+
+def _schema(given: Any) -> Any:
+    """Any other string fails as not being an object; it could name a file."""
+    return ANY_OBJECT if given == "json" else given or None
+
+
+class ModelOptions(Sampling):
+    num_predict: int | None = None
+    num_ctx: int | None = None
+
+
+class ChatMessage(BaseMessage):
+    content: str = ""
+    images: tuple[str, ...] = ()
+
+
+class BaseRequest(Body):
+    system: str = ""
+    images: tuple[str, ...] = ()
+    stream: bool = True
+    format: Annotated[Json | None, BeforeValidator(_schema)] = None
+    think: Annotated[bool | None, BeforeValidator(lambda level: level in ("low", "medium", "high") or level)] = None
+    options: ModelOptions = ModelOptions()
+    num_predict: int | None = None  # where Open WebUI puts it
+
+    def with_system(self, turns: list[Turn]) -> list[Turn]:
+        said = Turn("system", (self.system,))
+        return [said, *turns] if self.system and turns and said not in turns else turns
+
+
+class ChatRequest(BaseRequest):
+    messages: tuple[ChatMessage, ...] = ()
+
+    def question(self) -> list[Turn]:
+        # LLM Vision repeats a message's images at the top level.
+        shown = {image for message in self.messages for image in message.images}
+        turns = [message.turn(*map(Picture, message.images), message.content) for message in self.messages]
+        if others := [Picture(image) for image in self.images if image not in shown]:
+            asked = turns.pop().parts if turns and turns[-1].role == "user" else ()
+            turns.append(Turn("user", (*others, *asked)))
+        return self.with_system(turns)
+
+
+class GenerateRequest(BaseRequest):
+    prompt: str = ""
+    raw: bool = False
+
+    def question(self) -> list[Turn] | RawPrompt:
+        if self.raw and (self.images or self.system):
+            raise InputError("A raw prompt skips the template that places `images` and `system`. Leave `raw` out.")
+        if self.raw and self.prompt:
+            return RawPrompt(self.prompt)
+        parts: tuple[str | Picture, ...] = (*map(Picture, self.images), *filter(None, [self.prompt]))
+        return self.with_system([Turn("user", parts)] if parts else [])
+
+
+class OllamaWire:
+    media_type = "application/x-ndjson"
+    frame = "{}\n"
+    trailer = ""
+
+    def __init__(self, model: str, path: str) -> None:
+        self.path = path
+        self._model = model
+        self._started = perf_counter()
+
+    def whole(self, answer: Answer) -> Json:
+        return self.piece(answer.text) | self._totals(answer)
+
+    def piece(self, text: str) -> Json:
+        said = {"message": {"role": "assistant", "content": text}} if self.path == "/api/chat" else {"response": text}
+        return {"model": self._model, "created_at": datetime.now(UTC).isoformat(), **said, "done": False}
+
+    def ending(self, answer: Answer) -> Iterator[Json]:
+        yield self.piece("") | self._totals(answer)
+
+    def _totals(self, answer: Answer) -> Json:
+        spent = answer.timings
+        return {
+            "done": True,
+            "done_reason": wire_reason(answer),
+            "total_duration": _nanoseconds(perf_counter() - self._started),
+            "load_duration": 0,
+            "prompt_eval_count": answer.prompt_tokens,
+            "prompt_eval_duration": _nanoseconds(spent.read + spent.encode + spent.prefill),
+            "eval_count": answer.completion_tokens,
+            "eval_duration": _nanoseconds(spent.decode),
+            "notes": answer.notes,
+        }
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    modified = datetime.fromtimestamp(service.started, UTC).isoformat()
+    details = {"parent_model": "", "format": "", "family": "vlm", "families": ["vlm"]}
+    details |= {"parameter_size": "", "quantization_level": ""}
+    digest = hashlib.sha256(service.name.encode(errors="replace")).hexdigest()
+    models: list[Json] = [
+        {"name": name, "model": name, "modified_at": modified, "size": 0, "digest": digest, "details": details}
+        for name in dict.fromkeys((service.name, *service.options.alias))
+    ]
+
+    @router.get("/version")
+    async def version() -> Json:
+        return {"version": API_VERSION, "vlm_version": __version__}
+
+    @router.get("/tags")
+    async def tags() -> Json:
+        return {"models": models}
+
+    @router.get("/ps")
+    async def loaded() -> Json:
+        state = {"expires_at": NEVER, "size_vram": 0, "context_length": service.context_length}
+        return {"models": [model | state for model in models]}
+
+    @router.post("/show")
+    async def show() -> Json:
+        return {
+            "modified_at": modified,
+            "details": details,
+            "model_info": {"general.architecture": "vlm", "vlm.context_length": service.context_length},
+            "capabilities": ["completion", "vision"] if service.pipeline.vision else ["completion"],
+            **dict.fromkeys(("modelfile", "parameters", "template"), ""),
+        }
+
+    @router.post("/chat")
+    async def chat() -> Response:
+        return Exchange(service, lambda visit, body: _reply(visit, body, ChatRequest.read(body), "/api/chat"))
+
+    @router.post("/generate")
+    async def generate() -> Response:
+        return Exchange(service, lambda visit, body: _reply(visit, body, GenerateRequest.read(body), "/api/generate"))
+
+    return router
+
+
+async def _reply(visit: Visit, body: Json, request: ChatRequest | GenerateRequest, path: str) -> Response:
+    service, given = visit.service, request.options
+    wire, prompt = OllamaWire(service.name, path), request.question()
+    if not prompt:  # how clients load and unload a model
+        return json_response(wire.piece("") | {"done": True, "done_reason": "load"})
+    notes = check_unsupported(body | (body.get("options") or {}))
+    if given.num_ctx not in (None, service.context_length):
+        notes.append(f"`num_ctx` was not applied: the context is {service.context_length} tokens.")
+    options = given.over_defaults(
+        service, given.num_predict or request.num_predict or None, request.format, request.think
+    )
+    return await answer(visit, Question(prompt, options, notes, request.stream), wire)
+
+
+def _nanoseconds(seconds: float) -> int:
+    return max(round(seconds * 1e9), 1)  # clients divide by it

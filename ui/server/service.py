@@ -1,0 +1,132 @@
+"""The loaded model, and the bounded queue in front of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from time import time
+from typing import TypeVar
+
+import numpy as np
+
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.paths import expand_home
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.ui.server.failures import RequestError
+from vlm_pipeline.ui.server.metrics import Metrics
+from vlm_pipeline.ui.server.settings import ServerOptions
+
+MAX_REQUEST_BYTES = 64 << 20  # the body and the images that it links to
+MAX_HELD_BYTES = 256 << 20  # of all requests together
+RETRY_SECONDS = 5
+
+T = TypeVar("T")
+
+
+class Service:
+    """The counters belong to the event loop's thread."""
+
+    def __init__(
+        self, pipeline: Pipeline, options: ServerOptions, looking: ImageOptions, writing: GenerationOptions
+    ) -> None:
+        if pipeline.vision or any(looking.changed()):
+            pipeline.prepare(np.zeros((64, 64, 3), np.uint8), looking)  # unusable flags fail now, not on each request
+        self.pipeline, self.options, self.looking, self.writing = pipeline, options, looking, writing
+        self.name = _public_name(pipeline.name)
+        self.context_length = pipeline.decoder.context_length
+        self.started = time()
+        self.metrics = Metrics()
+        self.held_bytes = 0
+        # One thread opens every image, so only one is ever in memory at full size.
+        self.reader = ThreadPoolExecutor(1, "vlm-reader")
+        # A thread for each slot: work waits at the semaphore, where it can be cancelled, and never in the pool.
+        self._workers = ThreadPoolExecutor(pipeline.decoder.batch_size, "vlm-request")
+        self._slots = asyncio.Semaphore(pipeline.decoder.batch_size)
+        self._capacity = pipeline.decoder.batch_size + options.max_queue
+        self._admitted = 0
+
+    @contextmanager
+    def admit(self) -> Iterator["Visit"]:
+        if self._admitted >= self._capacity:
+            raise _busy(f"The server is full, with {self._admitted} requests in hand.")
+        visit = Visit(self)
+        self._admitted += 1
+        try:
+            yield visit
+        finally:
+            self._admitted -= 1
+            self.held_bytes -= visit.held_bytes
+            visit.over.set_result(None)
+
+    async def run(self, work: Callable[[], Iterable[T]]) -> AsyncIterator[T]:
+        """Wait for a slot, then yield what `work` yields on a thread. The slot is free once that thread is."""
+        loop = asyncio.get_running_loop()
+        outbox: asyncio.Queue[T | None] = asyncio.Queue()
+
+        def produce() -> None:
+            for item in work():
+                with suppress(RuntimeError):  # the loop has closed, and the work is about to see that it is cancelled
+                    loop.call_soon_threadsafe(outbox.put_nowait, item)
+
+        def finish(done: "asyncio.Future[None]") -> None:
+            self.metrics.running.dec()
+            self._slots.release()
+            done.exception()  # or asyncio logs the failure of a request that nobody waits for
+            outbox.put_nowait(None)
+
+        with self.metrics.queued.track_inprogress():
+            await self._slots.acquire()
+        self.metrics.running.inc()
+        worker = loop.run_in_executor(self._workers, produce)
+        worker.add_done_callback(finish)
+        while (item := await outbox.get()) is not None:
+            yield item
+        worker.result()
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self.reader.shutdown()
+
+
+class Visit:
+    """One admitted request."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.held_bytes = 0
+        self.over: Future[None] = Future()  # done once the reply is sent or the client has left; any thread may watch
+        self.failure: RequestError | None = None
+        self.summary = ""  # for the log
+
+    def hold(self, size: int) -> None:
+        """Account for bytes as they arrive."""
+        check_request_size(self.held_bytes + size)
+        if self.service.held_bytes + size > MAX_HELD_BYTES:
+            raise _busy(f"The requests in hand already take {MAX_HELD_BYTES >> 20} MiB.")
+        self.held_bytes += size
+        self.service.held_bytes += size
+
+    def raise_if_over(self) -> None:
+        if self.over.done():
+            raise client_left()
+
+
+def check_request_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        message = f"The request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB. Send smaller or fewer images."
+        raise RequestError(413, "request_too_large", message)
+
+
+def client_left() -> RequestError:
+    return RequestError(499, "client_left", "The client left.")
+
+
+def _busy(cause: str) -> RequestError:
+    return RequestError(429, "server_busy", f"{cause} Try again shortly.", {"Retry-After": str(RETRY_SECONDS)})
+
+
+def _public_name(model: str) -> str:
+    """Clients need not learn this machine's folders."""
+    path = expand_home(model)
+    return model if not path.exists() else path.stem if path.is_file() else path.resolve().name

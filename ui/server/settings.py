@@ -1,0 +1,46 @@
+"""The server's own flags."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.options.fields import Options, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options):
+    host: str = option("127.0.0.1", "Address to listen on. 0.0.0.0 lets other machines in.")
+    port: int = option(8000, "Port to listen on; 0 picks a free one.", low=0, high=65535)
+    api_key: str | None = option(None, "Require this bearer token. Default: $VLM_API_KEY.")
+    alias: tuple[str, ...] = option((), "Also list the model under this name. Repeatable.")
+    max_queue: int = option(64, "Requests that may wait; further ones get 429.", low=0)
+    allow_remote_images: bool = option(
+        False, "Download images from public http(s) addresses.", flags=("--allow-remote-images",)
+    )
+    allow_origin: tuple[str, ...] = option((), "Let web pages of this origin call the server. Repeatable.")
+    allow_host: tuple[str, ...] = option((), "On loopback, also answer to this host name. Repeatable.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is not None and not (self.api_key and all("!" <= letter <= "~" for letter in self.api_key)):
+            raise InputError("The API key is empty or cannot go in a header. Use ASCII letters, digits and signs.")
+        self._store("alias", tuple(self.alias))
+        self._store("allow_origin", tuple(map(_origin, self.allow_origin)))
+        self._store("allow_host", tuple(map(host_name, self.allow_host)))
+        if "" in self.allow_host:
+            raise InputError("--allow-host takes a host name. Write it like vlm.example.org.")
+
+
+def host_name(authority: str) -> str:
+    """The name in a Host header, in lower case and without its port. Empty if there is none."""
+    try:
+        return "" if "/" in authority else (urlsplit(f"//{authority}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if origin != "*" and not host_name(origin.partition("://")[2]):
+        raise InputError(f"--allow-origin cannot be {text!r}. Write it like http://localhost:3000, or * for any.")
+    return origin

@@ -1,0 +1,142 @@
+"""One visitor's conversation. Unlike `Conversation`, it can retry a turn, and change model or detail midway."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from vlm_pipeline.answers import Answer
+from vlm_pipeline.attachments import Part, user_message
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.messages import Message, PromptImage
+from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.ui.web.files import Folder, cover, is_video, pages_of
+from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.worker import Job
+
+MAX_QUESTION_FILES = 16
+
+
+def read_file(pipeline: Pipeline, path: Path, settings: Settings) -> tuple[Part, ...]:
+    """An image, a document or a video as the parts of a message."""
+    if is_video(path):
+        sources, attached = [], AttachmentOptions(video=path, frames=settings.frames)
+    else:
+        sources, attached = [path], AttachmentOptions(pages=pages_of(path, settings.pages))
+    return user_message(pipeline, "", sources, attached, settings.looking).parts[:-1]
+
+
+def wording(text: str, has_files: bool) -> str:
+    if not text.strip() and not has_files:
+        raise InputError("The question is empty. Type one, or add an image.")
+    return text if text.strip() else DEFAULT_QUESTION
+
+
+@dataclass(frozen=True)
+class Sight:
+    """An image as the model gets it."""
+
+    summary: str
+    columns: int
+    tiles: list[str]  # addresses of pictures
+    wholes: list[str]
+
+
+@dataclass
+class Attachment:
+    path: Path
+    cover: str = ""
+    parts: tuple[Part, ...] = ()
+    sights: list[Sight] = field(default_factory=list)
+    read_with: tuple[str, ImageOptions, str | None, int] | None = None
+
+
+@dataclass
+class Turn:
+    question: str
+    attachments: list[Attachment]
+    settings: Settings
+    reply: str = ""
+    answer: Answer | None = None
+    is_open: bool = True
+
+
+class Chat:
+    """Changed by one job at a time, and drawn meanwhile."""
+
+    def __init__(self, host: ModelHost) -> None:
+        self.turns: list[Turn] = []
+        self._host = host
+        self._folder = Folder()
+
+    def ask(self, job: Job, text: str, files: Sequence[Path], settings: Settings) -> None:
+        if len(files) > MAX_QUESTION_FILES:
+            raise InputError(f"A question takes up to {MAX_QUESTION_FILES} files. Remove some, or use Caption many.")
+        question = wording(text, bool(files))
+        attachments = [Attachment(self._folder.keep(file)) for file in files]
+        self._take(job, self.turns, Turn(question, attachments, settings))
+
+    def retry(self, job: Job, settings: Settings) -> None:
+        if not self.turns:
+            raise InputError("There is no answer to retry. Ask a question first.")
+        *earlier, last = self.turns
+        self._take(job, earlier, Turn(last.question, [replace(each) for each in last.attachments], settings))
+
+    def clear(self) -> None:
+        self.turns = []
+        self._folder.empty()
+
+    def _take(self, job: Job, earlier: list[Turn], turn: Turn) -> None:
+        """A turn that fails leaves the conversation as it was. One that is stopped stays, with its files."""
+        before, self.turns = self.turns, [*earlier, turn]
+        try:
+            for attachment in turn.attachments:
+                attachment.cover = self._folder.show(cover(attachment.path, turn.settings.pages))
+            with self._host.use(turn.settings.model, job.cancel) as pipeline:
+                self._answer(job, pipeline, turn)
+        except Exception as error:
+            if not isinstance(error, CancelledError):
+                self.turns = before
+            raise
+        finally:
+            turn.is_open = False
+
+    def _answer(self, job: Job, pipeline: Pipeline, turn: Turn) -> None:
+        for each in self.turns:
+            # Earlier files keep their pages and frames, and follow the present model and image settings.
+            settings = replace(each.settings, model=turn.settings.model, looking=turn.settings.looking)
+            for attachment in each.attachments:
+                self._read(pipeline, attachment, settings)
+        with pipeline.respond(list(self._messages(turn.settings.system)), turn.settings.writing) as stream:
+            job.on_stop(stream.close)
+            for chunk in stream:
+                turn.reply += chunk.text
+        turn.answer = stream.answer
+
+    def _read(self, pipeline: Pipeline, attachment: Attachment, settings: Settings) -> None:
+        read_with = (settings.model, settings.looking, settings.pages, settings.frames)
+        if attachment.read_with != read_with:
+            attachment.parts = read_file(pipeline, attachment.path, settings)
+            attachment.sights = [self._sight(part) for part in attachment.parts if isinstance(part, PromptImage)]
+            attachment.read_with = read_with
+
+    def _sight(self, image: PromptImage) -> Sight:
+        rows, columns = image.views.tiles
+        pictures = [self._folder.show(view) for view in image.views.pixels]
+        return Sight(str(image.views), columns, pictures[: rows * columns], pictures[rows * columns :])
+
+    def _messages(self, system: str | None) -> Iterator[Message]:
+        if system:
+            yield Message("system", (system,))
+        parts: list[Part] = []
+        for turn in self.turns:
+            # A question that was stopped before its first word hands its files on to the next.
+            parts += [part for attachment in turn.attachments for part in attachment.parts]
+            if turn.reply or turn.is_open:
+                yield Message("user", (*parts, turn.question))
+                parts = []
+            if turn.reply:
+                yield Message("assistant", (turn.reply,))
