@@ -1,0 +1,172 @@
+"""vlm and its peers behind one interface. Each imports its own libraries, so none pays for another's.
+
+Run as a module, it answers one question and exits: python -m benchmarks.contenders NAME SETTINGS IMAGE QUESTION
+"""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+
+CHECKPOINT = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FILES = Path(__file__).resolve().parent.parent / ".cache" / "peers"
+THREADS = 2
+TOKENS = 32
+
+
+class Vlm:
+    def __init__(self, model="smolvlm-256m", **options):
+        import vlm_pipeline
+
+        self.model = vlm_pipeline.load(model, **{"threads": THREADS} | options)
+
+    def answer(self, paths, question, detail, tokens=TOKENS):
+        """(text, prompt tokens, new tokens) for each image."""
+        if len(paths) == 1:
+            answer = self.model.ask(question, paths, detail=detail, max_new_tokens=tokens)
+            return [(answer.text, answer.prompt_tokens, answer.completion_tokens)]
+        rows = self.model.caption(paths, prompt=question, detail=detail, max_new_tokens=tokens)
+        return [(row["caption"], row["prompt_tokens"], row["completion_tokens"]) for row in rows]
+
+
+class Transformers:
+    def __init__(self, dtype, batch=1):
+        import torch
+        import transformers
+
+        torch.set_num_threads(THREADS)
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.batch = batch
+        self.processor = transformers.AutoProcessor.from_pretrained(CHECKPOINT, local_files_only=True)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            CHECKPOINT, dtype=dtype, attn_implementation="sdpa", local_files_only=True
+        )
+
+    def answer(self, paths, question, detail, tokens=TOKENS):
+        from PIL import Image
+
+        content = [{"type": "image"}, {"type": "text", "text": question}]
+        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        results = []
+        for start in range(0, len(paths), self.batch):
+            images = [[Image.open(path).convert("RGB")] for path in paths[start : start + self.batch]]
+            inputs = self.processor(
+                text=[text] * len(images), images=images, do_image_splitting=detail != "low", return_tensors="pt"
+            ).to(self.model.dtype)
+            length = inputs["input_ids"].shape[1]
+            for ids in self.model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[:, length:]:
+                results.append((self.processor.decode(ids, skip_special_tokens=True).strip(), length, len(ids)))
+        return results
+
+
+class LlamaCppVision:
+    """Through libmtmd's C interface, which is what llama-mtmd-cli and llama-server call."""
+
+    def __init__(self, encoder, flash, batch=1):
+        from tests.oracles import LlamaCpp, llama_cpp
+
+        self.llama, self.batch, self.encoder, self.flash, self.encoders = llama_cpp(), batch, encoder, flash, {}
+        context = 2048 if batch == 1 else 256
+        self.decoder = LlamaCpp(FILES / "decoder.gguf", THREADS, context, batch, flash_attn_type=int(flash))
+        self.vocabulary = self.llama.llama_model_get_vocab(self.decoder._model)
+
+    def answer(self, paths, question, detail, tokens=TOKENS):
+        results = []
+        for start in range(0, len(paths), self.batch):
+            self.decoder.clear()
+            group = paths[start : start + self.batch]
+            lengths, firsts = zip(*(self._prefill(*each, question, detail) for each in enumerate(group)), strict=True)
+            answers = [[token] for token in firsts]
+            for step in range(tokens - 1):
+                live = [at for at, ids in enumerate(answers) if not self._ends(ids[-1])]
+                if not live:
+                    break
+                logits = self.decoder.decode([(at, lengths[at] + step, answers[at][-1], True) for at in live])
+                for at, token in zip(live, logits.argmax(axis=1), strict=True):
+                    answers[at].append(int(token))
+            results += [(self._text(ids), length, len(ids)) for ids, length in zip(answers, lengths, strict=True)]
+        return results
+
+    def _prefill(self, sequence, path, question, detail):
+        import numpy as np
+        from llama_cpp import mtmd_cpp as mtmd
+
+        vision = self._vision(detail)
+        bitmap = mtmd.mtmd_helper_bitmap_init_from_file(vision, bytes(path), False, mtmd.mtmd_helper_init_opt_default())
+        before, after = "<|im_start|>User:", f"{question}<end_of_utterance>\nAssistant:"
+        chunks = self._chunks(vision, before + mtmd.mtmd_default_marker().decode() + after, [bitmap])
+        if detail == "low":
+            # libmtmd always adds a tile. Leaving it out gives llama.cpp the same single view as the others.
+            opening = self._chunks(vision, f"{before}<fake_token_around_image><global-img>", [])
+            kinds = [mtmd.mtmd_input_chunk_get_type(chunk) for chunk in chunks]
+            chunks = opening + chunks[max(at for at, kind in enumerate(kinds) if kind) :]
+        position, context = self.llama.llama_pos(0), self.decoder._context
+        for chunk in chunks:
+            arguments = (position.value, sequence, 512, chunk == chunks[-1], ctypes.byref(position))
+            assert mtmd.mtmd_helper_eval_chunk_single(vision, context, chunk, *arguments) == 0
+        mtmd.mtmd_bitmap_free(bitmap)
+        size = self.llama.llama_vocab_n_tokens(self.vocabulary)
+        return position.value, int(np.ctypeslib.as_array(self.llama.llama_get_logits_ith(context, -1), [size]).argmax())
+
+    def _vision(self, detail):
+        from llama_cpp import mtmd_cpp as mtmd
+        from llama_cpp._logger import llama_log_callback
+
+        if detail not in self.encoders:
+            mtmd.mtmd_helper_log_set(llama_log_callback, None)
+            settings = mtmd.mtmd_context_params_default()
+            settings.n_threads, settings.flash_attn_type = THREADS, int(self.flash)
+            settings.use_gpu = settings.print_timings = settings.warmup = False
+            path = mmproj(self.encoder, detail)
+            self.encoders[detail] = mtmd.mtmd_init_from_file(bytes(path), self.decoder._model, settings)
+        return self.encoders[detail]
+
+    def _chunks(self, vision, text, bitmaps):
+        from llama_cpp import mtmd_cpp as mtmd
+
+        given, chunks = mtmd.mtmd_input_text(), mtmd.mtmd_input_chunks_init()
+        given.text, given.text_len, given.parse_special = text.encode(), len(text.encode()), True
+        array = (mtmd.mtmd_bitmap_p_ctypes * len(bitmaps))(*bitmaps)
+        assert mtmd.mtmd_tokenize(vision, chunks, ctypes.byref(given), array, len(bitmaps)) == 0
+        return [mtmd.mtmd_input_chunks_get(chunks, at) for at in range(mtmd.mtmd_input_chunks_size(chunks))]
+
+    def _ends(self, token):
+        return self.llama.llama_vocab_is_eog(self.vocabulary, token)
+
+    def _text(self, ids):
+        buffer, array = ctypes.create_string_buffer(4096), (self.llama.llama_token * len(ids))(*ids)
+        size = self.llama.llama_detokenize(self.vocabulary, array, len(ids), buffer, len(buffer), False, False)
+        return buffer.raw[:size].decode(errors="replace").strip()
+
+
+def mmproj(encoder, detail):
+    return FILES / f"mmproj-{encoder}-{'small' if detail == 'low' else 'tiled'}.gguf"
+
+
+def prepare_peer_files():
+    """The checkpoint, and llama.cpp's files as its own converter writes them."""
+    import shutil
+
+    from gguf import GGUFReader
+    from huggingface_hub import snapshot_download
+
+    from tests.oracles import convert, hf_to_gguf
+
+    if mmproj("q8_0", "low").exists():
+        return
+    FILES.mkdir(parents=True, exist_ok=True)
+    source = snapshot_download(CHECKPOINT, ignore_patterns=["onnx/*"])
+    encoders = [hf_to_gguf(source, mmproj(kind, "high"), kind, "--mmproj") for kind in ("f16", "q8_0")]
+    convert(hf_to_gguf(source, FILES / "decoder.gguf", "q8_0"), *encoders)
+    for kind in ("f16", "q8_0"):
+        # For one view, spare llama.cpp the enlargement to 2048 pixels that tiling starts with.
+        reader = GGUFReader(shutil.copy(mmproj(kind, "high"), mmproj(kind, "low")), "r+")
+        reader.fields["clip.vision.preproc_image_size"].parts[-1][0] = 512
+
+
+CONTENDERS = {"vlm": Vlm, "transformers": Transformers, "llama.cpp": LlamaCppVision}
+
+if __name__ == "__main__":
+    name, settings, image, asked = sys.argv[1:]
+    print(CONTENDERS[name](**json.loads(settings)).answer([Path(image)], asked, "high")[0][0])

@@ -1,0 +1,37 @@
+"""What every benchmark prints."""
+
+import platform
+import re
+import statistics
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+
+def machine():
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    features = [flag for flag in ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "asimddp") if f" {flag}" in info]
+    versions = [_version(each) for each in ("onnxruntime", "torch", "transformers", "llama-cpp-python")]
+    return f"{name[1] if name else platform.machine()} ({', '.join(features)}); {', '.join(filter(None, versions))}"
+
+
+def resident_megabytes(process="self", peak=False):
+    """Linux only."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+def spread(values, digits=2):
+    """The median, and the range."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _version(package):
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return None
