@@ -1,0 +1,14 @@
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+
+def test_every_subpackage_is_listed_for_the_wheel():
+    found = {
+        ".".join(path.parent.relative_to(ROOT).parts).removeprefix("vlm_pipeline").strip(".")
+        for top in ("vlm_pipeline", "encoders", "samples", "ui")
+        for path in (ROOT / top).rglob("*.py")
+    }
+    assert {f"vlm_pipeline.{name}".strip(".") for name in found} == set(PROJECT["tool"]["setuptools"]["packages"])
