@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Protocol
 
 import numpy as np
@@ -48,8 +49,8 @@ class Encoder(Protocol):
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
         """Encode one view. Safe to call from several threads."""
 
-    def encode_all(self, views: Sequence[Rgb], norm: Preset) -> Iterator[Embeddings]:
-        """Each view's rows, in order. Lazy, so that the caller can give up between views."""
-        return (self.encode(view, norm) for view in views)
+    def encode_all(self, views: Sequence[Rgb], norm: Preset, cancel: Event) -> Iterator[Embeddings]:
+        """Each view's rows, in order. Ends early once `cancel` is set."""
+        return (self.encode(view, norm) for view in views if not cancel.is_set())
 
     def close(self) -> None: ...

@@ -1,9 +1,11 @@
 """Runs an encoder graph that vlm compiled."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,17 @@ Feeds = Callable[[NDArray[np.float32]], dict[str, NDArray[Any]]]
 LANES = 2
 
 
+@dataclass(eq=False)
+class _Job:
+    rgb: Rgb
+    norm: Preset
+    cancel: Event
+    rows: Future[Embeddings] | None = None
+
+
 class OnnxEncoder(Encoder):
+    """Views that wait at the same time run side by side, whether they are one caller's or several callers'."""
+
     def __init__(self, graph: Path, provider: str, threads: int | None, feeds: Feeds) -> None:
         threads = threads or core_count()
         self._session = open_session(graph, provider, threads)
@@ -30,29 +42,43 @@ class OnnxEncoder(Encoder):
         self._open_lane_session = partial(open_session, graph, threads=threads // LANES)
         self._lane_session: Session = None
         self._feeds = feeds
+        self._waiting: list[_Job] = []
 
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
-        with CPU_TURNS:
-            return self._run(self._session, norm, rgb)
+        return next(self.encode_all([rgb], norm, Event()))
 
-    def encode_all(self, views: Sequence[Rgb], norm: Preset) -> Iterator[Embeddings]:
-        if self._session is None:
-            raise VlmError(CLOSED)
+    def encode_all(self, views: Sequence[Rgb], norm: Preset, cancel: Event) -> Iterator[Embeddings]:
         for start in range(0, len(views), self._lanes):
-            group = views[start : start + self._lanes]
-            if len(group) == self._lanes > 1:
-                yield from self._side_by_side(group, norm)
-            else:
-                yield from super().encode_all(group, norm)
+            jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
+            self._waiting.extend(jobs)
+            try:
+                with CPU_TURNS:
+                    if cancel.is_set():
+                        return
+                    self._take_turn(jobs)
+            finally:
+                for job in jobs:
+                    self._waiting.remove(job)
+            yield from (job.rows.result() for job in jobs if job.rows)
 
     def close(self) -> None:
-        self._session = self._lane_session = None
+        with CPU_TURNS:
+            self._session = self._lane_session = None
         return_free_memory()
 
-    def _side_by_side(self, views: Sequence[Rgb], norm: Preset) -> list[Embeddings]:
-        with CPU_TURNS, ThreadPoolExecutor(len(views)) as pool:
-            self._lane_session = self._lane_session or self._open_lane_session()
-            return list(pool.map(partial(self._run, self._lane_session, norm), views))
+    def _take_turn(self, jobs: list[_Job]) -> None:
+        """Run those of `jobs` that no earlier turn has, and fill any free lane with another caller's."""
+        if not (own := [job for job in jobs if job.rows is None]):
+            return
+        if self._session is None:
+            raise VlmError(CLOSED)
+        others = [job for job in self._waiting.copy() if not (job.rows or job in own or job.cancel.is_set())]
+        group, session = [*own, *others][: self._lanes], self._session
+        if len(group) > 1:
+            session = self._lane_session = self._lane_session or self._open_lane_session()
+        with ThreadPoolExecutor(len(group)) as pool:
+            for job in group:
+                job.rows = pool.submit(self._run, session, job.norm, job.rgb)
 
     def _run(self, session: Session, norm: Preset, rgb: Rgb) -> Embeddings:
         inputs = self._feeds(norm.normalise(rgb))

@@ -6,7 +6,7 @@ from threading import Event, Lock
 
 import numpy as np
 
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Rgb, Viewer, Views
+from vlm_pipeline.encoders.base import Embeddings, Encoder, Viewer, Views
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
 
@@ -36,9 +36,10 @@ class Vision:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key]
-        rows = self._encode(views.pixels, norm, cancel)
-        if rows is None:
+        parts = list(self.encoder.encode_all(views.pixels, norm, cancel))
+        if len(parts) < len(views.pixels):
             return None
+        rows = np.concatenate(parts)
         if len(rows) != views.tokens:
             raise ModelError(
                 f"The encoder gave {len(rows)} tokens where this family expects {views.tokens}. "
@@ -46,14 +47,6 @@ class Vision:
             )
         self._remember(key, rows)
         return rows
-
-    def _encode(self, pixels: tuple[Rgb, ...], norm: Preset, cancel: Event) -> Embeddings | None:
-        rows, encoded = [], self.encoder.encode_all(pixels, norm)
-        for _ in pixels:
-            if cancel.is_set():
-                return None
-            rows.append(next(encoded))
-        return np.concatenate(rows)
 
     def _remember(self, key: bytes, rows: Embeddings) -> None:
         rows.flags.writeable = False

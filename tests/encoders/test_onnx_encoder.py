@@ -1,12 +1,16 @@
-from threading import Event
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier, Event
 
 import numpy as np
 import pytest
 
+from tests.ui.server.serving import wait_until
 from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
+from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.graph import Graph
+from vlm_pipeline.runtime.turns import CPU_TURNS
 
 NORM = PRESETS["divide_255"]
 VIEWS = [np.full((1, 2, 3), 51 * shade, np.uint8) for shade in range(5)]
@@ -25,7 +29,7 @@ def feeds(pixels):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 4])
 def test_views_come_back_in_order(graph_path, threads):
-    rows = np.concatenate(list(OnnxEncoder(graph_path, CPU, threads, feeds).encode_all(VIEWS, NORM)))
+    rows = np.concatenate(list(OnnxEncoder(graph_path, CPU, threads, feeds).encode_all(VIEWS, NORM, Event())))
     assert rows[:, 0] == pytest.approx(range(5))
 
 
@@ -39,5 +43,52 @@ def test_two_views_run_at_once_and_later_ones_wait_to_be_asked_for(graph_path):
         assert second_started.wait(30)
         return feeds(pixels)
 
-    next(OnnxEncoder(graph_path, CPU, 2, overlapping).encode_all(VIEWS, NORM))
+    next(OnnxEncoder(graph_path, CPU, 2, overlapping).encode_all(VIEWS, NORM, Event()))
     assert len(seen) == 2
+
+
+def ask_together(encoder, cancels):
+    """One caller and view for each event, all waiting before the first gets its turn."""
+    with ThreadPoolExecutor(len(cancels)) as pool, CPU_TURNS:
+        calls = []
+        for view, cancel in zip(VIEWS, cancels, strict=False):
+            calls.append(pool.submit(list, encoder.encode_all([view], NORM, cancel)))
+            wait_until(lambda: len(encoder._waiting) == len(calls))
+    return calls
+
+
+def test_two_callers_views_run_at_once_and_each_gets_its_own(graph_path):
+    both = Barrier(2, timeout=30)
+
+    def overlapping(pixels):
+        both.wait()
+        return feeds(pixels)
+
+    calls = ask_together(OnnxEncoder(graph_path, CPU, 2, overlapping), [Event() for _ in range(4)])
+    assert [call.result()[0][0, 0] for call in calls] == pytest.approx(range(4))
+
+
+def test_a_view_that_fails_does_not_fail_the_one_beside_it(graph_path):
+    def wrong_for_black(pixels):
+        return feeds(pixels) if pixels.any() else {"x": pixels}
+
+    bad, good = ask_together(OnnxEncoder(graph_path, CPU, 2, wrong_for_black), [Event(), Event()])
+    assert isinstance(bad.exception(), VlmError)
+    assert good.result()[0][0, 0] == pytest.approx(1)
+
+
+def test_a_view_that_is_cancelled_while_it_waits_is_not_encoded(graph_path):
+    cancels, seen = [Event() for _ in range(3)], []
+    cancels[1].set()
+    calls = ask_together(OnnxEncoder(graph_path, CPU, 2, lambda pixels: seen.append(pixels) or feeds(pixels)), cancels)
+    assert [len(call.result()) for call in calls] == [1, 0, 1]
+    assert len(seen) == 2
+
+
+def test_closing_between_views_refuses_the_rest(graph_path):
+    encoder = OnnxEncoder(graph_path, CPU, 2, feeds)
+    rows = encoder.encode_all(VIEWS, NORM, Event())
+    next(rows)
+    encoder.close()
+    with pytest.raises(VlmError, match="closed"):
+        list(rows)
