@@ -31,6 +31,7 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[3]
 LAVAPIPE = ROOT / ".cache" / "lavapipe"
 HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
+NEHALEM = ["qemu-x86_64", "-cpu", "Nehalem"]  # its kernels are exact, like those for VNNI and ARM
 SOFTWARE_ALLOWED = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 # Architecture, weights, layers on the GPU out of two, and the error allowed. The CPU rounds activations to 8 bits.
 PLACEMENTS = [
@@ -194,7 +195,7 @@ def test_products_do_not_saturate_without_vnni(load, tmp_path):
 def quantise_encoder(folder):
     """The embeddings of the graph that is in the cache, and of the one that this CPU asks for."""
     family = family_in(folder)
-    (cached,) = (folder / "home").rglob(compiler.GRAPH)
+    (cached,) = (folder / "home").glob(f"**/encoder-int8/**/{compiler.GRAPH}")
     stale = embed(family, open_session(cached, threads=1))
     graph = compiler.compile_encoder(family, "int8", silent)
     return [stale.tolist(), embed(family, open_session(graph, threads=1)).tolist()]
@@ -204,12 +205,16 @@ def quantise_encoder(folder):
 def test_an_int8_encoder_is_compiled_again_for_a_cpu_without_vnni(families, monkeypatch, name):
     monkeypatch.setenv("VLM_HOME", str(families / name / "home"))
     family = family_in(families / name)
-    native = embed(family, open_session(compiler.compile_encoder(family, "int8", silent), threads=1))
+    plain = embed(family, open_session(compiler.compile_encoder(family, "fp32", silent), threads=1))
     monkeypatch.setattr(compiler, "signed_products_are_exact", lambda _: True)  # whichever CPU runs the tests
     monkeypatch.setattr(compiler, "MAX_ERROR", np.inf)
     compiler.compile_encoder(family, "int8", silent)
-    results = in_child(quantise_encoder, families / name, emulator=HASWELL)
-    stale, rebuilt = (relative_error(np.array(rows), native) for rows in results)
+    exact, kept, stale, rebuilt = (
+        relative_error(np.array(rows), plain)
+        for emulator in (NEHALEM, HASWELL)
+        for rows in in_child(quantise_encoder, families / name, emulator=emulator)
+    )
+    assert exact == kept < 0.02
     assert rebuilt < 0.02 < stale
 
 

@@ -29,7 +29,7 @@ from vlm_pipeline.runtime.saturation import signed_products_are_exact
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 from vlm_pipeline.samples import SAMPLES
 
-RECIPE = 1  # raise when a graph changes, so that cached ones are rebuilt
+RECIPE = 2  # raise when a graph changes, so that cached ones are rebuilt
 GRAPH, TRIAL, CHECK = "encoder.onnx", "trial.onnx", "check.json"
 EMBEDDINGS = "embeddings"
 CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png", "rocket.jpg")
@@ -44,18 +44,18 @@ VERIFIED = {
 
 def compile_encoder(family: Family, precision: Precision, progress: Progress) -> Path:
     root = derived_root(family.file.path)
-    signed = precision == "int8" and signed_products_are_exact(root)
+    saturates = precision == "int8" and not signed_products_are_exact(root)
 
     def build(folder: Path) -> None:
         if precision == "int8":
-            _Quantiser(family, folder, signed, progress).write()
+            _Quantiser(family, folder, saturates, progress).write()
         else:
             progress("Compiling the encoder", 0)
             with Graph(folder / GRAPH) as graph:
                 _build(family, Layers(graph))
         return_free_memory()
 
-    key = digest(RECIPE, __version__, ort.__version__, family.file.identity, signed)
+    key = digest(RECIPE, __version__, ort.__version__, family.file.identity, saturates)
     return derived(root / f"encoder-{precision}", key, build) / GRAPH
 
 
@@ -78,8 +78,8 @@ def _build(family: Family, layers: Layers) -> None:
 class _Quantiser:
     """Calibrates on some samples and, unless the encoder is verified, checks the result on others."""
 
-    def __init__(self, family: Family, folder: Path, signed: bool, progress: Progress) -> None:
-        self._family, self._folder, self._signed, self._progress = family, folder, signed, progress
+    def __init__(self, family: Family, folder: Path, saturates: bool, progress: Progress) -> None:
+        self._family, self._folder, self._saturates, self._progress = family, folder, saturates, progress
         with Graph(folder / TRIAL) as graph:
             _build(family, MeasuringLayers(graph))
         checks = () if family.fingerprint in VERIFIED else CHECK_IMAGES
@@ -105,7 +105,7 @@ class _Quantiser:
         """Write the graph with these layers in float32, and return its error."""
         self._progress(f"Compiling the encoder{f' with {len(kept)} layers in fp32' if kept else ''}", 0)
         with Graph(self._folder / GRAPH) as graph:
-            _build(self._family, MixedLayers(Int8Layers(graph, self._ranges, self._signed), kept))
+            _build(self._family, MixedLayers(Int8Layers(graph, self._ranges, self._saturates), kept))
         if not self._references:
             return 0
         with self._session(GRAPH) as session:
@@ -114,7 +114,7 @@ class _Quantiser:
 
     def _rank(self) -> list[str]:
         with Graph(self._folder / TRIAL) as graph:
-            _build(self._family, ComparingLayers(Int8Layers(graph, self._ranges, self._signed)))
+            _build(self._family, ComparingLayers(Int8Layers(graph, self._ranges, self._saturates)))
         with self._session(TRIAL) as session:
             names = [each.name for each in session.get_outputs() if each.name != EMBEDDINGS]
             runs = [session.run(names, feeds) for feeds in self._feeds(CHECK_IMAGES, "Finding layers that need fp32")]

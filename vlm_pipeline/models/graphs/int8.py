@@ -18,14 +18,15 @@ from vlm_pipeline.runtime.graph import Graph, Operand, Value
 SMALLEST_STEP = 1e-20
 GELU_FLOOR = 0.17  # GELU is never below minus this
 GELU_ZERO = 32  # codes kept for its negative values
+ZERO = np.int8(0)
 
 
 class Int8Layers(Layers):
-    def __init__(self, graph: Graph, ranges: Mapping[str, Range], signed: bool) -> None:
-        """`signed` weights are faster, but saturate on some CPUs. Unsigned ones give the same numbers."""
+    def __init__(self, graph: Graph, ranges: Mapping[str, Range], saturates: bool) -> None:
+        """A CPU that `saturates` adds each two neighbouring products in 16 bits."""
         super().__init__(graph)
         self._ranges = ranges
-        self._zero = np.int8(0) if signed else np.uint8(128)
+        self._saturates = saturates
 
     def linear(self, x: Value, layer: Linear) -> Value:
         centre, scale = self._smoothing(layer)
@@ -44,10 +45,12 @@ class Int8Layers(Layers):
         zero = np.uint8(GELU_ZERO)
         codes = op("QuantizeLinear", x, step, op("Expand", zero, op("Shape", step)), axis=0)
         weights, steps, bias = self._quantised(layer, self._ranges[layer.name].mean)
-        product = self.graph.contrib("MatMulIntegerToFloat", codes, weights, 1.0, steps, zero, self._zero)
+        product = self.graph.contrib("MatMulIntegerToFloat", codes, weights, 1.0, steps, zero, ZERO)
         return op("Add", op("Mul", product, op("Unsqueeze", step, [1])), bias)
 
     def self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
+        if self._saturates:  # keys and values would have to be unsigned, which is slower there than floats
+            return super().self_attention(x, norm, qkv, out, heads)
         seen = self._ranges[output_of(qkv)]
         out_centre, out_scale = self._smoothing(out)
         # Softmax ignores a shift of the keys, but not of the queries. The values' passes through it.
@@ -73,10 +76,10 @@ class Int8Layers(Layers):
         each_values = graph.node("Split", [value_codes, sizes], heads, axis=1)
         results = []
         for query, key, value in zip(queries, each_keys, each_values, strict=True):
-            weights = op("Softmax", graph.contrib("DynamicQuantizeMatMul", query, key, key_step, self._zero), axis=1)
+            weights = op("Softmax", graph.contrib("DynamicQuantizeMatMul", query, key, key_step, ZERO), axis=1)
             step = op("Mul", op("ReduceMax", weights, [1], keepdims=0), 1 / 255)
             codes = op("QuantizeLinear", weights, step, axis=0)
-            mixed = graph.contrib("MatMulIntegerToFloat", codes, value, 1.0, value_step, None, self._zero)
+            mixed = graph.contrib("MatMulIntegerToFloat", codes, value, 1.0, value_step, None, ZERO)
             results.append(op("Mul", mixed, op("Unsqueeze", step, [1])))
         return op("Add", op("Concat", *results, axis=1), average)
 
@@ -84,7 +87,7 @@ class Int8Layers(Layers):
         """Codes and step of an activation that is a product's second operand."""
         op = self.graph.op
         step = op("Max", op("Mul", op("ReduceMax", op("Abs", x), keepdims=0), 1 / 127), SMALLEST_STEP)
-        return op("QuantizeLinear", x, step, self._zero), step
+        return op("QuantizeLinear", x, step, ZERO), step
 
     def _smoothing(self, layer: Linear) -> tuple[Floats, Floats]:
         """A centre and scale for each input that share its rounding error evenly with its weights."""
@@ -95,11 +98,16 @@ class Int8Layers(Layers):
     def _product(self, smooth: Value, layer: Linear, centre: Floats, scale: Floats) -> Value:
         mean = (self._ranges[layer.name].mean - centre) / scale
         weights, steps, bias = self._quantised(layer.taking(centre, scale), mean)
-        return self.graph.contrib("DynamicQuantizeMatMul", smooth, weights, steps, self._zero, bias)
+        return self.graph.contrib("DynamicQuantizeMatMul", smooth, weights, steps, ZERO, bias)
 
     def _quantised(self, layer: Linear, mean_input: Floats) -> tuple[Operand, Floats, Floats]:
         """(inputs, outputs) codes, each output's step, and a bias that cancels the rounding's average effect."""
-        steps = np.maximum(np.abs(layer.weight).max(axis=1), SMALLEST_STEP) / 127
+        reach = np.abs(layer.weight).max(axis=1)
+        if self._saturates:
+            # 255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit.
+            pairs = layer.weight[:, :-1:2] + layer.weight[:, 1::2]
+            reach = np.maximum(reach, np.abs(pairs).max(axis=1, initial=0))
+        steps = np.maximum(reach, SMALLEST_STEP) / 127
         codes = np.rint(layer.weight / steps[:, None])
         bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
-        return (codes.T + self._zero).astype(self._zero.dtype), steps, bias
+        return codes.T.astype(np.int8), steps, bias
