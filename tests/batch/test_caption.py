@@ -57,6 +57,8 @@ def test_an_empty_caption_is_an_error_and_gets_no_sidecar(vlm):
     [
         (["--style", "detailed", "--max-new-tokens", 2], ["A cat.", " It is sle", "eping."], "A cat."),
         (["--style", "short"], ["Dr. Lee pays 3.50 here.", " More."], "Dr. Lee pays 3.50 here."),
+        (["--style", "short"], ["A 12 oz. can on a No. 5 bus.", " 2 men."], "A 12 oz. can on a No. 5 bus."),
+        (["--style", "short"], ['A "Stop!" sign.', " More."], 'A "Stop!" sign.'),
         (["--style", "alt-text", "--max-new-tokens", 1], ["A cat that is sle", "eping."], "A cat that is"),
         (["--style", "tags", "--max-new-tokens", 1], ["Cat, bowl, cat, and rug, win", "dow"], "cat, bowl, rug"),
         (["--prefix", "sks,", "--suffix", ", photo"], ["a cat"], "sks, a cat, photo"),

@@ -13,9 +13,11 @@ STYLES = {
 }
 _ONE_SENTENCE = ("short", "alt-text")
 
-# A full stop after a lone letter, a title or a list's number does not end a sentence.
+# A full stop after a lone letter, a title or a list's number does not end a sentence,
+# and nor does a mark that the sentence runs on from, as in "12 oz. can" and "No. 5".
 _SENTENCE_END = re.compile(
-    r"""(?:(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|Mt|vs))(?<!\bMrs)(?<!^\d)(?<!^\d\d)\.|[!?])["'”’)*]*(?=\s|\Z)|[。！？]""",
+    r"""(?:(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|Mt|vs))(?<!\bMrs)(?<!^\d)(?<!^\d\d)\.|[!?])["'”’)*]*(?=\s|\Z)"""
+    r"(?! +[a-z])(?!(?<=\b[Nn]o\.) +\d)|[。！？]",
     re.MULTILINE,
 )
 _TAG_BREAK = re.compile(r"[,;\n，、]|\.(?=\s|\Z)")
