@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
-from tests.batch.commands import read_rows, write_pictures, write_records
+from tests.batch.commands import command, has_rows, read_rows, write_pictures, write_records
 from tests.scripted import scripted_pipeline
 
 
@@ -64,16 +64,60 @@ def test_a_read_only_folder_costs_no_answers(vlm, monkeypatch):
     assert vlm("caption", "p", "--sidecar", status=1).asked == 0
 
 
-def test_a_stopped_overwrite_of_sidecars_is_carried_on_without_the_flag(vlm):
+@pytest.fixture
+def old_sidecars(vlm):
     vlm("caption", "p", "--sidecar", "--prompt", "old")
     for path in Path("p").glob("*.txt"):
         os.utime(path, (1, 1))
+
+
+def test_a_stopped_overwrite_of_sidecars_goes_on_only_with_the_flag(vlm, old_sidecars):
     with pytest.MonkeyPatch.context() as patch:
         refuse_sidecar(patch, "02.txt", errno.ENOSPC)
         vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite", status=1)
+    assert "has not replaced" in vlm("caption", "p", "--sidecar", "--prompt", "new").stderr
     assert sidecars()[2].endswith("old")
-    assert "Carrying on" in vlm("caption", "p", "--sidecar", "--prompt", "new").stderr
+    assert "Carrying on" in vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite").stderr
     assert all(text.endswith("new") for text in sidecars())
+
+
+def test_overwriting_again_does_only_the_sidecar_whose_picture_failed(vlm, old_sidecars):
+    overwrite, picture = ("caption", "p", "--sidecar", "--prompt", "new", "--overwrite"), Path("p/01.png").read_bytes()
+    Path("p/01.png").write_bytes(b"not a picture")
+    assert "has not replaced: 1" in vlm(*overwrite, status=1).stderr
+    Path("p/01.png").write_bytes(picture)
+    assert vlm(*overwrite).asked == 1
+    assert all(text.endswith("new") for text in sidecars())
+
+
+@pytest.mark.parametrize("blank", [b"", b"\n", b"\xef\xbb\xbf \r\n"])
+def test_a_blank_sidecar_is_written(vlm, blank):
+    Path("p/00.txt").write_bytes(blank)
+    vlm("caption", "p", "--sidecar", "--prompt", "new")
+    assert sidecars()[0] == "0,0,0 new"
+
+
+def test_sidecar_runs_that_share_a_folder_exclude_each_other(vlm, start):
+    write_pictures("p/inner", 1)
+    write_pictures("other", 1)
+    arguments = command("caption", "p", "--sidecar", "-o", "out.jsonl")
+    first = start(arguments, has_rows("out.jsonl", 1), env=os.environ | {"HANG_AT": "0,0,0"})
+    assert "Another run" in vlm("caption", "p/inner", "--sidecar", status=2).stderr
+    assert vlm("caption", "other", "--sidecar").asked == 1
+    first.kill()
+    first.wait()
+    assert vlm("caption", "p/inner", "--sidecar").asked == 1
+
+
+def test_an_overwrite_that_gets_no_answer_keeps_the_earlier_ones(vlm):
+    write_records("in.jsonl", [{"other": "a"}, {"query": "b", "image": "p/00.png"}])
+    batch = ("batch", "--input-file", "in.jsonl", "-o", "out.jsonl")
+    vlm(*batch, status=1)
+    rows = read_rows("out.jsonl")
+    vlm(*batch, "--overwrite", "--image-background", "0,0,0", status=2)
+    assert read_rows("out.jsonl") == rows
+    assert "out.old1.jsonl" in vlm(*batch, "--overwrite", "--input-key", "qeury", status=1).stderr
+    assert read_rows("out.old1.jsonl") == rows
 
 
 def test_a_limit_can_be_raised_for_failed_rows_only(vlm):

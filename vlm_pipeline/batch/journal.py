@@ -67,6 +67,13 @@ def _finished_lines(path: Path, work: Work, found: Survey) -> dict[bytes, list[i
     return lines
 
 
+def has_answers(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return any(row is not None and "error" not in row for row in map(_parse, file))
+
+
 def _parse(line: bytes) -> Row | None:
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(line), dict):

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from vlm_pipeline.batch.files import claimed, replacing, writing
-from vlm_pipeline.batch.journal import Journal, Survey, read_lines, survey
+from vlm_pipeline.batch.journal import Journal, Survey, has_answers, read_lines, survey
 from vlm_pipeline.batch.settings import Settings, difference, raised_limits
 from vlm_pipeline.batch.state import STATE, State
 from vlm_pipeline.batch.tables import TABLE_WRITERS
@@ -53,7 +53,7 @@ class OutputFile:
                     yield journal
             except KeyboardInterrupt:
                 with suppress(VlmError):
-                    if self._has_rows():
+                    if has_answers(self._journal_path):
                         self._finish(journal, state)
                 raise
             state.overwriting_since = None
@@ -61,9 +61,9 @@ class OutputFile:
 
     @contextmanager
     def _undone_if_fruitless(self, before: State | None) -> Iterator[None]:
-        """A run that stops before its first row, as with a bad option, puts back what it was to replace."""
+        """A run that gets no answer, as with a bad option, does not cost the answers that it was to replace."""
         earlier = self._folder / "earlier.jsonl"
-        if not self._has_rows():
+        if not has_answers(self._journal_path):
             yield
             return
         with writing(self._path):
@@ -71,17 +71,18 @@ class OutputFile:
         try:
             yield
         except BaseException:
-            if not self._has_rows():
+            if not has_answers(self._journal_path):
                 (self._folder / STATE).unlink(missing_ok=True)
                 shutil.copyfile(earlier, self._journal_path)
                 if before:
                     before.write(self._folder)
             earlier.unlink()
             raise
-        earlier.unlink()
-
-    def _has_rows(self) -> bool:
-        return self._journal_path.exists() and self._journal_path.stat().st_size > 0
+        if has_answers(self._journal_path):
+            earlier.unlink()
+        else:
+            aside = earlier.rename(_unused(self._path, ".jsonl"))
+            self._note(f"Every item failed, so the earlier rows were moved to {aside}.")
 
     def _resume(self, before: State | None, work: Work, tasks: Spool, settings: Settings) -> Survey:
         if before is None:

@@ -1,9 +1,10 @@
 """A text file beside each picture, as trainers expect."""
 
 import errno
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vlm_pipeline.batch.files import claimed, replacing, same_file, writing
@@ -15,6 +16,9 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.runtime.folders import digest
 from vlm_pipeline.runtime.home import vlm_home
 from vlm_pipeline.textfiles import read_text
+
+FOLDERS = "folders.json"
+MAX_BLANK_BYTES = 64  # a larger sidecar is taken to have text, without being read
 
 
 def sidecar_of(row: Row) -> Path:
@@ -42,7 +46,8 @@ class Sidecars:
 
     def __init__(self, tasks: Spool, overwrite: bool, note: Callable[[str], None]) -> None:
         folders = {Path(task.images[0]).parent for task in tasks}
-        self._root = Path(os.path.commonpath(folders)).resolve()
+        self._picture_folders = {os.path.realpath(folder) for folder in folders}
+        self._root = Path(os.path.commonpath(self._picture_folders))
         self._folder = vlm_home() / "runs" / digest(str(self._root))
         self._tasks = tasks
         self._overwrite = overwrite
@@ -52,25 +57,25 @@ class Sidecars:
     @contextmanager
     def open(self, settings: Settings) -> Iterator[None]:
         with claimed(self._folder, self._root):
+            self._refuse_overlap()
             before = State.read(self._folder)
             changed = difference(before.settings, settings) if before else None
-            state = State(settings=settings)
-            resumed = before.overwriting_since if before and not changed else None
-            if resumed and not self._overwrite:
-                self._note("Carrying on with an --overwrite run that was stopped, so older sidecars are replaced.")
-                self._overwrite = True
-            if self._overwrite:
-                self._keep_since = state.overwriting_since = resumed or self._now()
-            else:
+            unfinished = before.overwriting_since if before and not changed else None
+            self._keep_since = unfinished or (self._now() if self._overwrite else 0)
+            if not self._overwrite:
                 self._remark(changed)
-            state.write(self._folder)
+            elif unfinished:
+                self._note("Carrying on with an unfinished --overwrite. Sidecars written since it began are kept.")
+            State(settings=settings, overwriting_since=self._keep_since or None).write(self._folder)
             try:
                 yield
-            except InputError:  # such as a bad option, which is found before any sidecar is written
-                if before and not self._written:
-                    before.write(self._folder)
+            except BaseException:
+                if not self._written:  # as with a bad option
+                    (before or State(settings=settings)).write(self._folder)
                 raise
-            if not self.unwritten:
+            if left := self._count_unreplaced():
+                self._note(f"Sidecars that an --overwrite run has not replaced: {left:,}. Give it again to do those.")
+            else:
                 State(settings=settings).write(self._folder)
 
     def settle(self, task: Task) -> Task:
@@ -88,11 +93,8 @@ class Sidecars:
             return task._replace(result=failure(error))
 
     def is_kept(self, row: Row) -> bool:
-        try:
-            status = sidecar_of(row).stat()
-        except (OSError, ValueError):
-            return False
-        return status.st_size > 0 and (not self._overwrite or status.st_mtime_ns >= self._keep_since)
+        written = _text_written_at(sidecar_of(row))
+        return written is not None and (not self._overwrite or written >= self._keep_since)
 
     def write(self, row: Row) -> None:
         """One that cannot be written stops the run only if the disk is full, since then none can."""
@@ -107,6 +109,24 @@ class Sidecars:
                 raise
             self._note(str(error))
             self.unwritten += 1
+
+    def _refuse_overlap(self) -> None:
+        """Runs with different roots hold different claims, though they may share folders."""
+        with replacing(self._folder / FOLDERS) as file:
+            file.write(json.dumps(sorted(self._picture_folders)).encode())
+        for record in self._folder.parent.glob(f"*/{FOLDERS}"):
+            shared: set[str] = set()
+            with suppress(OSError, ValueError, TypeError):
+                shared = self._picture_folders.intersection(json.loads(record.read_bytes()))
+            if shared and record.parent != self._folder:
+                with claimed(record.parent, Path(min(shared))):
+                    record.unlink(missing_ok=True)  # its run has ended
+
+    def _count_unreplaced(self) -> int:
+        if not self._keep_since:
+            return 0
+        times = (_text_written_at(sidecar_of(task.fields)) for task in self._tasks if task.result is None)
+        return sum(time is not None and time < self._keep_since for time in times)
 
     def _now(self) -> int:
         """By the clock that stamps files, which lags the system's."""
@@ -126,6 +146,18 @@ class Sidecars:
             self._note(
                 f"Sidecars that are kept though their pictures are newer: {outdated:,}. --overwrite replaces them."
             )
+
+
+def _text_written_at(sidecar: Path) -> int | None:
+    """None if it is missing or blank."""
+    try:
+        status = sidecar.stat()
+    except (OSError, ValueError):
+        return None
+    with suppress(InputError):
+        if not status.st_size or (status.st_size <= MAX_BLANK_BYTES and not read_text(sidecar).strip()):
+            return None
+    return status.st_mtime_ns
 
 
 def _modified(path: Path) -> int:
