@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -39,7 +38,7 @@ class OnnxEncoder(Encoder):
         threads = threads or core_count()
         self._session = open_session(graph, provider, threads)
         self._lanes = LANES if provider == CPU and threads % LANES == 0 else 1
-        self._open_lane_session = partial(open_session, graph, threads=threads // LANES)
+        self._graph, self._graph_stamp, self._lane_threads = graph, _stamp(graph), threads // LANES
         self._lane_session: Session = None
         self._feeds = feeds
         self._waiting: list[_Job] = []
@@ -80,9 +79,23 @@ class OnnxEncoder(Encoder):
             for job in group:
                 job.rows = pool.submit(self._run, session, job.norm, job.rgb)
 
+    def _open_lane_session(self) -> Session:
+        """If the graph was removed or rebuilt since loading, the lanes share the session that is open."""
+        if _stamp(self._graph) != self._graph_stamp:
+            return self._session
+        return open_session(self._graph, threads=self._lane_threads)
+
     def _run(self, session: Session, norm: Preset, rgb: Rgb) -> Embeddings:
         inputs = self._feeds(norm.normalise(rgb))
         with runtime_errors("encoding an image"):
             rows: Embeddings = session.run(None, inputs)[0]
         # The copy hands the runtime's buffer back, so that cached rows do not pin its arena.
         return rows.copy()
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -47,6 +47,15 @@ def test_two_views_run_at_once_and_later_ones_wait_to_be_asked_for(graph_path):
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize("replacement", [None, b"another graph"])
+def test_a_loaded_encoder_outlives_its_file(graph_path, replacement):
+    encoder = OnnxEncoder(graph_path, CPU, 2, feeds)
+    graph_path.unlink()
+    if replacement:
+        graph_path.write_bytes(replacement)
+    assert np.concatenate(list(encoder.encode_all(VIEWS, NORM, Event())))[:, 0] == pytest.approx(range(5))
+
+
 def ask_together(encoder, cancels):
     """One caller and view for each event, all waiting before the first gets its turn."""
     with ThreadPoolExecutor(len(cancels)) as pool, CPU_TURNS:

@@ -195,7 +195,7 @@ def test_products_do_not_saturate_without_vnni(load, tmp_path):
 def quantise_encoder(folder):
     """The embeddings of the graph that is in the cache, and of the one that this CPU asks for."""
     family = family_in(folder)
-    (cached,) = (folder / "home").glob(f"**/encoder-int8/**/{compiler.GRAPH}")
+    (cached,) = (folder / "home").glob(f"**/encoder-int8/{compiler.GRAPH}")
     stale = embed(family, open_session(cached, threads=1))
     graph = compiler.compile_encoder(family, "int8", silent)
     return [stale.tolist(), embed(family, open_session(graph, threads=1)).tolist()]

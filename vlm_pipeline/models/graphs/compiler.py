@@ -55,8 +55,9 @@ def compile_encoder(family: Family, precision: Precision, progress: Progress) ->
                 _build(family, Layers(graph))
         return_free_memory()
 
-    key = digest(RECIPE, __version__, ort.__version__, family.file.identity, saturates)
-    return derived(root / f"encoder-{precision}", key, build) / GRAPH
+    key = digest(RECIPE, __version__, ort.__version__, family.file.identity)
+    # Machines of both kinds may share a store.
+    return derived(root / f"encoder-{precision}{'-saturating' if saturates else ''}", key, build) / GRAPH
 
 
 def write_portable(family: Family, target: Path) -> None:
