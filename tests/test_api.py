@@ -99,6 +99,14 @@ def test_choices_and_schema(model, samples):
         model.ask(ANIMAL, cat, detail="low", schema="animal, colour", max_new_tokens=3)
 
 
+def test_a_choice_gains_nothing_from_starting_like_the_free_answer(model, samples):
+    def choose(question, choices):
+        return model.ask(question, [samples / "chelsea.png"], detail="low", choices=choices).text
+
+    assert choose("What is in this image?", "cat,dog,ape") == "cat"  # "A cat is..."
+    assert choose("How many cats are there? Answer with a number.", "1,1.5,2") == "1"  # "1."
+
+
 def test_a_prompt_over_the_context_fails_at_the_call(model):
     with pytest.raises(vp.ContextOverflowError, match="8192"):
         model.stream("word " * 9000)
@@ -119,6 +127,7 @@ def test_too_many_images_are_refused_before_any_is_encoded(model):
         ({"norm_mean": (0.5, 0.5, 0.5)}, "--norm-std"),
         ({"image_background": "1,2"}, "R,G,B"),
         ({"frames": 3}, "--video"),
+        ({"video": "absent.mp4"}, "absent.mp4"),
         ({"pages": "1"}, "--image"),
     ],
 )

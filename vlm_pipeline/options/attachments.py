@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
+from vlm_pipeline.paths import expand_home
 
 DEFAULT_FRAMES = 8
 DEFAULT_QUESTION = "Describe this image."
@@ -20,6 +21,8 @@ class AttachmentOptions(Options):
         super().__post_init__()
         if self.pages is not None:
             self._store("pages", str(self.pages))
+        if self.video is not None:
+            self._store("video", expand_home(self.video))
         if self.video and self.video.parts[:1] in [("http:",), ("https:",)]:
             raise InputError("--video reads local files only. Download it first.")
         if self.frames and self.video is None:

@@ -199,6 +199,9 @@ def test_caches_let_a_tokenizer_go():
         ("cat,cat food,no", [{" cat": 0.8, "no": 0.2}, {" food": 0.75, END: 0.25}], "cat food", 0.6),
         ("cat,cat food,no", [{" cat": 0.6, "no": 0.4}, {" food": 0.5, END: 0.5}], "no", 0.4),
         ("1,10,2", [{" ": 1}, {"1": 0.9, "2": 0.1}, {"0": 0.8, END: 0.2}], "10", 0.72),
+        ("ape,cat", [{"A": 0.9, "cat": 0.1}, {" cat": 0.99, "p": 0.01}, {"e": 1}], "cat", 0.1 / 0.109),
+        ("1,1.5", [{"1": 1}, {".": 0.8, END: 0.2}, {END: 0.75, "5": 0.25}], "1", 0.8),
+        ("cat food,no", [{"cat": 0.6, "no": 0.4}], "cat food", 0.6),
         ([" only\n"], [{"?": 1}], " only\n", 1),
     ],
 )
@@ -207,6 +210,19 @@ def test_choices(choices, steps, expected, probability):
     assert finish(completion, believing(*steps)) == expected
     assert (completion.finish_reason, completion.token_count) == ("stop", len(steps))
     assert completion.probability == pytest.approx(probability, abs=1e-4)
+
+
+def test_a_second_group_of_choices_gets_a_pass_of_its_own():
+    completion, first = start(choices="a1,a2,b1,b2"), {"a": 0.55, "b": 0.45}
+    for logits in believing(first, {"1": 0.5, "2": 0.5}):
+        completion.accept(logits)
+    assert completion.starts_over
+    assert finish(completion, believing(first, {"1": 0.1, "2": 0.9})) == "b2"
+    assert (completion.probability, completion.token_count) == (pytest.approx(0.405), 2)
+
+
+def test_one_token_is_enough_for_choices_that_start_differently():
+    assert finish(start(choices="ape,cat", max_new_tokens=1), believing({"A": 0.9, "cat": 0.1})) == "ape"
 
 
 def test_choices_are_sampled_by_their_probability():

@@ -38,7 +38,7 @@ class Completion:
         self._limit = min(room, options.max_new_tokens)
         self._text = TextStream(options.stop, strip_leading=not raw)
         self._loops = LoopDetector()
-        self._ballot = Ballot(tokenizer, options.choices) if options.choices else None
+        self._ballot = Ballot(tokenizer, options.choices, self._limit) if options.choices else None
         recent = prompt_tokens[-REPEAT_WINDOW:]
         self._sampler = Sampler(options, () if self._ballot else recent[recent >= 0].tolist())
         self._json: JsonConstraint | None = None
@@ -47,11 +47,18 @@ class Completion:
 
             self._json = constraint.JsonConstraint(tokenizer, options.schema)
 
+    @property
+    def starts_over(self) -> bool:
+        """Whether the next step must be the prompt's last again."""
+        return self.finish_reason is None and self._ballot is not None and self._ballot.starts_over
+
     def accept(self, logits: Logits) -> tuple[int, str]:
         """The token chosen, and the text that can now be shown. May change `logits`."""
         logits = logits[: self._tokenizer.size]  # output matrices are often padded
+        if self._ballot:
+            return self._vote(self._ballot, logits)
         self.token_count += 1
-        token, text = self._vote(self._ballot, logits) if self._ballot else self._write(logits)
+        token, text = self._write(logits)
         if self.finish_reason is None and self.token_count >= self._limit:
             self.finish_reason = "length"
         if self.finish_reason is not None:
@@ -60,6 +67,9 @@ class Completion:
 
     def _vote(self, ballot: Ballot, logits: Logits) -> tuple[int, str]:
         token = ballot.count(logits)
+        self.token_count = ballot.steps
+        if ballot.cut_off:
+            self.finish_reason = "length"
         if not ballot.decided:
             return token, ""
         with np.errstate(divide="ignore"):

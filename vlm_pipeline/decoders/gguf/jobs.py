@@ -24,13 +24,17 @@ class Job(ABC, Generic[T]):
     def __init__(self, inputs: Inputs, cancel: Event) -> None:
         self.inputs = inputs
         self.cancel = cancel
-        self.history = list(inputs.history or [])
         self.cached_tokens = 0
-        self.done = False
         self.failure: Exception | None = None
-        self.next_token = 0
-        self.next_position = int(inputs.positions.max()) + 1
         self._outbox: SimpleQueue[T | BaseException | None] = SimpleQueue()
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.history = list(self.inputs.history or [])
+        self.done = False
+        self.starts_over = False  # set it to be queued again, from the prompt
+        self.next_token = 0
+        self.next_position = int(self.inputs.positions.max()) + 1
 
     @abstractmethod
     def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
@@ -70,13 +74,16 @@ class Generation(Job[Chunk]):
         self._pieces: list[str] = []
         self._started = perf_counter()
         self._first_token_at: float | None = None
+        self._first_cached_tokens = 0  # a later pass finds its own prompt in the cache
 
     def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
         if not prompt_done:
             return
-        self._first_token_at = self._first_token_at or perf_counter()
+        if self._first_token_at is None:
+            self._first_token_at, self._first_cached_tokens = perf_counter(), self.cached_tokens
         self.next_token, text = self._completion.accept(logits[-1])
         self.done = self._completion.finish_reason is not None
+        self.starts_over = self._completion.starts_over
         if text:
             self._pieces.append(text)
             self._outbox.put(Chunk(text))
@@ -94,7 +101,7 @@ class Generation(Job[Chunk]):
             finish_reason=reason,
             prompt_tokens=len(self.inputs.rows),
             completion_tokens=self._completion.token_count,
-            cached_tokens=self.cached_tokens,
+            cached_tokens=self._first_cached_tokens,
             timings=Timings(prefill=first - self._started, decode=now - first),
             probability=self._completion.probability,
         )

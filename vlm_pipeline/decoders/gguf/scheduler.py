@@ -107,7 +107,7 @@ class Scheduler:
             for job in jobs:
                 job.failure = error
         for slot, job in reversed(list(enumerate(self._running))):
-            if job.failure or job.done or job.cancel.is_set():
+            if job.failure or job.done or job.starts_over or job.cancel.is_set():
                 self._retire(slot)
 
     def _prefill(self, jobs: list[Job[Any]]) -> None:
@@ -143,7 +143,12 @@ class Scheduler:
                 self._kv.move(source, slot)
                 self._running[slot], slot = self._running[source], source
         self._running.pop()
-        job.end()
+        if job.starts_over:
+            job.rewind()
+            with self._changed:
+                self._waiting.appendleft(job)
+        else:
+            job.end()
 
 
 def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
