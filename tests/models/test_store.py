@@ -87,10 +87,28 @@ def test_a_damaged_model_is_refused_until_it_is_pulled_again(checkpoint):
     decoder = store.fetch(checkpoint, None, silent) / "decoder.gguf"
     whole = decoder.read_bytes()
     decoder.write_bytes(whole[:-100])
-    with pytest.raises(ModelError, match="vlm pull"):
+    with pytest.raises(ModelError, match=f"vlm pull {checkpoint} --quant q8_0"):
         store.fetch(checkpoint, None, silent)
     store.fetch(checkpoint, None, silent, mend=True)
     assert decoder.read_bytes() == whole
+    decoder.write_bytes(bytes(64) + whole[64:])
+    store.fetch(checkpoint, None, silent, mend=True)
+    assert decoder.read_bytes() == whole
+
+
+def test_a_converted_copy_outlives_its_checkpoints_weights(checkpoint):
+    folder = store.fetch(checkpoint, None, silent)
+    Path(checkpoint, "model.safetensors").unlink()
+    assert store.fetch(checkpoint, None, silent) == folder
+
+
+def test_a_removed_folder_does_not_hide_the_hub_id_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("owner").mkdir()
+    store.fetch(str(write_checkpoint(Path("owner/name"))), None, silent)
+    store.remove("owner/name", None)
+    shutil.rmtree("owner")
+    assert not store.Source.named("owner/name").is_local
 
 
 def test_no_network_on_first_use(run_vlm, tmp_path):

@@ -1,6 +1,7 @@
 """The record beside a converted model's files."""
 
 import json
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         """Also checks that the files are all there, at their full size."""
+        remedy = "Run `vlm pull` with its name and --quant again."
         try:
             record = json.loads((folder / MANIFEST).read_bytes())
             if (version := record["format_version"]) > FORMAT_VERSION:
@@ -36,6 +38,7 @@ class Manifest:
                     "Upgrade vlm."
                 )
             manifest = cls(**{key: str(record[key]) for key in ("source", "revision", "quant")}, files=record["files"])
+            remedy = f"Run `vlm pull {manifest._pull_arguments()}`."
             sizes = {name: (folder / name).stat().st_size for name in (DECODER, *manifest.files)}
             cause = "" if sizes == manifest.files else "a file has the wrong size"
         except ModelError:
@@ -43,5 +46,9 @@ class Manifest:
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = f"{type(error).__name__}: {error}"
         if cause:
-            raise DamagedModelError(f"The model in {folder} is damaged ({cause}). Run `vlm pull` on it again.")
+            raise DamagedModelError(f"The model in {folder} is damaged ({cause}). {remedy}")
         return manifest
+
+    def _pull_arguments(self) -> str:
+        is_tagged = self.source.endswith(f":{self.quant}")
+        return shlex.join([self.source] if is_tagged else [self.source, "--quant", self.quant])

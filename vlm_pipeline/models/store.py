@@ -37,7 +37,7 @@ class Source:
         if model.lower() in ALIASES:
             return cls(ALIASES[model.lower()], is_local=False)
         # A folder's converted copy outlives the folder.
-        if (local := cls(str(path.resolve()), is_local=True)).home.exists() or (model and path.is_dir()):
+        if (local := cls(str(path.resolve()), is_local=True)).stored_quants() or (model and path.is_dir()):
             return local
         if HUB_ID.fullmatch(model):
             return cls(model, is_local=False)
@@ -111,8 +111,22 @@ def _is_ready(source: Source, folder: Path, mend: bool) -> bool:
         return False
     with suppress(*([DamagedModelError] if mend else [])):
         revision, checkpoint = Manifest.read(folder).revision, Path(source.name)
-        return not (source.is_local and checkpoint.is_dir()) or revision == _folder_revision(checkpoint)
+        if mend and not _has_sound_headers(folder):
+            return False
+        has_weights = source.is_local and any(checkpoint.glob("*.safetensors"))
+        return not has_weights or revision == _folder_revision(checkpoint)
     return False
+
+
+def _has_sound_headers(folder: Path) -> bool:
+    from vlm_pipeline.decoders.gguf.file import GgufFile
+
+    try:
+        for path in folder.glob("*.gguf"):
+            GgufFile(path)
+    except ModelError:
+        return False
+    return True
 
 
 def _folder_revision(folder: Path) -> str:
