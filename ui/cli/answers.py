@@ -14,7 +14,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object wi
 HideStats = Annotated[bool, typer.Option("--hide-stats", help="Print no timings on stderr.")]
 
 CUT_SHORT = {
-    "length": "The answer was cut off by the token limit or the context. Raise --max-new-tokens for more.",
+    "length": "The answer was cut off. Raise --max-new-tokens or, if the context is full, --max-context-len.",
     "repetition": "The answer was stopped because it kept repeating itself. Try --repeat-penalty 1.1.",
 }
 

@@ -26,4 +26,4 @@ def one_prompt(*texts: str | None, file: Path | None) -> str | None:
     given = [text for text in texts if text is not None]
     if len(given) + (file is not None) > 1:
         raise InputError("The prompt was given twice. Use one of the argument, --prompt and --prompt-file.")
-    return read_text(file).rstrip("\n") if file else next(iter(given), None)
+    return read_text(file).removesuffix("\n") if file else next(iter(given), None)

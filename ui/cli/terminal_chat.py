@@ -41,7 +41,7 @@ class TerminalChat:
             except VlmError as error:
                 if not self._interactive:
                     raise
-                say(f"Error: {error}" + (" Nothing is attached now." if self._images else ""))
+                say(f"Error: {error}" + (" Nothing is attached now." if self._images or self._attached.video else ""))
                 self._detach()
 
     def _read(self) -> str:
