@@ -50,7 +50,9 @@ class Pipeline:
         """A bad request fails here, at the call. The work starts when the stream is first read."""
         cancel = Event()
         chunks = self.decoder.generate(prompt, options, cancel)
-        return Stream(self._run(list(images_in(prompt)), chunks, options, cancel), cancel)
+        # A prompt that fits can hold an image without its pixels only in a turn that the decoder leaves out.
+        images = [image for image in images_in(prompt) if image.views.pixels]
+        return Stream(self._run(images, chunks, options, cancel), cancel)
 
     def close(self) -> None:
         self.decoder.close()
@@ -93,7 +95,9 @@ class Pipeline:
 
 def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:
     if (options.schema is not None or options.choices) and answer.finish_reason in ("length", "repetition"):
+        is_full = answer.finish_reason == "length" and answer.completion_tokens < options.max_new_tokens
+        limit = "--max-context-len" if is_full else "--max-new-tokens"
         raise VlmError(
             f"The structured answer was cut off after {answer.completion_tokens} tokens "
-            f"({answer.finish_reason}). Raise --max-new-tokens, or bound the schema's strings and lists."
+            f"({answer.finish_reason}). Raise {limit}, or bound the schema's strings and lists."
         )

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 
@@ -54,6 +54,8 @@ OneOrMany = BeforeValidator(_listed)
 class Body(BaseModel):
     """Unknown fields are ignored, and null is the same as absent."""
 
+    misplaced: ClassVar[tuple[str, ...]] = ()  # where other routes take a question or images
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
@@ -61,6 +63,9 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, body: Json) -> Self:
+        for name in filter(body.get, cls.misplaced):
+            place = "`prompt` and `images`" if name == "messages" else "`messages`"
+            raise InputError(f"This route does not read `{name}`. Put its contents in {place}.")
         try:
             return cls.model_validate(body)
         except ValidationError as error:

@@ -1,6 +1,7 @@
 """Reading a conversation's images at the most detail that leaves room for an answer."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -88,18 +89,23 @@ class Album:
     def _read_all(self, cap: int | None) -> Pages:
         pages: Pages = {picture: [] for picture in self._files}
         tokens = 0
+        held: deque[PromptImage] = deque()
         for picture, images in pages.items():
             for image in self.pages(picture, cap):
-                tokens += image.views.tokens
-                if tokens >= self._service.context_length:  # it can only be counted, so its pixels need not be kept
-                    image.views = replace(image.views, pixels=())
                 images.append(image)
+                held.append(image)
+                tokens += image.views.tokens
+                # Past the context, images can only be counted. The last are kept: a decoder may skip earlier turns.
+                while tokens >= self._service.context_length:
+                    first = held.popleft()
+                    first.views = replace(first.views, pixels=())
+                    tokens -= first.views.tokens
         return pages
 
     def _count(self, turns: Sequence[Turn], pages: Pages, options: GenerationOptions) -> int:
         """The prompt's length. Decoders tell it only on overflow, so one image is padded by a whole context."""
         padding = self._service.context_length
-        picture, (first, *rest) = next(iter(pages.items()))
+        picture, (first, *rest) = next(reversed(pages.items()))
         padded = replace(first, views=replace(first.views, layout=(*first.views.layout, padding)))
         try:
             self._pipeline.respond(_messages(turns, pages | {picture: [padded, *rest]}), options)

@@ -56,6 +56,8 @@ class BaseRequest(Body):
 
 
 class ChatRequest(BaseRequest):
+    misplaced = ("prompt",)
+
     messages: tuple[ChatMessage, ...] = ()
 
     def question(self) -> list[Turn]:
@@ -69,6 +71,8 @@ class ChatRequest(BaseRequest):
 
 
 class GenerateRequest(BaseRequest):
+    misplaced = ("messages",)
+
     prompt: str = ""
     raw: bool = False
 

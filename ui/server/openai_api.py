@@ -59,7 +59,7 @@ class ChatMessage(BaseMessage):
 
 
 class Schema(Body):
-    value: Json = Field(default=ANY_OBJECT, alias="schema")  # never a string, which could name a file
+    value: Json | None = Field(default=None, alias="schema")  # never a string, which could name a file
 
 
 class ResponseFormat(Schema):
@@ -73,6 +73,8 @@ class Switches(Body):
 
 
 class ChatRequest(Sampling):
+    misplaced = ("images", "prompt")
+
     messages: list[ChatMessage]
     stream: bool = False
     limit: int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"))
@@ -83,7 +85,13 @@ class ChatRequest(Sampling):
 
     def wanted_schema(self) -> Json | None:
         wanted = self.response_format
-        return self.json_schema if wanted.type == "text" else (wanted.json_schema or wanted).value
+        if wanted.type == "text":
+            return self.json_schema
+        given = (wanted.json_schema and wanted.json_schema.value, wanted.value, self.json_schema)
+        schema = next((each for each in given if isinstance(each, dict)), None)
+        if schema is None and wanted.type == "json_schema":
+            raise InputError("`response_format` has no schema. Put it in `json_schema.schema`.")
+        return ANY_OBJECT if schema is None else schema
 
 
 class ChatWire:

@@ -53,6 +53,15 @@ def test_the_least_detail_is_answered_if_it_fits_and_else_refused_with_the_numbe
     assert f"{4090 + MIN_IMAGE_TOKENS} tokens but the context holds 4096" in error_of(reply)
 
 
+def test_the_last_image_is_seen_by_a_decoder_that_skips_earlier_turns(serve, monkeypatch):
+    pipeline = scripted_pipeline(context_length=64)
+    generate = pipeline.decoder.generate
+    monkeypatch.setattr(pipeline.decoder, "generate", lambda prompt, *rest: generate(prompt[-1:], *rest))
+    turns = [{"role": "user", "content": [image(picture((shade, 0, 0)))]} for shade in range(8)]
+    reply = serve(pipeline).post("/v1/chat/completions", {"messages": turns})
+    assert reply.json()["choices"][0]["message"]["content"] == "7,0,0"
+
+
 def test_an_encoder_that_cannot_tile(serve):
     class OneView(ScriptedViewer):
         def view(self, rgb, options):

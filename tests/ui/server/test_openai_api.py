@@ -87,6 +87,17 @@ def test_flags_are_defaults_that_requests_override(serve):
     assert server.asked[1] == GenerationOptions(**sent, max_new_tokens=512, schema={"type": "object"})
 
 
+def test_a_schema_beside_json_object_is_used(server):
+    schema = {"type": "array"}
+    server.chat("[]", response_format={"type": "json_object"}, json_schema=schema)
+    assert server.asked[1].schema == schema
+
+
+def test_a_question_in_the_other_routes_field_is_refused(server):
+    assert "`prompt`" in error_of(server.post("/api/chat", {"prompt": "what", "images": [b64(picture(RED))]}))
+    assert "`messages`" in error_of(server.post("/api/generate", {"prompt": "what", **question("hi")}))
+
+
 def test_a_cut_off_schema_answer_is_not_a_server_error(server):
     reply = server.chat("a b c", max_tokens=1, response_format={"type": "json_object"})
     assert "cut off" in error_of(reply, 422)
@@ -108,6 +119,8 @@ def test_a_cut_off_schema_answer_is_not_a_server_error(server):
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_tokens": 0}, "cannot be 0"),
+        ({"images": [b64(picture(RED))]}, "does not read `images`"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "json_schema.schema"),
         ({"n": 2}, "`n`"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function"}}, "tool_choice"),

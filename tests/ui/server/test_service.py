@@ -44,7 +44,8 @@ def single(serve):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", [CHAT, "/api/generate"])
 def test_leaving_stops_a_running_answer(single, path, stream):
-    with single.begin(question("endless", prompt="endless", stream=stream), path):
+    body = question("endless") if path == CHAT else {"prompt": "endless"}
+    with single.begin(body | {"stream": stream}, path):
         wait_until(lambda: single.service.pipeline.decoder.requests)
     assert text_of(single.chat("next")) == "next"
     assert single.metric("vlm_requests_total", route=path, status="499") == 1
