@@ -9,21 +9,17 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from vlm_pipeline.batch.captions import Captioning
-from vlm_pipeline.batch.local import run_local
+from vlm_pipeline.batch.local import rehearse, run_local
 from vlm_pipeline.batch.sidecars import sidecar_of
 from vlm_pipeline.batch.tasks import Outcome, Row, encode_row
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.messages import Prompt
 from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.options.fields import from_keywords
-from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.stream import Stream
 from vlm_pipeline.ui.web.drawing import for_visitor
 from vlm_pipeline.ui.web.files import Folder, cover, pages_of
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.settings import Settings
-from vlm_pipeline.ui.web.worker import Job
+from vlm_pipeline.ui.web.worker import Job, Stoppable
 
 MAX_CAPTIONS = 500
 
@@ -47,6 +43,13 @@ class CaptionSet:
         """`files` come with the visitor's names for them. A refusal leaves the earlier captions alone."""
         if not files:
             raise InputError("There is nothing to caption. Drop in some images first.")
+        kept = Folder()  # a run can outlast its uploads
+        try:
+            self._fill(job, [(kept.keep(file), name) for file, name in files], style, prompt, settings)
+        finally:
+            kept.empty()
+
+    def _fill(self, job: Job, files: Sequence[tuple[Path, str]], style: str, prompt: str, settings: Settings) -> None:
         tasks = [
             task._replace(fields=task.fields | {"path": Path(name).name})
             for file, name in files
@@ -56,9 +59,10 @@ class CaptionSet:
         if len(tasks) > MAX_CAPTIONS:
             raise InputError(f"The page makes up to {MAX_CAPTIONS} captions at a time. For more, use `vlm caption`.")
         with self._host.use(settings.model, job.cancel) as pipeline:
+            rehearse(pipeline, work, tasks[0])
             self.clear()
             self.total = len(tasks)
-            with closing(run_local(_Stoppable(pipeline, job), work, enumerate(tasks))) as outcomes:
+            with closing(run_local(Stoppable(pipeline, job), work, enumerate(tasks))) as outcomes:
                 for outcome in outcomes:
                     if job.cancel.is_set():
                         return
@@ -102,19 +106,6 @@ class CaptionSet:
         with suppress(InputError):  # then the row says why
             picture = self._folder.show(cover(path, str(row.get("page", 1))))
         return Card(outcome.place, row, picture, outcome.notes)
-
-
-class _Stoppable(Pipeline):
-    """The runner can be closed only between rows, and Stop must not wait for one."""
-
-    def __init__(self, pipeline: Pipeline, job: Job) -> None:
-        super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
-        self._job = job
-
-    def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
-        stream = super().respond(prompt, options)
-        self._job.on_stop(stream.close)
-        return stream
 
 
 def _captioning(style: str, prompt: str, settings: Settings, pages: str | None) -> Captioning:

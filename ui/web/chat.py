@@ -15,7 +15,7 @@ from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.web.files import Folder, cover, is_video, pages_of
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.settings import Settings
-from vlm_pipeline.ui.web.worker import Job
+from vlm_pipeline.ui.web.worker import Job, Stoppable
 
 MAX_QUESTION_FILES = 16
 
@@ -96,7 +96,7 @@ class Chat:
             for attachment in turn.attachments:
                 attachment.cover = self._folder.show(cover(attachment.path, turn.settings.pages))
             with self._host.use(turn.settings.model, job.cancel) as pipeline:
-                self._answer(job, pipeline, turn)
+                self._answer(Stoppable(pipeline, job), turn)
         except Exception as error:
             if not isinstance(error, CancelledError):
                 self.turns = before
@@ -104,14 +104,20 @@ class Chat:
         finally:
             turn.is_open = False
 
-    def _answer(self, job: Job, pipeline: Pipeline, turn: Turn) -> None:
+    def _answer(self, pipeline: Pipeline, turn: Turn) -> None:
         for each in self.turns:
             # Earlier files keep their pages and frames, and follow the present model and image settings.
             settings = replace(each.settings, model=turn.settings.model, looking=turn.settings.looking)
             for attachment in each.attachments:
-                self._read(pipeline, attachment, settings)
+                try:
+                    self._read(pipeline, attachment, settings)
+                except InputError as error:
+                    if each is turn:
+                        raise
+                    raise InputError(
+                        f"{error} That is {attachment.path.name}, sent earlier: Clear drops it."
+                    ) from error
         with pipeline.respond(list(self._messages(turn.settings.system)), turn.settings.writing) as stream:
-            job.on_stop(stream.close)
             for chunk in stream:
                 turn.reply += chunk.text
         turn.answer = stream.answer
@@ -133,10 +139,12 @@ class Chat:
             yield Message("system", (system,))
         parts: list[Part] = []
         for turn in self.turns:
-            # A question that was stopped before its first word hands its files on to the next.
+            # A question that was stopped before its first word joins the next.
             parts += [part for attachment in turn.attachments for part in attachment.parts]
             if turn.reply or turn.is_open:
                 yield Message("user", (*parts, turn.question))
                 parts = []
+            else:
+                parts.append(f"{turn.question}\n")
             if turn.reply:
                 yield Message("assistant", (turn.reply,))

@@ -8,7 +8,13 @@ from threading import Event, Lock, Thread
 from time import monotonic
 from typing import TypeVar
 
+from vlm_pipeline.encoders.reading import ImageSource
 from vlm_pipeline.errors import VlmError
+from vlm_pipeline.messages import Prompt, PromptImage
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.stream import Stream
 
 REFRESH_SECONDS = 0.08
 DOUBLE_PRESS_SECONDS = 2.0
@@ -61,6 +67,24 @@ class Job:
         finally:
             self._cancellers = [self.cancel.set]  # a stream would keep its model in memory
             self.finished.set()
+
+
+class Stoppable(Pipeline):
+    """Stops with its job: between two pages or frames, and within an answer."""
+
+    def __init__(self, pipeline: Pipeline, job: Job) -> None:
+        super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
+        self._job = job
+
+    def prepare(self, source: ImageSource, options: ImageOptions) -> PromptImage:
+        if self._job.cancel.is_set():
+            raise CancelledError
+        return super().prepare(source, options)
+
+    def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
+        stream = super().respond(prompt, options)
+        self._job.on_stop(stream.close)
+        return stream
 
 
 class Worker:

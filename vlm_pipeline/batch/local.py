@@ -27,7 +27,7 @@ def run_local(pipeline: Pipeline, work: Work, tasks: Iterable[Numbered]) -> Gene
                 yield Outcome(place, task.fields | task.result)
                 continue
             if not is_rehearsed:
-                _rehearse(pipeline, work, task)
+                rehearse(pipeline, work, task)
                 is_rehearsed = True
             running.add(crew.start(place, task))
             yield from _finished(running, block=len(running) == window)
@@ -48,7 +48,7 @@ def in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
             place += 1
 
 
-def _rehearse(pipeline: Pipeline, work: Work, task: Task) -> None:
+def rehearse(pipeline: Pipeline, work: Work, task: Task) -> None:
     """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
     if task.images:
         pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.looking)

@@ -7,6 +7,7 @@ from zipfile import ZipFile
 import pytest
 
 from tests.encoders.test_video import film
+from tests.scripted import ScriptedViewer
 from tests.ui.web.served import BLUE, RED, Models, document, picture, wait_until
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import VlmError
@@ -66,13 +67,35 @@ def test_another_model_sees_earlier_images_after_their_upload_has_gone(visitor, 
     assert models.loaded["smolvlm-256m"].vision.encoder.calls == 1
 
 
-def test_a_question_stopped_before_its_answer_hands_on_its_image(visitor, models, uploads):
+def test_a_question_stopped_before_its_answer_joins_the_next(visitor, models, uploads):
     models.gate.clear()
-    job = start(visitor, "dropped", picture(uploads / "red.png", RED))
+    job = start(visitor, "first", picture(uploads / "red.png", RED))
     job.stop()
     assert finish(job) is None
     models.gate.set()
-    assert ask(visitor, "next") == "255,0,0 next"
+    assert ask(visitor, "next") == "255,0,0 first next"
+
+
+def test_stop_ends_the_reading_of_a_document(visitor, uploads, monkeypatch):
+    read, view = [], ScriptedViewer.view
+
+    def stopping(*arguments):
+        read.append(wait_until(lambda: visitor.chatting.job))
+        visitor.chatting.stop()
+        return view(*arguments)
+
+    monkeypatch.setattr(ScriptedViewer, "view", stopping)
+    assert finish(start(visitor, "q", document(uploads / "a.tif", 10, 20, 30))) is None
+    assert len(read) == 1
+
+
+def test_captions_outlast_their_uploads_and_a_refused_run(visitor, models, uploads):
+    red = picture(uploads / "red.png", RED)
+    models.script = lambda *_: red.unlink(missing_ok=True) or ["Red."]
+    assert caption(visitor, red) is None
+    barred = ImageOptions(fit="stretch", image_background=(0, 0, 0))
+    assert "background" in caption(visitor, picture(uploads / "blue.png", BLUE), looking=barred)
+    assert [card.row["caption"] for card in visitor.captions.cards if card.cover] == ["Red."]
 
 
 def test_a_new_question_stops_the_running_answer(visitor, models):
