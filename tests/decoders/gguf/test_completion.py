@@ -9,6 +9,7 @@ import pytest
 
 from tests.decoders.gguf.vocabularies import byte_level, small_tokenizer, token_of
 from tests.llama_cpp_source import llama_cpp_source
+from tests.ui.server.review import REVIEW_SCHEMA, text_between
 from vlm_pipeline.decoders.gguf.choices import MAX_CHOICE_CHARACTERS
 from vlm_pipeline.decoders.gguf.completion import Completion
 from vlm_pipeline.decoders.gguf.file import GgufFile
@@ -92,27 +93,6 @@ def test_nan_is_an_error(settings):
         start(**settings).accept(logits)
 
 
-def string(shortest, longest):
-    return {"type": "string", "minLength": shortest, "maxLength": longest}
-
-
-REVIEW_FIELDS = {
-    "observations": {"type": "array", "items": string(20, 200), "minItems": 3, "maxItems": 8},
-    "scene": string(150, 600),
-    "title": string(0, 80),
-    "shortSummary": string(70, 140),
-    "confidence": {"type": "number", "minimum": 0, "maximum": 1},
-    "potential_threat_level": {"type": "integer", "minimum": 0, "maximum": 2},
-}
-CONCERNS = {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}], "default": None}
-REVIEW = {
-    "type": "object",
-    "properties": REVIEW_FIELDS | {"other_concerns": CONCERNS},
-    "required": list(REVIEW_FIELDS),
-    "additionalProperties": False,
-}
-
-
 class Line(pydantic.BaseModel, extra="forbid"):
     price: float
 
@@ -124,7 +104,7 @@ class Receipt(pydantic.BaseModel, extra="forbid"):
 
 @pytest.mark.parametrize(
     "schema",
-    [REVIEW, Receipt, "name, total float, tags list, ok bool", {"enum": ["é猫", "<s>", "<think>", None]}],
+    [REVIEW_SCHEMA, Receipt, "name, total float, tags list, ok bool", {"enum": ["é猫", "<s>", "<think>", None]}],
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_any_model_follows_the_schema(schema, seed):
@@ -251,7 +231,7 @@ def test_any_model_gives_one_of_the_choices():
 @pytest.mark.parametrize("name", ["llama-spm", "qwen2"])
 def test_published_vocabularies_follow_a_schema(name):
     tokenizer = Tokenizer(GgufFile(llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf").metadata)
-    fields = {"größe 猫": string(5, 30), "e\u0301": {"enum": ["🙂", "<s> <|im_end|>"]}}
+    fields = {"größe 猫": text_between(5, 30), "e\u0301": {"enum": ["🙂", "<s> <|im_end|>"]}}
     schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
     for seed in range(3):
         completion = Completion(tokenizer, GenerationOptions(schema=schema), PROMPT, 200)

@@ -1,15 +1,15 @@
 """A schema with the bounds of Frigate's review description."""
 
 
-def _text(shortest, longest):
+def text_between(shortest, longest):
     return {"type": "string", "minLength": shortest, "maxLength": longest}
 
 
 _REQUIRED = {
-    "observations": {"type": "array", "items": _text(20, 200), "minItems": 3, "maxItems": 8},
-    "scene": _text(150, 600),
-    "title": _text(0, 80),
-    "shortSummary": _text(70, 140),
+    "observations": {"type": "array", "items": text_between(20, 200), "minItems": 3, "maxItems": 8},
+    "scene": text_between(150, 600),
+    "title": text_between(0, 80),
+    "shortSummary": text_between(70, 140),
     "confidence": {"type": "number", "minimum": 0, "maximum": 1},
     "potential_threat_level": {"type": "integer", "minimum": 0, "maximum": 2},
 }
