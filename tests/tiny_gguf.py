@@ -1,17 +1,21 @@
 """Tiny decoders with random weights, written with the gguf package. They need no torch and no download."""
 
+from pathlib import Path
+
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter, quants
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValueType, GGUFWriter, quants
 
 from tests.decoders.gguf.vocabularies import byte_level
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
-from vlm_pipeline.decoders.gguf.file import GgufFile
+from vlm_pipeline.decoders.gguf.file import GgufFile, Tensor
 from vlm_pipeline.options.model import ModelOptions
 
 VOCABULARY = len(byte_level()["tokenizer.ggml.tokens"])
 HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 64
 DELTA_KEY_HEADS, DELTA_HEADS, DELTA_SIZE, TAPS = 2, 4, 16, 4
+# Where each block keeps its 16-bit floats, which random bytes would make NaN.
+HALVES = {Type.Q8_0: [0], Type.Q4_0: [0], Type.Q5_0: [0], Type.Q6_K: [208], Type.Q3_K: [108]}
 
 
 def tiny_gguf(path, architecture="llama", kind=Type.F32, *, width=64, layers=2, metadata=None, tensors=None):
@@ -48,6 +52,16 @@ def write_gguf(path, architecture, metadata, tensors, kind=Type.F32):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def random_tensor(kind, rows, columns):
+    """A quantised tensor's description and bytes."""
+    random, (block, size) = np.random.default_rng(0), GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (rows * columns // block, size), np.uint8)
+    for at in HALVES.get(kind, [0, 2]):
+        # Few significant bits, so that float32 is exact in whatever order the two sides multiply and add.
+        blocks[:, at : at + 2] = (random.integers(-31, 32, (len(blocks), 1)) / 64).astype(np.float16).view(np.uint8)
+    return Tensor("w", kind, (rows, columns), Path("w.gguf"), 0), blocks.reshape(rows, -1)
 
 
 def open_engine(path, **options):

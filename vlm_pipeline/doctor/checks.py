@@ -11,6 +11,7 @@ from pathlib import Path
 import onnxruntime
 
 from vlm_pipeline import __version__
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
 from vlm_pipeline.decoders.rkllm.library import LIBRARY_NAME, Library
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.options.rockchip import RockchipOptions
@@ -43,6 +44,7 @@ def examine(options: RockchipOptions, root: Path = ROOT) -> Iterator[Finding]:
     yield _processor(root)
     yield _store()
     yield Finding("ONNX Runtime", f"{onnxruntime.__version__}: {', '.join(onnxruntime.get_available_providers())}")
+    yield _kernels()
     yield from map(_device, ("cuda", "vulkan"))
     on_board = any("rockchip" in name for name in device_tree_names(root))
     yield _chip(root, on_board)
@@ -70,6 +72,13 @@ def _store() -> Finding:
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return Finding("Model store", str(home))
     return Finding("Model store", f"{home} cannot be written", "Set VLM_HOME to a writable folder.", True)
+
+
+def _kernels() -> Finding:
+    try:
+        return Finding("CPU kernels", own_kernels().description)
+    except VlmError as error:
+        return Finding("CPU kernels", "not usable", str(error), True)
 
 
 def _device(name: str) -> Finding:

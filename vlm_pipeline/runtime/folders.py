@@ -13,7 +13,7 @@ from filelock import FileLock
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime.home import vlm_home
 
-SIZES = "sizes.json"
+SIZES, CHECKSUM = "sizes.json", "checksum"
 
 
 def digest(*parts: object) -> str:
@@ -82,6 +82,19 @@ def derived(folder: Path, key: str, build: Callable[[Path], None]) -> Path:
                     record = json.dumps({"key": key, "sizes": file_sizes(draft)})
                     (draft / SIZES).write_text(record, encoding="utf-8")
     return folder
+
+
+def checked(folder: Path, key: str, build: Callable[[Path], None], checksum: Callable[[Path], bytes]) -> Path:
+    """Like `derived`, but also notices damage that leaves the sizes as they were, such as pages zeroed by a crash."""
+
+    def build_and_sign(draft: Path) -> None:
+        build(draft)
+        (draft / CHECKSUM).write_bytes(checksum(draft))
+
+    if (derived(folder, key, build_and_sign) / CHECKSUM).read_bytes() != checksum(folder):
+        with locked(folder):
+            (folder / CHECKSUM).unlink(missing_ok=True)
+    return derived(folder, key, build_and_sign)
 
 
 def _is_current(folder: Path, key: str) -> bool:

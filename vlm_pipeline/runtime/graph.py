@@ -40,8 +40,8 @@ class Graph:
         if self._data:
             self._data.close()
         if failure is None:
-            if any(node.domain == CONTRIB for node in self._graph.node):
-                self._model.opset_import.append(self._onnx.helper.make_opsetid(CONTRIB, 1))
+            for domain in sorted({node.domain for node in self._graph.node} - {""}):
+                self._model.opset_import.append(self._onnx.helper.make_opsetid(domain, 1))
             self._path.write_bytes(self._model.SerializeToString())
 
     @contextmanager

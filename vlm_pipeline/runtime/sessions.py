@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,12 @@ def open_session(
     optimise: bool = False,
     one_off: bool = False,
     cpu_scopes: Sequence[str] = (),
+    operators: str | None = None,
 ) -> Session:
     """`optimise` is for other people's graphs: ours are written fused, and load faster untouched.
 
     A `one_off` session is a little slower, but leaves its weights on disk and keeps no arena.
-    Nodes whose names contain one of `cpu_scopes` stay on the CPU.
+    Nodes whose names contain one of `cpu_scopes` stay on the CPU. `operators` is a library of custom ones.
     """
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(FATAL_ONLY)
@@ -79,7 +81,15 @@ def open_session(
             providers = None
         elif provider == CUDA:
             ort.preload_dlls()
-        session = ort.InferenceSession(path, settings, providers, enable_fallback=False)
+
+        def load() -> Session:
+            if operators:
+                settings.register_custom_ops_library(operators)
+            return ort.InferenceSession(path, settings, providers, enable_fallback=False)
+
+        # Loading calls our operators' Python. On the main thread, Ctrl-C would raise inside it and crash.
+        with ThreadPoolExecutor(1) as pool:
+            session = pool.submit(load).result() if operators else load()
     if provider not in session.get_providers():
         raise VlmError(f"{provider} did not start. Check its driver and libraries, or use --device cpu.")
     return session

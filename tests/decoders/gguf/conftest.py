@@ -11,6 +11,12 @@ def own_home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(params=["auto", "portable"])
+def each_kernels(request, monkeypatch):
+    """Runs a test with vlm's own kernels where the machine has them, and with those for ARM and GPUs."""
+    monkeypatch.setenv("VLM_KERNELS", request.param)
+
+
 @pytest.fixture
 def load(own_home):
     """Opens engines that compile into a folder of this test's, and closes them afterwards."""

@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.models.families.references import BUILDERS
 from tests.tiny_gguf import open_engine, relative_error, stepwise_logits, tiny_gguf
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
 from vlm_pipeline.encoders.reading import read_image
 from vlm_pipeline.models.conversion import convert
 from vlm_pipeline.models.graphs import compiler
@@ -33,7 +34,7 @@ LAVAPIPE = ROOT / ".cache" / "lavapipe"
 HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
 NEHALEM = ["qemu-x86_64", "-cpu", "Nehalem"]  # its kernels are exact, like those for VNNI and ARM
 SOFTWARE_ALLOWED = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
-# Architecture, weights, layers on the GPU out of two, and the error allowed. The CPU rounds activations to 8 bits.
+# Architecture, weights, layers on the GPU out of two, and the error allowed. Quantised products round activations.
 PLACEMENTS = [
     ("llama", "F32", 2, 1e-4),
     ("qwen35", "F32", 1, 1e-4),
@@ -179,17 +180,30 @@ def multiply_extremes(folder):
             x = np.resize(np.float32([1, -1]), (1, rows, 1)).repeat(256, axis=2)
             expected = x.sum(axis=2, keepdims=True) * (codes - 2.0 ** (bits - 1))
             errors.append(relative_error(session.run(None, {"x": x})[0], expected))
-    logits = [stepwise_logits(open_engine(path), range(20), 17).tolist() for path in sorted(folder.glob("*.gguf"))]
-    return [signed_products_are_exact(folder), errors, logits]
+    return [signed_products_are_exact(folder), errors]
 
 
-def test_products_do_not_saturate_without_vnni(load, tmp_path):
-    paths = [tiny_gguf(tmp_path / f"{kind.name}.gguf", kind=kind) for kind in (Type.Q4_0, Type.Q8_0)]
-    native = [stepwise_logits(load(path), range(20), 17) for path in paths]
-    exact, errors, logits = in_child(multiply_extremes, tmp_path, emulator=HASWELL)
+def test_products_do_not_saturate_without_vnni(tmp_path):
+    exact, errors = in_child(multiply_extremes, tmp_path, emulator=HASWELL)
     assert not exact, "the emulated CPU should be one whose plain 8-bit products saturate"
     assert max(errors) < 1e-4, errors
-    assert relative_error(np.array(logits), np.array(native)) < 0.05
+
+
+def decode(folder):
+    engines = [open_engine(path) for path in sorted(folder.glob("*.gguf"))]
+    return [own_kernels().description, [alone_and_batched(engine).tolist() for engine in engines]]
+
+
+@pytest.mark.parametrize(
+    ("emulator", "kernels", "bound"),
+    [(HASWELL, "avx2", 1e-3), (NEHALEM, "portable, as this processor lacks AVX2", 0.05)],
+)
+def test_older_processors_decode_alike(own_home, tmp_path, emulator, kernels, bound):
+    for kind in (Type.Q4_0, Type.Q8_0):
+        tiny_gguf(tmp_path / f"{kind.name}.gguf", kind=kind)
+    native, (chosen, logits) = decode(tmp_path)[1], in_child(decode, tmp_path, emulator=emulator)
+    assert chosen == kernels
+    assert relative_error(np.array(logits), np.array(native)) < bound
 
 
 def quantise_encoder(folder):

@@ -7,13 +7,16 @@ import pytest
 
 from tests import oracles
 from tests.tiny_gguf import relative_error, stepwise_logits
+from vlm_pipeline.decoders.gguf.blocks import FORMATS
 from vlm_pipeline.decoders.gguf.file import GgufFile
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
+from vlm_pipeline.decoders.gguf.matmul import FLOAT_TYPES
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("each_kernels")]
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 60).tolist()
 PREFILL = 45
-FLOAT32_ERROR = 1e-4
+FLOAT32_ERROR, OWN_KERNELS_ERROR = 1e-4, 3e-3
 EXACT_TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_S", "Q5_K_S", "Q6_K"]
 
 SIZES = {
@@ -111,6 +114,10 @@ def test_other_layouts_of_one_model(files, load, name):
     assert relative_error(logits, oracles.llama_cpp_logits(files / "qwen2.gguf", TOKENS)) < FLOAT32_ERROR
 
 
+def rounded_again(path):
+    return any(tensor.type not in (*FORMATS, *FLOAT_TYPES) for tensor in GgufFile(path).tensors.values())
+
+
 def check_rounded_file(engine, path):
     """Both sides round activations, each in its own way. So the judge is llama.cpp on the same weights widened
     to float32: the engine may stray from that little more than llama.cpp itself does."""
@@ -118,6 +125,8 @@ def check_rounded_file(engine, path):
     ours, theirs = stepwise_logits(engine, TOKENS, PREFILL), oracles.llama_cpp_logits(path, TOKENS)
     their_error = np.linalg.norm(theirs - exact)
     assert np.linalg.norm(ours - exact) < 1.2 * their_error + FLOAT32_ERROR * np.linalg.norm(exact)
+    if own_kernels().library and not rounded_again(path):
+        assert relative_error(ours, exact) < OWN_KERNELS_ERROR
     assert np.linalg.norm(ours - theirs) < 0.08 * np.linalg.norm(theirs)
 
 

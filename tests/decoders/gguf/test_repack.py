@@ -2,27 +2,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
+from gguf import quants
 
-from tests.tiny_gguf import relative_error, stepwise_logits, tiny_gguf
+from tests.tiny_gguf import random_tensor, relative_error, stepwise_logits, tiny_gguf
 from vlm_pipeline.decoders.gguf import matmul
+from vlm_pipeline.decoders.gguf.blocks import FORMATS
 from vlm_pipeline.decoders.gguf.file import GgufFile, Tensor
-from vlm_pipeline.decoders.gguf.repack import UNPACKERS, repack
+from vlm_pipeline.decoders.gguf.repack import repack
 from vlm_pipeline.errors import ModelError
 
 ROWS, COLUMNS = 3, 512
-# Where each block keeps its 16-bit floats, which random bytes would make NaN.
-HALVES = {Type.Q8_0: [0], Type.Q4_0: [0], Type.Q5_0: [0], Type.Q6_K: [208], Type.Q3_K: [108]}
-
-
-def random_tensor(kind):
-    random, (block, size) = np.random.default_rng(0), GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (ROWS * COLUMNS // block, size), np.uint8)
-    for at in HALVES.get(kind, [0, 2]):
-        # Few significant bits, so that float32 is exact in whatever order the two sides multiply and add.
-        blocks[:, at : at + 2] = (random.integers(-31, 32, (len(blocks), 1)) / 64).astype(np.float16).view(np.uint8)
-    return Tensor("w", kind, (ROWS, COLUMNS), Path("w.gguf"), 0), blocks.reshape(ROWS, -1)
 
 
 def weights_of(blocks):
@@ -34,19 +24,19 @@ def weights_of(blocks):
     return (weights if blocks.offsets is None else weights + blocks.offsets[..., None]).reshape(ROWS, -1)
 
 
-@pytest.mark.parametrize("kind", UNPACKERS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 def test_repacking_rounds_nothing(kind):
-    tensor, raw = random_tensor(kind)
+    tensor, raw = random_tensor(kind, ROWS, COLUMNS)
     np.testing.assert_array_equal(weights_of(repack(tensor, raw).widened()), quants.dequantize(raw, kind))
 
 
 def test_other_types_are_rounded_to_8_bits():
-    tensor, raw = random_tensor(Type.Q3_K)
+    tensor, raw = random_tensor(Type.Q3_K, ROWS, COLUMNS)
     assert 0 < relative_error(weights_of(repack(tensor, raw)), quants.dequantize(raw, Type.Q3_K)) < 0.01
 
 
 def test_blocks_that_share_scales_are_joined():
-    tensor, raw = random_tensor(Type.Q8_0)
+    tensor, raw = random_tensor(Type.Q8_0, ROWS, COLUMNS)
     assert repack(tensor, raw).widened().codes.shape[-1] == 32
     pairs = raw.reshape(-1, 2, 34)
     pairs[:, 1, :2] = pairs[:, 0, :2]
@@ -60,6 +50,7 @@ def test_a_type_that_cannot_be_dequantised_is_named():
         repack(Tensor("w", Type.I8, (1, 32), Path("w.gguf"), 0), np.zeros((1, 32), np.uint8))
 
 
+@pytest.mark.usefixtures("each_kernels")
 @pytest.mark.parametrize(
     ("kind", "bound"), [(Type.F16, 1e-5), (Type.BF16, 1e-5), (Type.Q8_0, 0.05), (Type.Q4_0, 0.05), (Type.Q5_1, 0.05)]
 )

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from vlm_pipeline.decoders.gguf.file import GgufFile, Tensor
+from vlm_pipeline.decoders.gguf.kernels.library import domain
+from vlm_pipeline.decoders.gguf.kernels.operators import ATTENTION, GATE, GATE_MULTIPLE, MAX_HEAD_SIZE
 from vlm_pipeline.decoders.gguf.lora import Adapter
-from vlm_pipeline.decoders.gguf.matmul import join, matmul
+from vlm_pipeline.decoders.gguf.matmul import Target, join, matmul
 from vlm_pipeline.decoders.gguf.shape import Shape
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.runtime.graph import CONTRIB, Graph, Value
+from vlm_pipeline.runtime.graph import CONTRIB, Graph, Operand, Value
 
 HOST = "host/"  # scope of the nodes that touch the caches, which live in main memory
 KV, STATE, NEXT = "kv.", "state.", "next."  # prefixes of the caches' inputs, and of their outputs
@@ -19,12 +21,12 @@ LORA_SCALE = "lora_scale"  # an input, so that one compiled graph serves every s
 class Builder:
     """Values are (batch, tokens, features)."""
 
-    def __init__(self, graph: Graph, file: GgufFile, adapter: Adapter | None, for_gpu: bool) -> None:
+    def __init__(self, graph: Graph, file: GgufFile, adapter: Adapter | None, target: Target) -> None:
         self.graph = graph
         self.file = file
         self.shape = Shape.of(file)
         self._adapter = adapter
-        self._for_gpu = for_gpu
+        self._target = target
         self._caches = 0
         self._unused = set(file.tensors)
         if adapter:
@@ -59,17 +61,13 @@ class Builder:
         weight = self.tensor(f"{name}.weight", width or self.shape.width).floats()
         return self.graph.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self.shape.epsilon)
 
-    def head_norm(self, x: Value, name: str) -> Value:
-        heads = self.graph.op("Reshape", x, [0, 0, -1, self.shape.head_size])
-        return self.graph.op("Reshape", self.norm(heads, name, self.shape.head_size), [0, 0, -1])
-
     def linear(self, x: Value, inputs: int, outputs: dict[str, int]) -> Value:
         """The named layers of these sizes, joined on the last axis: one product where their types agree."""
         weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         if self._adapter and any(map(self._adapter.covers, weights)):
             y = join(self.graph, [self._adapted(x, weight, self._adapter) for weight in weights])
         else:
-            y = matmul(self.graph, x, weights, self._for_gpu)
+            y = matmul(self.graph, x, weights, self._target)
         if not any(f"{name}.bias" in self.file.tensors for name in outputs):
             return y
         return self.graph.op("Add", y, np.concatenate([self._bias(name, size) for name, size in outputs.items()]))
@@ -77,22 +75,17 @@ class Builder:
     def split(self, x: Value, sizes: Sequence[int]) -> list[Value]:
         return self.graph.node("Split", [x, list(sizes)], len(sizes), axis=-1)
 
-    def attend(self, qkv: Sequence[Value], *, interleaved: bool = False) -> Value:
-        """Rotate, append to the cache in place and attend. `qkv` is three values, or one that joins them."""
+    def attend(self, qkv: Value, *, interleaved: bool = False, norms_of: str | None = None) -> Value:
+        """Rotate the joined queries, keys and values, append to the cache in place and attend.
+
+        With `norms_of`, that layer's weights first normalise each head's query and key.
+        """
         shape = self.shape
         dimensions: list[int | str] = ["batch", shape.kv_heads, "context", shape.head_size]
         caches = [self._cache(KV, dimensions) for _ in "kv"]
-        with self.graph.scoped(HOST):
-            attended, *updated = self.graph.node(
-                "GroupQueryAttention",
-                [*[*qkv, None, None][:3], *caches, *self._attention_inputs],
-                3,
-                domain=CONTRIB,
-                num_heads=shape.heads,
-                kv_num_heads=shape.kv_heads,
-                do_rotary=1,
-                rotary_interleaved=int(interleaved),
-            )
+        norms = [f"{norms_of}.attn_{kind}_norm" for kind in "qk"] if norms_of else []
+        is_own = self._target == Target.AVX2 and shape.head_size <= MAX_HEAD_SIZE
+        attended, *updated = (self._own_attention if is_own else self._attention)(qkv, caches, norms, interleaved)
         for cache, value in zip(caches, updated, strict=True):
             self.graph.output(value, NEXT + cache, dimensions)
         return attended
@@ -107,12 +100,42 @@ class Builder:
     def feed_forward(self, x: Value, block: str) -> Value:
         width, inner = self.shape.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
         both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner})
-        gate, up = self.split(both, [inner, inner])
-        gated = self.graph.op("Mul", self.silu(gate), up)
+        if self._target == Target.AVX2 and inner % GATE_MULTIPLE == 0:
+            gated = self.graph.op(GATE.name, both, domain=domain())
+        else:
+            gate, up = self.split(both, [inner, inner])
+            gated = self.graph.op("Mul", self.graph.contrib("QuickGelu", gate, alpha=1.0), up)
         return self.linear(gated, inner, {f"{block}.ffn_down": width})
 
-    def silu(self, x: Value) -> Value:
-        return self.graph.contrib("QuickGelu", x, alpha=1.0)
+    def _attention(self, qkv: Value, caches: list[Value], norms: list[str], interleaved: bool) -> list[Value]:
+        shape = self.shape
+        parts: list[Value | None] = [qkv, None, None]
+        if norms:
+            sizes = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+            queries, keys, values = self.split(qkv, sizes)
+            parts = [*map(self._head_norm, (queries, keys), norms), values]
+        with self.graph.scoped(HOST):
+            return self.graph.node(
+                "GroupQueryAttention",
+                [*parts, *caches, *self._attention_inputs],
+                3,
+                domain=CONTRIB,
+                num_heads=shape.heads,
+                kv_num_heads=shape.kv_heads,
+                do_rotary=1,
+                rotary_interleaved=int(interleaved),
+            )
+
+    def _own_attention(self, qkv: Value, caches: list[Value], norms: list[str], interleaved: bool) -> list[Value]:
+        size, (last_positions, _, cos, sin, _) = self.shape.head_size, self._attention_inputs
+        weights = [self.tensor(f"{name}.weight", size).floats() for name in norms] or [np.ones(size, np.float32)] * 2
+        settings = np.array([self.shape.epsilon, bool(norms), interleaved], np.float32)
+        inputs: list[Operand] = [qkv, *caches, last_positions, cos, sin, np.stack(weights), settings]
+        return self.graph.node(ATTENTION.name, inputs, 3, domain=domain())
+
+    def _head_norm(self, x: Value, name: str) -> Value:
+        heads = self.graph.op("Reshape", x, [0, 0, -1, self.shape.head_size])
+        return self.graph.op("Reshape", self.norm(heads, name, self.shape.head_size), [0, 0, -1])
 
     def _cache(self, prefix: str, dimensions: Sequence[int | str]) -> Value:
         self._caches += 1
@@ -123,7 +146,7 @@ class Builder:
         return self.tensor(f"{name}.bias", size).floats() if present else np.zeros(size, np.float32)
 
     def _adapted(self, x: Value, weight: Tensor, adapter: Adapter) -> Value:
-        y = matmul(self.graph, x, [weight], self._for_gpu)
+        y = matmul(self.graph, x, [weight], self._target)
         if not adapter.covers(weight):
             return y
         down, up = adapter.factors(weight)

@@ -10,14 +10,15 @@ from vlm_pipeline import __version__
 from vlm_pipeline.decoders.gguf.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.builder import Builder
 from vlm_pipeline.decoders.gguf.file import GgufFile, sampled_digest
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels, source_digest
 from vlm_pipeline.decoders.gguf.lora import Adapter
-from vlm_pipeline.decoders.gguf.matmul import HALF_TYPES
+from vlm_pipeline.decoders.gguf.matmul import HALF_TYPES, Target
 from vlm_pipeline.progress import Progress, silent
-from vlm_pipeline.runtime.folders import derived, derived_root, digest, locked
+from vlm_pipeline.runtime.folders import checked, derived_root, digest
 from vlm_pipeline.runtime.graph import Graph
 
-RECIPE = 2  # raise when the graph changes, so that cached ones are rebuilt
-GRAPH, CHECKSUM = "decoder.onnx", "checksum"
+RECIPE = 3  # raise when the graph changes, so that cached ones are rebuilt
+GRAPH = "decoder.onnx"
 HEAD = "head/"
 
 
@@ -28,29 +29,29 @@ def layer_scope(layer: int) -> str:
 def compile_decoder(
     file: GgufFile, adapter: Adapter | None = None, progress: Progress = silent, *, for_gpu: bool = False
 ) -> Path:
-    # Only 16-bit floats compile differently for a GPU; other files share one graph.
-    for_gpu = for_gpu and any(tensor.type in HALF_TYPES for tensor in file.tensors.values())
-
     def build(folder: Path) -> None:
         with Graph(folder / GRAPH) as graph:
-            _build(Builder(graph, file, adapter, for_gpu), progress)
+            _build(Builder(graph, file, adapter, target), progress)
         if adapter:
             adapter.check_all_applied()
-        (folder / CHECKSUM).write_bytes(_checksum(folder / GRAPH))
 
     architecture_of(file)
-    name = "decoder" + "-gpu" * for_gpu + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
-    key = digest(RECIPE, __version__, ort.__version__, file.identity, adapter and adapter.file.identity)
-    folder = derived(derived_root(file.path) / name, key, build)
-    if (folder / CHECKSUM).read_bytes() != _checksum(folder / GRAPH):
-        with locked(folder):
-            (folder / CHECKSUM).unlink(missing_ok=True)
-        derived(folder, key, build)
-    return folder / GRAPH
+    target = _target(file, for_gpu)
+    name = f"decoder-{target.value}" + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
+    kernels = (ort.__version__, target == Target.AVX2 and source_digest())
+    key = digest(RECIPE, __version__, kernels, file.identity, adapter and adapter.file.identity)
+    return checked(derived_root(file.path) / name, key, build, _checksum) / GRAPH
 
 
-def _checksum(graph: Path) -> bytes:
-    """Notices damage that leaves the sizes as they were, such as pages zeroed by a crash."""
+def _target(file: GgufFile, for_gpu: bool) -> Target:
+    if not for_gpu:
+        return Target.AVX2 if own_kernels().library else Target.PORTABLE
+    # Only 16-bit floats compile differently for a GPU; other files share the portable graph.
+    return Target.GPU if any(tensor.type in HALF_TYPES for tensor in file.tensors.values()) else Target.PORTABLE
+
+
+def _checksum(folder: Path) -> bytes:
+    graph = folder / GRAPH
     return hashlib.sha256(graph.read_bytes() + sampled_digest(graph.with_suffix(".data")).encode()).digest()
 
 

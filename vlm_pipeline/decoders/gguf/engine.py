@@ -17,6 +17,7 @@ from vlm_pipeline.decoders.gguf.completion import Completion
 from vlm_pipeline.decoders.gguf.file import GgufFile
 from vlm_pipeline.decoders.gguf.inputs import Inputs, from_embeddings, from_tokens
 from vlm_pipeline.decoders.gguf.jobs import Forward, Generation
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
 from vlm_pipeline.decoders.gguf.kv_cache import Floats
 from vlm_pipeline.decoders.gguf.lora import Adapter
 from vlm_pipeline.decoders.gguf.placement import cpu_scopes, gpu_layer_count
@@ -96,7 +97,9 @@ class GgufEngine:
 
             path = compile_decoder(file, adapter, compiling, for_gpu=self.provider != CPU)
             on_cpu = cpu_scopes(self.shape.layers, self.gpu_layers)
-            return path, open_session(path, self.provider, options.threads, cpu_scopes=on_cpu), tokenizer.result()
+            operators = own_kernels().library if self.provider == CPU else None
+            session = open_session(path, self.provider, options.threads, cpu_scopes=on_cpu, operators=operators)
+            return path, session, tokenizer.result()
 
     def _read(
         self, prompt: Prompt, enable_thinking: bool, answer_room: int

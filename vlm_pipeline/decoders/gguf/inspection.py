@@ -9,7 +9,9 @@ from typing import Any
 import onnx
 
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
 from vlm_pipeline.decoders.gguf.scheduler import PREFILL_CHUNK
+from vlm_pipeline.runtime.devices import CPU
 
 
 def describe(engine: GgufEngine) -> dict[str, Any]:
@@ -24,6 +26,7 @@ def describe(engine: GgufEngine) -> dict[str, Any]:
         "context": engine.context_length,
         "batch_size": engine.batch_size,
         "provider": engine.provider,
+        "kernels": own_kernels().description if engine.provider == CPU else "portable, as a GPU is in use",
         "gpu_layers": engine.gpu_layers,
         "file_bytes": file.nbytes,
         "weights_pool_bytes": engine.graph_path.with_suffix(".data").stat().st_size,

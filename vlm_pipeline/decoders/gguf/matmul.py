@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from itertools import groupby
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from vlm_pipeline.decoders.gguf.blocks import Bytes, format_of, unpack
 from vlm_pipeline.decoders.gguf.file import Tensor
-from vlm_pipeline.decoders.gguf.repack import Blocks, Bytes, repack
+from vlm_pipeline.decoders.gguf.kernels import panels
+from vlm_pipeline.decoders.gguf.kernels.library import domain
+from vlm_pipeline.decoders.gguf.kernels.operators import PRODUCTS
+from vlm_pipeline.decoders.gguf.repack import Blocks, repack
 from vlm_pipeline.runtime.graph import Graph, Value
 
 HALF_TYPES = (Type.F16, Type.BF16)
@@ -20,12 +25,20 @@ HALF_PIECE_WEIGHTS = 1 << 19
 INT8_ACTIVATIONS = 4
 
 
-def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], for_gpu: bool = False) -> Value:
+class Target(Enum):
+    """Whose kernels a graph is written for."""
+
+    AVX2 = "avx2"  # vlm's own
+    PORTABLE = "portable"  # ONNX Runtime's, on any CPU
+    GPU = "gpu"
+
+
+def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) -> Value:
     """x (B, S, inputs) times each (outputs, inputs) tensor, joined on the last axis."""
     products = [
-        _product(graph, x, like, raw, for_gpu)
+        _product(graph, x, like, raw, target)
         for _, run in groupby(tensors, key=lambda tensor: tensor.type)
-        for like, raw in _pieces(list(run), for_gpu)
+        for like, raw in _pieces(list(run), target)
     ]
     return join(graph, products)
 
@@ -43,9 +56,9 @@ def join(graph: Graph, values: Sequence[Value]) -> Value:
     return values[0] if len(values) == 1 else graph.op("Concat", *values, axis=-1)
 
 
-def _pieces(tensors: list[Tensor], for_gpu: bool) -> Iterator[tuple[Tensor, Bytes]]:
+def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
     like = tensors[0]
-    limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and not for_gpu else PIECE_WEIGHTS
+    limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target != Target.GPU else PIECE_WEIGHTS
     step = max(limit // like.shape[1] // 64, 1) * 64
     if sum(tensor.shape[0] for tensor in tensors) <= step:
         yield like, np.concatenate([tensor.raw() for tensor in tensors])
@@ -55,16 +68,25 @@ def _pieces(tensors: list[Tensor], for_gpu: bool) -> Iterator[tuple[Tensor, Byte
             yield tensor, tensor.raw(start, start + step)
 
 
-def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, for_gpu: bool) -> Value:
+def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
+    if like.type not in FLOAT_TYPES and target == Target.AVX2:
+        return _panel_product(graph, x, like, raw)
     if like.type not in FLOAT_TYPES:
         return _block_product(graph, x, repack(like, raw).widened())
     # Not every GPU reads 16-bit floats, and widening on the CPU would send the weights across at every step.
-    if like.type == Type.F32 or for_gpu:
+    if like.type == Type.F32 or target == Target.GPU:
         return graph.op("MatMul", x, like.dequantise(raw).T)
     import ml_dtypes  # slow to import, and only compiling needs it
 
     weights = raw.view(np.float16 if like.type == Type.F16 else ml_dtypes.bfloat16)
     return graph.contrib("FusedMatMul", x, graph.cast(weights, np.float32), transB=1)
+
+
+def _panel_product(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
+    format, groups, rows = format_of(like), unpack(like, raw), len(raw)
+    weights, units = panels.pack(format, groups, rows), panels.units(format, groups, rows)
+    product = graph.op(PRODUCTS[format].name, x, weights, units, domain=domain())
+    return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(units) else product
 
 
 def _block_product(graph: Graph, x: Value, blocks: Blocks) -> Value:

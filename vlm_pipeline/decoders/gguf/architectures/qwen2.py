@@ -6,7 +6,7 @@ from vlm_pipeline.runtime.graph import Value
 
 
 def _attention(net: Builder, x: Value, block: str) -> Value:
-    return project_out(net, net.attend([project_qkv(net, x, block)]), block)
+    return project_out(net, net.attend(project_qkv(net, x, block)), block)
 
 
 QWEN2 = Architecture(mixer=_attention)

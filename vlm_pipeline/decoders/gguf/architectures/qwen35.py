@@ -17,12 +17,12 @@ def _mix(net: Builder, x: Value, block: str) -> Value:
 def _attention(net: Builder, x: Value, block: str) -> Value:
     graph, shape = net.graph, net.shape
     query_size, key_size = 2 * shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    paired, keys, values = net.split(project_qkv(net, x, block, query_size), [query_size, key_size, key_size])
+    paired, keys_and_values = net.split(project_qkv(net, x, block, query_size), [query_size, 2 * key_size])
     # Each head's query is followed by its gate.
     halves = net.split(graph.op("Reshape", paired, [0, 0, shape.heads, -1]), [shape.head_size] * 2)
     queries, gates = (graph.op("Reshape", half, [0, 0, -1]) for half in halves)
-    queries, keys = net.head_norm(queries, f"{block}.attn_q_norm"), net.head_norm(keys, f"{block}.attn_k_norm")
-    return project_out(net, graph.op("Mul", net.attend([queries, keys, values]), graph.op("Sigmoid", gates)), block)
+    attended = net.attend(graph.op("Concat", queries, keys_and_values, axis=-1), norms_of=block)
+    return project_out(net, graph.op("Mul", attended, graph.op("Sigmoid", gates)), block)
 
 
 def _delta_net(net: Builder, x: Value, block: str) -> Value:

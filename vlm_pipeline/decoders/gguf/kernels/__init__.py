@@ -1,0 +1,1 @@
+"""The decoder's own operators for x86-64 with AVX2. docs/engine.md gives the method."""

@@ -1,0 +1,18 @@
+"""A program that prints the kernels' machine code in hexadecimal."""
+
+from vlm_pipeline.decoders.gguf.kernels.attention import write_attention
+from vlm_pipeline.decoders.gguf.kernels.gate import write_gate
+from vlm_pipeline.decoders.gguf.kernels.operators import ATTENTION, GATE, OPERATORS, PRODUCTS
+from vlm_pipeline.decoders.gguf.kernels.product import write_products
+from vlm_pipeline.runtime.native.assembler import assemble, new_module
+
+
+def machine_code() -> bytes:
+    module = new_module()
+    functions = dict(zip(PRODUCTS.values(), write_products(module, PRODUCTS), strict=True))
+    functions |= {ATTENTION: write_attention(module), GATE: write_gate(module)}
+    return assemble(module, [functions[operator] for operator in OPERATORS])
+
+
+if __name__ == "__main__":
+    print(f"\n{machine_code().hex()}")

@@ -1,0 +1,97 @@
+"""Whether this machine can use the kernels, and their machine code, which is generated once and kept."""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from vlm_pipeline.decoders.gguf import blocks
+from vlm_pipeline.decoders.gguf.kernels.operators import OPERATORS
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.runtime import native
+from vlm_pipeline.runtime.folders import checked, digest
+from vlm_pipeline.runtime.home import vlm_home
+from vlm_pipeline.runtime.native.operators import operator_library
+
+SETTING = "VLM_KERNELS"
+CODE = "kernels.bin"
+NEEDED_FEATURES = ("AVX2", "FMA3", "F16C")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    library: str | None  # to register with a session
+    description: str
+
+
+def own_kernels() -> Kernels:
+    """Without a library, ONNX Runtime's own operators do the work, and the description says why."""
+    choice = os.environ.get(SETTING) or "auto"
+    if choice not in ("auto", "portable"):
+        raise InputError(f"{SETTING} is {choice!r}. Set it to auto or portable, or unset it.")
+    return _load() if choice == "auto" else _portable(f"{SETTING} asks for them")
+
+
+def domain() -> str:
+    """The operators' namespace. Weights packed for other code would crash this code, so they must not find it."""
+    return f"vlm.{source_digest()}"
+
+
+@cache
+def source_digest() -> str:
+    folders = (Path(__file__).parent, Path(native.__file__).parent)
+    paths = [Path(blocks.__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    return digest(*(path.read_bytes() for path in paths))
+
+
+@cache
+def _load() -> Kernels:
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return _portable("vlm's own are for Linux on x86-64")
+    # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
+    features = import_module("numpy._core._multiarray_umath").__cpu_features__
+    if missing := [name for name in NEEDED_FEATURES if not features.get(name)]:
+        return _portable(f"this processor lacks {missing[0]}")
+    code = _machine_code()
+    try:
+        return Kernels(operator_library(code, domain(), OPERATORS), "avx2")
+    except OSError as error:
+        return _portable(f"this system does not load generated code ({error})")
+
+
+def _portable(reason: str) -> Kernels:
+    return Kernels(None, f"portable, as {reason}")
+
+
+def _machine_code() -> bytes:
+    def build(folder: Path) -> None:
+        (folder / CODE).write_bytes(_generate())
+
+    def checksum(folder: Path) -> bytes:
+        return hashlib.sha256((folder / CODE).read_bytes()).digest()
+
+    # Named by its source, so that two versions of vlm can share a store.
+    folder = vlm_home() / "cache" / f"kernels-{source_digest()}"
+    try:
+        return (checked(folder, source_digest(), build, checksum) / CODE).read_bytes()
+    except VlmError:  # a store that is read-only still has its compiled models
+        return _generate()
+
+
+def _generate() -> bytes:
+    """In another process, because LLVM would hold 100 MB of this one for good."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.generate"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise VlmError(
+            f"Cannot generate the decoder's kernels: {cause}. "
+            f"Run `pip install --upgrade llvmlite`, or set {SETTING}=portable to use slower ones."
+        )
+    return bytes.fromhex(done.stdout.split()[-1].decode())  # a start-up hook may have printed before it
