@@ -12,7 +12,7 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.convert.writer import write_joined
 from vlm_pipeline.models.manifest import DECODER, MMPROJ, DamagedModelError, Manifest
 from vlm_pipeline.models.pairing import is_mmproj_name
-from vlm_pipeline.models.store import tagged_folder
+from vlm_pipeline.models.store import has_sound_headers, tagged_folder
 from vlm_pipeline.progress import Progress
 from vlm_pipeline.runtime import folders
 
@@ -102,7 +102,7 @@ def _link(source: Path, target: Path) -> None:
 
 def _is_ready(folder: Path, mend: bool) -> bool:
     try:
-        return folder.is_dir() and bool(Manifest.read(folder))
+        return folder.is_dir() and bool(Manifest.read(folder)) and (not mend or has_sound_headers(folder))
     except DamagedModelError:
         if mend:
             return False

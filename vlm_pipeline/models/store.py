@@ -111,14 +111,14 @@ def _is_ready(source: Source, folder: Path, mend: bool) -> bool:
         return False
     with suppress(*([DamagedModelError] if mend else [])):
         revision, checkpoint = Manifest.read(folder).revision, Path(source.name)
-        if mend and not _has_sound_headers(folder):
+        if mend and not has_sound_headers(folder):
             return False
         has_weights = source.is_local and any(checkpoint.glob("*.safetensors"))
         return not has_weights or revision == _folder_revision(checkpoint)
     return False
 
 
-def _has_sound_headers(folder: Path) -> bool:
+def has_sound_headers(folder: Path) -> bool:
     from vlm_pipeline.decoders.gguf.file import GgufFile
 
     try:

@@ -69,6 +69,7 @@ def hub(pair, tmp_path):
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
             "VLM_HOME": tmp_path / "home",
+            "VLM_KERNELS": "portable",  # or each test's new store would generate the machine code
         }
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
@@ -100,6 +101,11 @@ def test_pull_mends_a_damaged_copy(hub, run_vlm, pair):
         return Path(done.stdout.strip())
 
     (pull() / "mmproj.gguf").unlink()
+    mmproj = pull() / "mmproj.gguf"
+    assert mmproj.read_bytes() == pair[1].read_bytes()
+    size = mmproj.stat().st_size
+    mmproj.unlink()  # it may be a link to the download
+    mmproj.write_bytes(bytes(size))
     assert (pull() / "mmproj.gguf").read_bytes() == pair[1].read_bytes()
 
 
