@@ -53,7 +53,7 @@ def _finished_lines(path: Path, work: Work, found: Survey) -> dict[bytes, list[i
     with path.open("rb") as file:
         for line in file:
             row = _parse(line)
-            is_finished = row is not None and "error" not in row
+            is_finished = _is_finished(row)
             if row is not None and is_finished:
                 lines.setdefault(_key(work, row), []).append(offset)
             elif row is not None:
@@ -71,7 +71,11 @@ def has_answers(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        return any(row is not None and "error" not in row for row in map(_parse, file))
+        return any(map(_is_finished, map(_parse, file)))
+
+
+def _is_finished(row: Row | None) -> bool:
+    return row is not None and "error" not in row
 
 
 def _parse(line: bytes) -> Row | None:
