@@ -158,6 +158,18 @@ def test_a_flow_of_short_requests_does_not_hold_up_a_running_answer(engine):
     assert steps[:10].count((1, 1)) == 2
 
 
+@both_kinds
+def test_a_job_that_starts_over_gets_its_prompts_logits_again_beside_another(engine):
+    def start_over(job):
+        job.first_pass, job.logits, job.actions, job.starts_over = job.logits, [], {}, True
+
+    again, other = Script(engine, range(40), [7, 8, 9], {2: start_over}), Script(engine, range(5, 25), range(9))
+    assert run(engine, again, other) == [None, None]
+    assert (len(again.first_pass), len(again.logits), again.cached_tokens) == (2, 4, 32)
+    assert_as_alone(engine, again)
+    assert_as_alone(engine, other)
+
+
 def test_cancelling_frees_the_slot_at_once(engine):
     steps = watch_steps(engine)
     first = Script(engine, [1, 2], range(50), {2: lambda job: job.cancel.set()})

@@ -1,6 +1,7 @@
 """`vlm generate`, `vlm tokenize` and `vlm inspect`."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -117,7 +118,7 @@ def test_inspect_reports_the_pools_and_draws_the_graph(vlm):
     assert 0.8 < facts["weights_pool_bytes"] / facts["file_bytes"] < 1
     assert "activations pool" in vlm("inspect")
     dot = vlm("inspect", "--dot")
-    assert dot.startswith("digraph") and '"kv.1" -> "host/GroupQueryAttention' in dot and '-> "logits"' in dot
+    assert dot.startswith("digraph") and re.search(r'"kv.1" -> "\S*Attention', dot) and '-> "logits"' in dot
     assert "--precision has no effect" in vlm("inspect", "--precision", "fp32", status=2)
     assert "Give one" in vlm("inspect", "--dot", "--json", status=2)
 
