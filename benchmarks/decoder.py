@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -27,6 +28,7 @@ from vlm_pipeline.decoders.gguf.compiler import compile_decoder
 from vlm_pipeline.decoders.gguf.file import GgufFile
 from vlm_pipeline.decoders.gguf.inputs import from_tokens
 from vlm_pipeline.decoders.gguf.jobs import Job
+from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
 from vlm_pipeline.decoders.gguf.prefix_cache import PrefixCache
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.models.files import locate
@@ -39,7 +41,8 @@ FILES = ["smolvlm-256m.own-Q8_0", *(f"{model}.{kind}" for model in ("smolvlm-256
 STREAMS, STREAM_PROMPT, CONTEXT = 8, 8, 1024
 TEXT = (
     "The harbour was quiet that morning. Two boats lay at the pier, and a man in a yellow coat "
-    "was mending a net while the gulls waited on the roof of the fish market."
+    "was mending a net while the gulls waited on the roof of the fish market. By nine the fog had lifted, "
+    "and the ferry from the islands came in with the post, a crate of lemons and eleven passengers."
 )
 
 
@@ -166,6 +169,17 @@ def type_shares(path):
     return ", ".join(f"{share:.0%} {name}" for name, share in sizes.most_common() if share >= 0.01)
 
 
+def divergences(path, tokens, *candidates):
+    """Each candidate's mean KL divergence from llama.cpp on the same weights, widened to float32."""
+
+    def log_chances(logits):
+        return logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+
+    with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+        exact = log_chances(oracles.llama_cpp_logits(oracles.quantise(path, Path(folder, "f32.gguf"), "F32"), tokens))
+    return [float(np.sum(np.exp(exact) * (exact - log_chances(each)), axis=1).mean()) for each in candidates]
+
+
 def compare(path, settings):
     random, spawn = np.random.default_rng(0), multiprocessing.get_context("spawn")
     kinds = {"vlm": (Ours,), "llama.cpp": (Peer, 0), "llama.cpp, flash attention": (Peer, 1)}
@@ -191,7 +205,7 @@ def compare(path, settings):
         tokens = sides["vlm"].submit(_call, "tokenize", TEXT).result()
         ours, theirs = (sides[name].submit(_call, "logits", tokens).result() for name in ("vlm", "llama.cpp"))
     result["same_top_token"] = float(np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1)))
-    result["least_correlation"] = min(float(np.corrcoef(*pair)[0, 1]) for pair in zip(ours, theirs, strict=True))
+    result["divergences"] = divergences(path, tokens, ours, theirs)
     return result
 
 
@@ -205,21 +219,21 @@ def report(results):
             speeds.append([name, work, spread(ours, 0), spread(peer, 0), f"{ratio:.2f}x"])
         size, ((ours, whole), *peers) = result["megabytes"], result["model_and_process_megabytes"].values()
         memory = [round(size), round(ours), f"{ours / size:.2f}x", round(whole), round(min(peers)[0])]
-        agreement = [f"{result['same_top_token']:.0%}", f"{result['least_correlation']:.4f}"]
+        agreement = [f"{result['same_top_token']:.0%}", " / ".join(f"{each:.1e}" for each in result["divergences"])]
         sizes.append([name, result["types"], *memory, f"{result['load_seconds']['vlm']:.2f} s", *agreement])
     print("\nTokens a second, median (range). llama.cpp has its better attention setting in each row.\n")
     print(table(["File", "Work", "vlm", "llama.cpp", "Ratio"], speeds))
     print("\nResident MB after the runs, above that of the process with its libraries loaded.")
-    print("The last two columns compare the two sides' logits over a sentence; the correlation is the lowest.\n")
+    print("The last two columns compare logits over a short text. KL is from float32, as vlm / llama.cpp.\n")
     memory = ["Size", "vlm", "Over size", "Whole process", "llama.cpp"]
-    print(table(["File", "Types", *memory, "Load", "Same top token", "Correlation"], sizes))
+    print(table(["File", "Types", *memory, "Load", "Same top token", "KL"], sizes))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", nargs="+", choices=FILES, default=FILES)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--prompt", type=int, default=256, help="tokens of the prefill")
     parser.add_argument("--steps", type=int, default=32, help="tokens of one stream; half as many for each of several")
     parser.add_argument("--prepare", action="store_true", help="only make the files")
@@ -230,7 +244,7 @@ def main():
     paths = {name: prepare(name) for name in settings.files}
     if settings.prepare:
         return
-    print(f"{machine()}; {settings.threads} threads", flush=True)
+    print(f"{machine()}; {settings.threads} threads; kernels: {own_kernels().description}", flush=True)
     results = {name: compare(path, settings) for name, path in paths.items()}
     report(results)
     if settings.json:

@@ -4,7 +4,7 @@
 
 Each client has the model transcribe a picture of a story about a word of its own. An answer is right if it has
 that word and no other client's. This catches a swap, even in mid-answer, but allows the changes of wording that
-int8 arithmetic makes between batch sizes. Exits 1 if a check fails.
+rounding can make between batch sizes. Exits 1 if a check fails.
 """
 
 import argparse
