@@ -37,7 +37,10 @@ from vlm_pipeline.progress import silent
 
 FOLDER = CACHE / "benchmark-decoder"
 TYPES = ["Q8_0", "Q4_0", "Q4_K_M"]
-FILES = ["smolvlm-256m.own-Q8_0", *(f"{model}.{kind}" for model in ("smolvlm-256m", "qwen3-0.6b") for kind in TYPES)]
+FILES = [
+    *(f"smolvlm-256m.{kind}" for kind in ["F16", "own-Q8_0", *TYPES]),
+    *(f"qwen3-0.6b.{kind}" for kind in TYPES),
+]
 STREAMS, STREAM_PROMPT, CONTEXT = 8, 8, 1024
 TEXT = (
     "The harbour was quiet that morning. Two boats lay at the pier, and a man in a yellow coat "

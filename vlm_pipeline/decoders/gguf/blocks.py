@@ -13,6 +13,7 @@ from vlm_pipeline.decoders.gguf.file import Tensor
 Bytes = NDArray[np.uint8]
 Halves = NDArray[np.float16]
 Floats = NDArray[np.float32]
+HALF_TYPES = (Type.F16, Type.BF16)
 
 
 @dataclass(frozen=True)

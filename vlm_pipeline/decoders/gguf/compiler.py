@@ -8,11 +8,12 @@ import onnxruntime as ort
 
 from vlm_pipeline import __version__
 from vlm_pipeline.decoders.gguf.architectures import architecture_of
+from vlm_pipeline.decoders.gguf.blocks import HALF_TYPES
 from vlm_pipeline.decoders.gguf.builder import Builder
 from vlm_pipeline.decoders.gguf.file import GgufFile, sampled_digest
 from vlm_pipeline.decoders.gguf.kernels.library import own_kernels, source_digest
 from vlm_pipeline.decoders.gguf.lora import Adapter
-from vlm_pipeline.decoders.gguf.matmul import HALF_TYPES, Target
+from vlm_pipeline.decoders.gguf.matmul import Target
 from vlm_pipeline.progress import Progress, silent
 from vlm_pipeline.runtime.folders import checked, derived_root, digest
 from vlm_pipeline.runtime.graph import Graph

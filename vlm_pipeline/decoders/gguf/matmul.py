@@ -8,19 +8,18 @@ from itertools import groupby
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from vlm_pipeline.decoders.gguf.blocks import Bytes, format_of, unpack
+from vlm_pipeline.decoders.gguf.blocks import HALF_TYPES, Bytes, format_of, unpack
 from vlm_pipeline.decoders.gguf.file import Tensor
 from vlm_pipeline.decoders.gguf.kernels import panels
 from vlm_pipeline.decoders.gguf.kernels.library import domain
-from vlm_pipeline.decoders.gguf.kernels.operators import PRODUCTS
+from vlm_pipeline.decoders.gguf.kernels.operators import HALF_PRODUCTS, PRODUCTS
 from vlm_pipeline.decoders.gguf.repack import Blocks, repack
 from vlm_pipeline.runtime.graph import Graph, Value
 
-HALF_TYPES = (Type.F16, Type.BF16)
 FLOAT_TYPES = (Type.F32, *HALF_TYPES)
 # A larger matrix is cut by rows, which bounds what compiling and loading hold at once.
 PIECE_WEIGHTS = 16 << 20
-# CPUs widen 16-bit weights at every step; small pieces stay in cache while they do.
+# The portable graph widens 16-bit weights at every step; small pieces stay in cache meanwhile.
 HALF_PIECE_WEIGHTS = 1 << 19
 INT8_ACTIVATIONS = 4
 
@@ -58,7 +57,7 @@ def join(graph: Graph, values: Sequence[Value]) -> Value:
 
 def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
     like = tensors[0]
-    limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target != Target.GPU else PIECE_WEIGHTS
+    limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target == Target.PORTABLE else PIECE_WEIGHTS
     step = max(limit // like.shape[1] // 64, 1) * 64
     if sum(tensor.shape[0] for tensor in tensors) <= step:
         yield like, np.concatenate([tensor.raw() for tensor in tensors])
@@ -69,7 +68,7 @@ def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Byt
 
 
 def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
-    if like.type not in FLOAT_TYPES and target == Target.AVX2:
+    if like.type != Type.F32 and target == Target.AVX2:
         return _panel_product(graph, x, like, raw)
     if like.type not in FLOAT_TYPES:
         return _block_product(graph, x, repack(like, raw).widened())
@@ -83,10 +82,15 @@ def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -
 
 
 def _panel_product(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
-    format, groups, rows = format_of(like), unpack(like, raw), len(raw)
-    weights, units = panels.pack(format, groups, rows), panels.units(format, groups, rows)
-    product = graph.op(PRODUCTS[format].name, x, weights, units, domain=domain())
-    return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(units) else product
+    rows = len(raw)
+    if like.type in HALF_TYPES:
+        weights = panels.pack_halves(raw)
+        product = graph.op(HALF_PRODUCTS[like.type].name, x, weights, domain=domain())
+    else:
+        format, groups = format_of(like), unpack(like, raw)
+        weights = panels.pack(format, groups, rows)
+        product = graph.op(PRODUCTS[format].name, x, weights, panels.units(format, groups, rows), domain=domain())
+    return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(weights) * panels.OUTPUTS else product
 
 
 def _block_product(graph: Graph, x: Value, blocks: Blocks) -> Value:

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from tests.tiny_gguf import random_tensor, relative_error
-from vlm_pipeline.decoders.gguf.blocks import FORMATS
+from vlm_pipeline.decoders.gguf.blocks import FORMATS, HALF_TYPES
 from vlm_pipeline.decoders.gguf.file import Tensor
 from vlm_pipeline.decoders.gguf.kernels.library import domain
 from vlm_pipeline.decoders.gguf.kernels.operators import GATE, PROMPT_TOKENS
@@ -108,6 +108,20 @@ def test_zeros_stay_zeros_and_a_broken_token_stays_broken_by_itself(product, tok
     assert not after[0].any() and not before[..., 3].any()
     assert np.isnan(after[[2, 4]]).all()
     np.testing.assert_array_equal(after[[1, 3, 5, 6]], before[0, [1, 3, 5, 6]])
+
+
+@pytest.mark.parametrize("kind", HALF_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (32, 96), (83, 1001)])
+def test_16_bit_weights_are_exact_whatever_the_neighbours(product, kind, rows, columns):
+    exact = normal(rows, columns) * np.geomspace(1e-7, 1e3, rows)[:, None]  # from F16's denormals upwards
+    tensor, raw = quantised(exact, kind)
+    run, weights = product(tensor, raw.view(np.uint8))
+    np.testing.assert_array_equal(run(np.eye(columns)[None])[0], weights)
+    x = normal(2, 20, columns)
+    whole = run(x)
+    assert (np.abs(whole - x @ weights) <= 1e-5 * (np.abs(x) @ np.abs(weights))).all()
+    for tokens in range(1, 8):
+        np.testing.assert_array_equal(run(x[1:, 3 : 3 + tokens]), whole[1:, 3 : 3 + tokens])
 
 
 def test_the_gate(compiled):

@@ -2,7 +2,8 @@
 
 from vlm_pipeline.decoders.gguf.kernels.attention import write_attention
 from vlm_pipeline.decoders.gguf.kernels.gate import write_gate
-from vlm_pipeline.decoders.gguf.kernels.operators import ATTENTION, GATE, OPERATORS, PRODUCTS
+from vlm_pipeline.decoders.gguf.kernels.halves import write_half_product
+from vlm_pipeline.decoders.gguf.kernels.operators import ATTENTION, GATE, HALF_PRODUCTS, OPERATORS, PRODUCTS
 from vlm_pipeline.decoders.gguf.kernels.product import write_products
 from vlm_pipeline.runtime.native.assembler import assemble, new_module
 
@@ -10,6 +11,7 @@ from vlm_pipeline.runtime.native.assembler import assemble, new_module
 def machine_code() -> bytes:
     module = new_module()
     functions = dict(zip(PRODUCTS.values(), write_products(module, PRODUCTS), strict=True))
+    functions |= {operator: write_half_product(module, kind) for kind, operator in HALF_PRODUCTS.items()}
     functions |= {ATTENTION: write_attention(module), GATE: write_gate(module)}
     return assemble(module, [functions[operator] for operator in OPERATORS])
 

@@ -1,6 +1,6 @@
 """The operators as graphs and sessions see them."""
 
-from vlm_pipeline.decoders.gguf.blocks import FORMATS
+from vlm_pipeline.decoders.gguf.blocks import FORMATS, HALF_TYPES
 from vlm_pipeline.runtime.native.abi import Element
 from vlm_pipeline.runtime.native.operators import Operator
 
@@ -13,6 +13,7 @@ PRODUCTS = {
     format: Operator(f"Product{format.name}", (*_FLOATS, Element.UINT8, *_FLOATS), _FLOATS)
     for format in FORMATS.values()
 }
+HALF_PRODUCTS = {kind: Operator(f"Product{kind.name}", (*_FLOATS, Element.UINT8), _FLOATS) for kind in HALF_TYPES}
 ATTENTION = Operator("Attention", (*_FLOATS * 3, Element.INT32, *_FLOATS * 4), _FLOATS * 3)
 GATE = Operator("Gate", _FLOATS, _FLOATS)
-OPERATORS = (*PRODUCTS.values(), ATTENTION, GATE)
+OPERATORS = (*PRODUCTS.values(), *HALF_PRODUCTS.values(), ATTENTION, GATE)

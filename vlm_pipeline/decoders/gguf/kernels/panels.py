@@ -50,6 +50,11 @@ def pack(format: Format, groups: Groups, rows: int) -> Bytes:
     return np.concatenate(parts, axis=2).reshape(len(parts[0]), -1)
 
 
+def pack_halves(raw: Bytes) -> Bytes:
+    """Rows of 16-bit floats as (panels, bytes). They need no groups: a panel has 16 weights for each input in turn."""
+    return _side_by_side(raw.view(np.uint16), len(raw))[:, 0]
+
+
 def units(format: Format, groups: Groups, rows: int) -> np.typing.NDArray[np.float32]:
     """For each row, the finest step in which its weights stay within `LARGEST` and `LONGEST`."""
     middle, scales, centres = 1 << (format.bits - 1), groups.block_scales(), groups.block_centres(format)
