@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.decoders.gguf.processor import OWN_KERNELS
 from tests.tiny_gguf import open_engine
 
 
@@ -11,9 +12,9 @@ def own_home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=[*OWN_KERNELS, "portable"])
 def each_kernels(request, monkeypatch):
-    """Runs a test with vlm's own kernels where the machine has them, and with those for ARM and GPUs."""
+    """Runs a test with each of vlm's own kernels that the machine has, and with those for ARM and GPUs."""
     monkeypatch.setenv("VLM_KERNELS", request.param)
 
 

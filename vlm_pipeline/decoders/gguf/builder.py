@@ -84,7 +84,7 @@ class Builder:
         dimensions: list[int | str] = ["batch", shape.kv_heads, "context", shape.head_size]
         caches = [self._cache(KV, dimensions) for _ in "kv"]
         norms = [f"{norms_of}.attn_{kind}_norm" for kind in "qk"] if norms_of else []
-        is_own = self._target == Target.AVX2 and shape.head_size <= MAX_HEAD_SIZE
+        is_own = self._target == Target.OWN and shape.head_size <= MAX_HEAD_SIZE
         attended, *updated = (self._own_attention if is_own else self._attention)(qkv, caches, norms, interleaved)
         for cache, value in zip(caches, updated, strict=True):
             self.graph.output(value, NEXT + cache, dimensions)
@@ -100,7 +100,7 @@ class Builder:
     def feed_forward(self, x: Value, block: str) -> Value:
         width, inner = self.shape.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
         both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner})
-        if self._target == Target.AVX2 and inner % GATE_MULTIPLE == 0:
+        if self._target == Target.OWN and inner % GATE_MULTIPLE == 0:
             gated = self.graph.op(GATE.name, both, domain=domain())
         else:
             gate, up = self.split(both, [inner, inner])

@@ -39,14 +39,14 @@ def compile_decoder(
     architecture_of(file)
     target = _target(file, for_gpu)
     name = f"decoder-{target.value}" + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
-    kernels = (ort.__version__, target == Target.AVX2 and source_digest())
+    kernels = (ort.__version__, target == Target.OWN and source_digest())
     key = digest(RECIPE, __version__, kernels, file.identity, adapter and adapter.file.identity)
     return checked(derived_root(file.path) / name, key, build, _checksum) / GRAPH
 
 
 def _target(file: GgufFile, for_gpu: bool) -> Target:
     if not for_gpu:
-        return Target.AVX2 if own_kernels().library else Target.PORTABLE
+        return Target.OWN if own_kernels().library else Target.PORTABLE
     # Only 16-bit floats compile differently for a GPU; other files share the portable graph.
     return Target.GPU if any(tensor.type in HALF_TYPES for tensor in file.tensors.values()) else Target.PORTABLE
 

@@ -27,7 +27,7 @@ INT8_ACTIVATIONS = 4
 class Target(Enum):
     """Whose kernels a graph is written for."""
 
-    AVX2 = "avx2"  # vlm's own
+    OWN = "own"  # vlm's, which take the same graph with every instruction set
     PORTABLE = "portable"  # ONNX Runtime's, on any CPU
     GPU = "gpu"
 
@@ -68,7 +68,7 @@ def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Byt
 
 
 def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
-    if like.type != Type.F32 and target == Target.AVX2:
+    if like.type != Type.F32 and target == Target.OWN:
         return _panel_product(graph, x, like, raw)
     if like.type not in FLOAT_TYPES:
         return _block_product(graph, x, repack(like, raw).widened())

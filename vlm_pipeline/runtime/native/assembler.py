@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
-from llvmlite import ir
 
 from vlm_pipeline.runtime.native.code import Code
 
 TRIPLE = "x86_64-unknown-linux-gnu"
-FEATURES = "+avx2,+fma,+f16c"  # not the host's, so that every machine runs the code that was tested
 # Instructions stay in the order written. Rearranged, an unrolled loop runs out of registers.
 KEEP_ORDER = ("-enable-misched=false", "-x86-machine-combiner=false")
 
@@ -24,7 +22,8 @@ def assemble(module: Any, operators: Sequence[Any]) -> bytes:
     for option in KEEP_ORDER:
         llvm.set_option("", option)
     target = llvm.Target.from_triple(TRIPLE)
-    machine = target.create_target_machine("x86-64", FEATURES, reloc="pic", codemodel="small")
+    machine = target.create_target_machine("x86-64", module.instructions.llvm_features, reloc="pic", codemodel="small")
+    module.triple = TRIPLE
     for function in module.functions:
         if function.blocks:
             function.linkage = "internal"
@@ -52,9 +51,3 @@ def _optimise(module: Any, machine: Any) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, builder)
-
-
-def new_module() -> Any:
-    module = ir.Module()
-    module.triple = TRIPLE
-    return module

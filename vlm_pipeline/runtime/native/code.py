@@ -7,17 +7,33 @@ from typing import Any
 
 from llvmlite import ir
 
+from vlm_pipeline.runtime.native.instruction_sets import InstructionSet
+
 Type = Any  # llvmlite has no type information
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 POINTER = ir.PointerType()
-LANES = 8  # of 32 bits, in an AVX2 register
+LANES = 8  # of 32 bits, in a plain vector. The hottest loops take `Code.wide` ones
 VECTOR_BYTES, CACHE_LINE = 32, 64
 FLOATS, INTS, SHORTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
 
 
 def vector(element: Type, lanes: int = LANES) -> Type:
     return ir.VectorType(element, lanes)
+
+
+class Vectors:
+    """The types of one width of register."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.bytes = lanes, 4 * lanes
+        self.floats, self.ints, self.shorts = vector(F32, lanes), vector(I32, lanes), vector(I16, 2 * lanes)
+
+
+def new_module(instructions: InstructionSet) -> Any:
+    module = ir.Module()
+    module.instructions = instructions
+    return module
 
 
 def _element(kind: Type) -> Type:
@@ -87,10 +103,13 @@ class Value:
     def viewed_as(self, kind: Type) -> "Value":
         return self.code.emit("bitcast", self.ir, kind)
 
-    def spread(self) -> "Value":
+    def spread(self, lanes: int = LANES) -> "Value":
         """This number in every lane."""
-        first = self.code.emit("insert_element", ir.Constant(vector(self.ir.type), None), self.ir, I32(0))
-        return first.shuffled([0] * LANES)
+        first = self.code.emit("insert_element", ir.Constant(vector(self.ir.type, lanes), None), self.ir, I32(0))
+        return first.shuffled([0] * lanes)
+
+    def spread_wide(self) -> "Value":
+        return self.spread(self.code.wide.lanes)
 
     def shuffled(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """These lanes of this vector followed by `other`."""
@@ -149,6 +168,7 @@ class Code:
     def __init__(self, module: Any, name: str, arguments: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(I64, [I64] * arguments), name)
         self.function.attributes.add("nounwind")
+        self.wide = Vectors(module.instructions.lanes)
         self.arguments = [Value(self, argument) for argument in self.function.args]
         self._builder = ir.IRBuilder(self.function.append_basic_block())
 

@@ -6,6 +6,8 @@ import pytest
 from tests import tiny_gguf as tiny
 from tests.tiny_gguf import relative_error, stepwise_logits
 
+pytestmark = pytest.mark.usefixtures("each_own_kernels")
+
 TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 
 

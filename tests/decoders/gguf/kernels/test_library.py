@@ -1,6 +1,7 @@
 """Generating, keeping and loading the machine code, and doing without it."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from tests.decoders.gguf.processor import HAS_AVX512
 from tests.tiny_gguf import relative_error, stepwise_logits, tiny_gguf
 from vlm_pipeline.decoders.gguf import compiler
 from vlm_pipeline.decoders.gguf.kernels import library
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.runtime.native import operators
+from vlm_pipeline.runtime.native.instruction_sets import AVX2, AVX512
 
 USE_AND_EXIT = """
 import sys
@@ -69,8 +72,8 @@ def test_in_a_process_of_its_own(path, request):
 
 def test_a_store_that_cannot_be_written_does_without_the_cache(own_home, monkeypatch):
     own_home.touch()
-    monkeypatch.setattr(library, "_generate", lambda: b"machine code")
-    assert library._machine_code() == b"machine code"
+    monkeypatch.setattr(library, "_generate", lambda _: b"machine code")
+    assert library._machine_code(AVX2) == b"machine code"
 
 
 def test_each_kind_of_kernels_keeps_its_own_graph(path, load, monkeypatch):
@@ -83,11 +86,11 @@ def test_each_kind_of_kernels_keeps_its_own_graph(path, load, monkeypatch):
 @pytest.mark.parametrize("damage", [lambda code: code[:-1], lambda code: bytes(len(code))])
 def test_code_is_generated_once_and_again_if_damaged(own_home, monkeypatch, damage):
     made = []
-    monkeypatch.setattr(library, "_generate", lambda: made.append(True) or b"machine code")
-    assert library._machine_code() == library._machine_code() and len(made) == 1
+    monkeypatch.setattr(library, "_generate", lambda _: made.append(True) or b"machine code")
+    assert library._machine_code(AVX2) == library._machine_code(AVX2) and len(made) == 1
     (stored,) = own_home.glob(f"**/{library.CODE}")
     stored.write_bytes(damage(stored.read_bytes()))
-    assert library._machine_code() == b"machine code" and len(made) == 2
+    assert library._machine_code(AVX2) == b"machine code" and len(made) == 2
 
 
 def test_weights_are_packed_again_for_other_kernels(path, load, monkeypatch):
@@ -115,25 +118,46 @@ def refuse(_):
     ("change", "reason"),
     [
         ((library.platform, "machine", lambda: "aarch64"), "for Linux on x86-64"),
-        ((library, "NEEDED_FEATURES", ("AVX9",)), "lacks AVX9"),
+        ((library, "_lacking", lambda _: ["AVX9"]), "lacks AVX9"),
         ((operators, "load_code", refuse), "does not load generated code"),
     ],
 )
 def test_other_machines_use_the_portable_kernels(path, load, monkeypatch, change, reason):
     own = stepwise_logits(load(path), range(20), 17)
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
-    monkeypatch.setattr(library, "_machine_code", lambda: b"unused")
+    monkeypatch.setattr(library, "_machine_code", lambda _: b"unused")
     monkeypatch.setattr(*change)
     assert reason in library.own_kernels().description
     portable = stepwise_logits(load(path), range(20), 17)
     assert not np.array_equal(own, portable) and relative_error(own, portable) < 0.05
+    monkeypatch.setenv("VLM_KERNELS", "avx2")
+    with pytest.raises(InputError, match=f"VLM_KERNELS is avx2.*{reason}.*Unset"):
+        library.own_kernels()
+
+
+def test_avx512_code_can_be_generated_on_any_processor():
+    vpdpwssd = re.compile(rb"\x62..[\x40-\x5f]\x52", re.DOTALL)  # EVEX prefix for 512 bits, and its opcode
+    assert len(vpdpwssd.findall(library._generate(AVX512))) > 100
+
+
+def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, monkeypatch):
+    monkeypatch.setattr(library, "_generate", lambda instructions: instructions.name.encode())
+    assert [library._machine_code(each) for each in (AVX512, AVX2)] == [b"avx512", b"avx2"]
+
+
+@pytest.mark.parametrize("feature", ["AVX512VNNI", "AVX512BW"])
+def test_a_processor_with_only_a_part_of_avx512_uses_avx2(monkeypatch, feature):
+    monkeypatch.setitem(np._core._multiarray_umath.__cpu_features__, feature, False)
+    assert library.own_kernels().description == "avx2"
 
 
 def test_the_setting(tmp_path, run_vlm, monkeypatch):
     path = tiny_gguf(tmp_path / "model.gguf")
     shown = run_vlm("inspect", path, "--json", env={"VLM_KERNELS": "portable", "VLM_HOME": tmp_path})
     assert json.loads(shown.stdout)["kernels"] == "portable, as VLM_KERNELS asks for them"
+    assert library.own_kernels().description == ("avx512" if HAS_AVX512 else "avx2")
+    monkeypatch.setenv("VLM_KERNELS", "avx2")
     assert library.own_kernels().description == "avx2"
     monkeypatch.setenv("VLM_KERNELS", "fast")
-    with pytest.raises(InputError, match="auto or portable"):
+    with pytest.raises(InputError, match="auto, avx2 or portable"):
         library.own_kernels()

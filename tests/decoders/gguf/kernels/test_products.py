@@ -7,12 +7,15 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
+from tests.decoders.gguf.processor import HAS_AVX512
 from tests.tiny_gguf import random_tensor, relative_error
 from vlm_pipeline.decoders.gguf.blocks import FORMATS, HALF_TYPES
 from vlm_pipeline.decoders.gguf.file import Tensor
 from vlm_pipeline.decoders.gguf.kernels.library import domain
 from vlm_pipeline.decoders.gguf.kernels.operators import GATE, PROMPT_TOKENS
 from vlm_pipeline.decoders.gguf.matmul import _panel_product
+
+pytestmark = pytest.mark.usefixtures("each_own_kernels")
 
 ONE_OF_EACH_KERNEL = [1, 7, PROMPT_TOKENS + 1]
 every_type = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
@@ -69,6 +72,18 @@ def test_neighbours_and_threads_do_not_change_a_bit(product, kind):
     alone = np.concatenate([on_one_thread(x[:, [token]]) for token in range(16)], axis=1)
     np.testing.assert_array_equal(run(x[0, :16, None]), alone[0, :, None])
     np.testing.assert_array_equal(run(x)[:, 101:150], on_one_thread(x[:, 101:150]))
+
+
+@every_type
+@pytest.mark.skipif(not HAS_AVX512, reason="this processor lacks AVX-512 VNNI, and QEMU does not emulate it")
+@pytest.mark.parametrize("each_own_kernels", ["auto"], indirect=True)
+def test_avx512_gives_the_same_bits_as_avx2(product, kind, monkeypatch):
+    tensor, x = random_tensor(kind, 70, 1280), normal(1, 301, 1280)
+    run = product(*tensor)[0]
+    monkeypatch.setenv("VLM_KERNELS", "avx2")
+    with_avx2 = product(*tensor, threads=1)[0]
+    for tokens in (1, 13, 301):
+        np.testing.assert_array_equal(run(x[:, :tokens]), with_avx2(x[:, :tokens]))
 
 
 @every_kernel

@@ -1,10 +1,14 @@
 """Rounds a product's input to 16 bits, with one scale for each token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from vlm_pipeline.runtime.native.avx2 import (
+from vlm_pipeline.decoders.gguf.kernels.panels import LARGEST, LONGEST
+from vlm_pipeline.runtime.native.code import CACHE_LINE, F32, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
+from vlm_pipeline.runtime.native.context import Task
+from vlm_pipeline.runtime.native.x86 import (
     folded,
     magnitude,
     multiply_pairs,
@@ -12,8 +16,6 @@ from vlm_pipeline.runtime.native.avx2 import (
     rounded,
     square_root,
 )
-from vlm_pipeline.runtime.native.code import CACHE_LINE, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
-from vlm_pipeline.runtime.native.context import Task
 
 LARGEST_CODE = 32767
 SMALLEST_RANGE = 1e-30  # a row of zeros gets a scale that can be divided by
@@ -40,12 +42,25 @@ class Rows:
     def scale(self, row: Operand) -> Value:
         return self.sums(row, self.width)
 
+    def wide_scale(self, row: Operand) -> Value:
+        return self.scale(row).load(F32).spread_wide()
+
 
 def row_bytes(width: Value) -> Value:
     return (width * 2 + width // STEP * 4 + (VECTOR_BYTES + CACHE_LINE - 1)) & -CACHE_LINE
 
 
-def magnitudes(floats: Value, width: Value) -> tuple[Value, Value]:
+def finest_unit(floats: Value, width: Value) -> Value:
+    return _magnitudes(floats, width)[0] / LARGEST_CODE
+
+
+def prompt_unit(floats: Value, width: Value) -> Value:
+    """Coarser, so that a whole row's product fits 32 bits."""
+    largest, length = _magnitudes(floats, width)
+    return (largest / LARGEST).at_least(length / LONGEST)
+
+
+def _magnitudes(floats: Value, width: Value) -> tuple[Value, Value]:
     """A row's largest magnitude and its Euclidean length, in every lane. Neither is a number if one input is not."""
     code = floats.code
     largest, squares = Variable(code.value(SMALLEST_RANGE, FLOATS)), Variable(code.value(0.0, FLOATS))
@@ -63,12 +78,12 @@ def whole_numbers(floats: Value, at: Value, factor: Value) -> tuple[Value, Value
     return narrowed(a, b), narrowed(c, d)
 
 
-def write_rounding(module: Any) -> Any:
+def write_rounding(module: Any, unit: Callable[[Value, Value], Value]) -> Any:
     """A task for each row. It shares the floats, the `Rows` and their width."""
-    code = Task(module, "round_row", 3)
+    code = Task(module, f"round_to_{unit.__name__}", 3)
     floats, start, width = code.shared
     rows, source = Rows(start, width), floats + width * 4 * code.index
-    scale = magnitudes(source, width)[0] / LARGEST_CODE
+    scale = unit(source, width)
     rows.scale(code.index).store(scale)
     factor = scale.like(1.0) / scale
     with code.loop(0, width, STEP) as at:

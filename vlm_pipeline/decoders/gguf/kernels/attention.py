@@ -8,15 +8,13 @@ from typing import Any
 
 from vlm_pipeline.decoders.gguf.kernels.heads import STORED_TOKENS, GroupTask, Step, write_storing
 from vlm_pipeline.decoders.gguf.kernels.operators import MAX_HEAD_SIZE
-from vlm_pipeline.runtime.native.avx2 import exponential, folded, lane_numbers, multiply_add, sums_of_each
 from vlm_pipeline.runtime.native.code import F32, FLOATS, LANES, VECTOR_BYTES, Code, Value, Variable
 from vlm_pipeline.runtime.native.context import Compute
+from vlm_pipeline.runtime.native.x86 import exponential, folded, lane_numbers, multiply_add, sums_of_each
 
 HIDDEN = -1e30  # the score of a key that a query may not see
 KEY_BLOCK = 128
-QUERIES, TILE_ROWS = 3 * LANES, 4  # 12 sums, 3 vectors and a factor fill the 16 registers
-ROW = 4 * QUERIES  # bytes of a float for each query
-VECTORS = range(0, ROW, VECTOR_BYTES)
+VECTORS, TILE_ROWS = 3, 4  # 12 sums, 3 vectors of queries and a factor fill AVX2's registers
 
 
 def write_attention(module: Any) -> Any:
@@ -42,7 +40,8 @@ def write_attention(module: Any) -> Any:
         with code.when(tokens.compare("==", 1)):
             run(one_token, heads)
         with code.when(tokens.compare(">", 1)):
-            run(many_tokens, (tokens * heads + (QUERIES - 1)) // QUERIES)
+            together = VECTORS * code.wide.lanes
+            run(many_tokens, (tokens * heads + (together - 1)) // together)
     return code.finish()
 
 
@@ -91,58 +90,61 @@ def _many_tokens(module: Any) -> Any:
     """A task for a run of a group's queries. Each has a lane, so nothing is summed across lanes."""
     tile = _tile(module)
     code = GroupTask(module, "attend_many_tokens")
-    step = code.step
-    first_query, size = code.part * QUERIES, step.head_bytes // 4
-    count = (step.tokens * step.heads - first_query).at_most(QUERIES)
-    queries, mixed = (code.scratch(MAX_HEAD_SIZE * ROW) for _ in range(2))
-    scores, positions = code.scratch(KEY_BLOCK * ROW), code.scratch(ROW)
-    with code.loop(0, QUERIES) as lane:
+    step, (row_bytes, offsets) = code.step, _query_row(code)
+    width = row_bytes // 4
+    first_query, size = code.part * width, step.head_bytes // 4
+    count = (step.tokens * step.heads - first_query).at_most(width)
+    queries, mixed = (code.scratch(MAX_HEAD_SIZE * row_bytes) for _ in range(2))
+    scores, positions = code.scratch(KEY_BLOCK * row_bytes), code.scratch(row_bytes)
+    with code.loop(0, width) as lane:
         query = first_query + lane.at_most(count - 1)  # spare lanes repeat the last
         source = code.head(step.queries, query // step.heads, query % step.heads)
         (positions + lane * 4).store((code.first_position + query // step.heads).to_float())
         with code.loop(0, size) as at:
-            (queries + at * ROW + lane * 4).store((source + at * 4).load(F32))
+            (queries + at * row_bytes + lane * 4).store((source + at * 4).load(F32))
 
-    code.clear(mixed, size * ROW)
-    highest, totals = ([Variable(code.value(start, FLOATS)) for _ in VECTORS] for start in (HIDDEN, 0.0))
+    code.clear(mixed, size * row_bytes)
+    highest, totals = ([Variable(code.value(start, code.wide.floats)) for _ in offsets] for start in (HIDDEN, 0.0))
     stop = code.first_position + (first_query + count - 1) // step.heads + 1
     with code.loop(0, stop, KEY_BLOCK) as first:
         keys = (stop - first).at_most(KEY_BLOCK)
         # The last tile may read up to three keys too far. The cache's length is a multiple of its rows.
         with code.loop(0, keys, TILE_ROWS) as key:
-            code.clear(scores + key * ROW, TILE_ROWS * ROW)
-            code.call(tile, code.cached(step.keys, first + key), step.head_bytes, 4, queries, size, scores + key * ROW)
+            code.clear(scores + key * row_bytes, TILE_ROWS * row_bytes)
+            code.call(
+                tile, code.cached(step.keys, first + key), step.head_bytes, 4, queries, size, scores + key * row_bytes
+            )
         kept = [
-            _weigh(scores + at, first, keys, (positions + at).load(FLOATS), *running)
-            for at, *running in zip(VECTORS, highest, totals, strict=True)
+            _weigh(scores + at, first, keys, (positions + at).load(code.wide.floats), *running)
+            for at, *running in zip(offsets, highest, totals, strict=True)
         ]
-        _scale(mixed, size * ROW, kept)
+        _scale(mixed, size * row_bytes, kept)
         with code.loop(0, size, TILE_ROWS) as at:
             code.call(
-                tile, code.cached(step.values, first) + at * 4, 4, step.head_bytes, scores, keys, mixed + at * ROW
+                tile, code.cached(step.values, first) + at * 4, 4, step.head_bytes, scores, keys, mixed + at * row_bytes
             )
-    _scale(mixed, size * ROW, [total.value.like(1.0) / total.value for total in totals])
+    _scale(mixed, size * row_bytes, [total.value.like(1.0) / total.value for total in totals])
 
     with code.loop(0, count) as lane:
         target = code.head(step.output, (first_query + lane) // step.heads, (first_query + lane) % step.heads)
         with code.loop(0, size) as at:
-            (target + at * 4).store((mixed + at * ROW + lane * 4).load(F32))
+            (target + at * 4).store((mixed + at * row_bytes + lane * 4).load(F32))
     return code.finish()
 
 
 def _weigh(scores: Value, first: Value, keys: Value, positions: Value, highest: Variable, total: Variable) -> Value:
-    """Turns eight queries' scores into weights. Returns the factor for what was summed before them."""
-    code, before = scores.code, highest.value
+    """Turns a vector of queries' scores into weights. Returns the factor for what was summed before them."""
+    code, before, (row_bytes, _) = scores.code, highest.value, _query_row(scores.code)
     with code.loop(0, keys) as key:
-        seen = positions.compare(">=", (first + key).to_float().spread())
-        score = (scores + key * ROW).load(FLOATS).only_if(seen, HIDDEN)
-        (scores + key * ROW).store(score)
+        seen = positions.compare(">=", (first + key).to_float().spread_wide())
+        score = (scores + key * row_bytes).load(code.wide.floats).only_if(seen, HIDDEN)
+        (scores + key * row_bytes).store(score)
         highest.value = score.at_least(highest.value)
     kept = exponential(before - highest.value)
     total.value *= kept
     with code.loop(0, keys) as key:
-        weight = exponential((scores + key * ROW).load(FLOATS) - highest.value)
-        (scores + key * ROW).store(weight)
+        weight = exponential((scores + key * row_bytes).load(code.wide.floats) - highest.value)
+        (scores + key * row_bytes).store(weight)
         total.value += weight
     return kept
 
@@ -151,12 +153,13 @@ def _tile(module: Any) -> Any:
     """Adds a few rows of a matrix, of any strides, times `count` rows of lanes to as many rows of `target`."""
     code = Code(module, "attention_tile", 6)
     matrix, row_stride, stride, lanes, count, target = code.arguments
-    places = [[target + (row * ROW + at) for at in VECTORS] for row in range(TILE_ROWS)]
-    sums = [[Variable(place.load(FLOATS)) for place in row] for row in places]
+    row_bytes, offsets = _query_row(code)
+    places = [[target + (row * row_bytes + at) for at in offsets] for row in range(TILE_ROWS)]
+    sums = [[Variable(place.load(code.wide.floats)) for place in row] for row in places]
     with code.loop(0, count) as index:
-        vectors = [(lanes + index * ROW + at).load(FLOATS) for at in VECTORS]
+        vectors = [(lanes + index * row_bytes + at).load(code.wide.floats) for at in offsets]
         for row, row_sums in enumerate(sums):
-            factor = (matrix + index * stride + row_stride * row).load(F32).spread()
+            factor = (matrix + index * stride + row_stride * row).load(F32).spread_wide()
             for vector, each in zip(vectors, row_sums, strict=True):
                 each.value = multiply_add(factor, vector, each.value)
     for row_places, row_sums in zip(places, sums, strict=True):
@@ -167,6 +170,13 @@ def _tile(module: Any) -> Any:
 
 def _scale(start: Value, size: Value, factors: list[Value]) -> None:
     """Multiplies vectors in place by the factors in turn."""
-    with start.code.loop(start, start + size, len(factors) * VECTOR_BYTES) as run:
+    kind = factors[0].ir.type
+    step = 4 * kind.count
+    with start.code.loop(start, start + size, len(factors) * step) as run:
         for index, factor in enumerate(factors):
-            (run + index * VECTOR_BYTES).store((run + index * VECTOR_BYTES).load(FLOATS) * factor)
+            (run + index * step).store((run + index * step).load(kind) * factor)
+
+
+def _query_row(code: Code) -> tuple[int, range]:
+    """The bytes of a float for each of a task's queries, and where each vector of them starts."""
+    return VECTORS * code.wide.bytes, range(0, VECTORS * code.wide.bytes, code.wide.bytes)

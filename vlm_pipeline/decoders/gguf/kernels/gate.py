@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from vlm_pipeline.runtime.native.avx2 import exponential
 from vlm_pipeline.runtime.native.code import FLOATS, VECTOR_BYTES
 from vlm_pipeline.runtime.native.context import Compute, Task
+from vlm_pipeline.runtime.native.x86 import exponential
 
 
 def write_gate(module: Any) -> Any:

@@ -1,15 +1,19 @@
-"""A program that prints the kernels' machine code in hexadecimal."""
+"""A program that prints the kernels' machine code in hexadecimal, for the instruction set that it is given."""
+
+import sys
 
 from vlm_pipeline.decoders.gguf.kernels.attention import write_attention
 from vlm_pipeline.decoders.gguf.kernels.gate import write_gate
 from vlm_pipeline.decoders.gguf.kernels.halves import write_half_product
 from vlm_pipeline.decoders.gguf.kernels.operators import ATTENTION, GATE, HALF_PRODUCTS, OPERATORS, PRODUCTS
 from vlm_pipeline.decoders.gguf.kernels.product import write_products
-from vlm_pipeline.runtime.native.assembler import assemble, new_module
+from vlm_pipeline.runtime.native.assembler import assemble
+from vlm_pipeline.runtime.native.code import new_module
+from vlm_pipeline.runtime.native.instruction_sets import INSTRUCTION_SETS, InstructionSet
 
 
-def machine_code() -> bytes:
-    module = new_module()
+def machine_code(instructions: InstructionSet) -> bytes:
+    module = new_module(instructions)
     functions = dict(zip(PRODUCTS.values(), write_products(module, PRODUCTS), strict=True))
     functions |= {operator: write_half_product(module, kind) for kind, operator in HALF_PRODUCTS.items()}
     functions |= {ATTENTION: write_attention(module), GATE: write_gate(module)}
@@ -17,4 +21,4 @@ def machine_code() -> bytes:
 
 
 if __name__ == "__main__":
-    print(f"\n{machine_code().hex()}")
+    print(f"\n{machine_code(INSTRUCTION_SETS[sys.argv[1]]).hex()}")

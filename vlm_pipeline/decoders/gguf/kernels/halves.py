@@ -6,10 +6,10 @@ from gguf import GGMLQuantizationType as Type
 
 from vlm_pipeline.decoders.gguf.kernels.panels import OUTPUTS
 from vlm_pipeline.decoders.gguf.kernels.tiles import TILE_ROWS
-from vlm_pipeline.decoders.gguf.kernels.weights import AHEAD, HALVES, PANEL_ROW, in_rows
-from vlm_pipeline.runtime.native.avx2 import multiply_add
-from vlm_pipeline.runtime.native.code import F16, F32, FLOATS, I16, LANES, Value, Variable, vector
+from vlm_pipeline.decoders.gguf.kernels.weights import AHEAD, PANEL_ROW, in_rows, parts
+from vlm_pipeline.runtime.native.code import F16, F32, I16, Value, Variable, vector
 from vlm_pipeline.runtime.native.context import Compute, Task
+from vlm_pipeline.runtime.native.x86 import multiply_add
 
 INPUT_BYTES = 2 * OUTPUTS  # of a panel
 
@@ -34,27 +34,30 @@ def _panel_task(module: Any, kind: Type) -> Any:
             with code.when((tokens - first).at_most(TILE_ROWS).compare("==", count)):
                 sources = [floats + (first + row) * width * 4 for row in range(count)]
                 for row, sums in enumerate(_tile(kind, panel, sources, width)):
-                    for half in HALVES:
-                        in_rows(output + (first + row) * output_stride, 0, half).store(sums[half].value)
+                    for part in parts(code):
+                        in_rows(output + (first + row) * output_stride, 0, part).store(sums[part].value)
     return code.finish()
 
 
 def _tile(kind: Type, panel: Value, sources: list[Value], width: Value) -> list[list[Variable]]:
-    sums = [[Variable(panel.code.value(0.0, FLOATS)) for _ in HALVES] for _ in sources]
-    with panel.code.loop(0, width) as at:
+    code = panel.code
+    sums = [[Variable(code.value(0.0, code.wide.floats)) for _ in parts(code)] for _ in sources]
+    with code.loop(0, width) as at:
         address = panel + at * INPUT_BYTES
         (address + AHEAD).prefetch()
-        weights = [_widened(kind, address + half * LANES * 2) for half in HALVES]
+        weights = [_widened(kind, address + part * code.wide.lanes * 2) for part in parts(code)]
         for source, totals in zip(sources, sums, strict=True):
-            factor = (source + at * 4).load(F32).spread()
+            factor = (source + at * 4).load(F32).spread_wide()
             for weight, total in zip(weights, totals, strict=True):
                 total.value = multiply_add(factor, weight, total.value)
     return sums
 
 
 def _widened(kind: Type, address: Value) -> Value:
+    wide = address.code.wide
     if kind == Type.F16:
-        return address.load(vector(F16)).to_float()
+        return address.load(vector(F16, wide.lanes)).to_float()
     # A BF16 is the upper half of a float.
-    words = address.load(vector(I16))
-    return words.like(0).shuffled([at for lane in range(LANES) for at in (0, LANES + lane)], words).viewed_as(FLOATS)
+    words = address.load(vector(I16, wide.lanes))
+    zero_then_word = [at for lane in range(wide.lanes) for at in (0, wide.lanes + lane)]
+    return words.like(0).shuffled(zero_then_word, words).viewed_as(wide.floats)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from vlm_pipeline.decoders.gguf.kernels.operators import MAX_HEAD_SIZE
-from vlm_pipeline.runtime.native.avx2 import folded, multiply_add, square_root
 from vlm_pipeline.runtime.native.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Operand, Value, Variable
 from vlm_pipeline.runtime.native.context import Task
+from vlm_pipeline.runtime.native.x86 import folded, multiply_add, square_root
 
 STORED_TOKENS = 16  # by one task: a page or more of each cache
 EPSILON, NORMALISES, INTERLEAVED = range(3)  # the operator's settings

@@ -16,11 +16,11 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.runtime import native
 from vlm_pipeline.runtime.folders import checked, digest
 from vlm_pipeline.runtime.home import vlm_home
+from vlm_pipeline.runtime.native.instruction_sets import AVX2, AVX512, InstructionSet
 from vlm_pipeline.runtime.native.operators import operator_library
 
 SETTING = "VLM_KERNELS"
 CODE = "kernels.bin"
-NEEDED_FEATURES = ("AVX2", "FMA3", "F16C")
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,15 @@ class Kernels:
 def own_kernels() -> Kernels:
     """Without a library, ONNX Runtime's own operators do the work, and the description says why."""
     choice = os.environ.get(SETTING) or "auto"
-    if choice not in ("auto", "portable"):
-        raise InputError(f"{SETTING} is {choice!r}. Set it to auto or portable, or unset it.")
-    return _load() if choice == "auto" else _portable(f"{SETTING} asks for them")
+    if choice == "portable":
+        return _portable(f"{SETTING} asks for them")
+    if choice == "auto":
+        return _load(AVX2 if _lacking(AVX512) else AVX512)
+    if choice != AVX2.name:
+        raise InputError(f"{SETTING} is {choice!r}. Set it to auto, {AVX2.name} or portable, or unset it.")
+    if not (kernels := _load(AVX2)).library:
+        raise InputError(f"{SETTING} is {choice}, but the kernels here must be {kernels.description}. Unset it.")
+    return kernels
 
 
 def domain() -> str:
@@ -50,42 +56,46 @@ def source_digest() -> str:
 
 
 @cache
-def _load() -> Kernels:
+def _load(instructions: InstructionSet) -> Kernels:
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return _portable("vlm's own are for Linux on x86-64")
-    # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
-    features = import_module("numpy._core._multiarray_umath").__cpu_features__
-    if missing := [name for name in NEEDED_FEATURES if not features.get(name)]:
+    if missing := _lacking(instructions):
         return _portable(f"this processor lacks {missing[0]}")
-    code = _machine_code()
+    code = _machine_code(instructions)
     try:
-        return Kernels(operator_library(code, domain(), OPERATORS), "avx2")
+        return Kernels(operator_library(code, domain(), OPERATORS), instructions.name)
     except OSError as error:
         return _portable(f"this system does not load generated code ({error})")
+
+
+def _lacking(instructions: InstructionSet) -> list[str]:
+    # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
+    features = import_module("numpy._core._multiarray_umath").__cpu_features__
+    return [name for name in instructions.numpy_features if not features.get(name)]
 
 
 def _portable(reason: str) -> Kernels:
     return Kernels(None, f"portable, as {reason}")
 
 
-def _machine_code() -> bytes:
+def _machine_code(instructions: InstructionSet) -> bytes:
     def build(folder: Path) -> None:
-        (folder / CODE).write_bytes(_generate())
+        (folder / CODE).write_bytes(_generate(instructions))
 
     def checksum(folder: Path) -> bytes:
         return hashlib.sha256((folder / CODE).read_bytes()).digest()
 
     # Named by its source, so that two versions of vlm can share a store.
-    folder = vlm_home() / "cache" / f"kernels-{source_digest()}"
+    folder = vlm_home() / "cache" / f"kernels-{instructions.name}-{source_digest()}"
     try:
         return (checked(folder, source_digest(), build, checksum) / CODE).read_bytes()
     except VlmError:  # a store that is read-only still has its compiled models
-        return _generate()
+        return _generate(instructions)
 
 
-def _generate() -> bytes:
+def _generate(instructions: InstructionSet) -> bytes:
     """In another process, because LLVM would hold 100 MB of this one for good."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.generate"]
+    command = [sys.executable, "-P", "-m", f"{__package__}.generate", instructions.name]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
     if done.returncode:

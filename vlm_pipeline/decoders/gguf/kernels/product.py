@@ -1,4 +1,4 @@
-"""Tokens times block-quantised weights. `prompts` has the kernel for many tokens.
+"""Tokens times block-quantised weights. `prompts_avx2` and `prompts_avx512` have the kernels for many tokens.
 
 In the two here, a block's integer products are exact and the blocks are added in the same order. So a token's
 result does not depend on how many others, or how many threads, there are.
@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from vlm_pipeline.decoders.gguf.blocks import Format
-from vlm_pipeline.decoders.gguf.kernels import strassen
-from vlm_pipeline.decoders.gguf.kernels.activations import Rows, row_bytes, write_rounding
+from vlm_pipeline.decoders.gguf.kernels import prompts_avx2, prompts_avx512
+from vlm_pipeline.decoders.gguf.kernels.activations import Rows, finest_unit, row_bytes, write_rounding
 from vlm_pipeline.decoders.gguf.kernels.operators import PROMPT_TOKENS
 from vlm_pipeline.decoders.gguf.kernels.panels import OUTPUTS, TOGETHER
-from vlm_pipeline.decoders.gguf.kernels.prompts import Factors, write_input_factors, write_prompt_product
 from vlm_pipeline.decoders.gguf.kernels.tiles import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
-from vlm_pipeline.decoders.gguf.kernels.weights import HALVES, PANEL_ROW, each_block, group_at, in_rows
-from vlm_pipeline.runtime.native.avx2 import multiply_add, multiply_pairs, pair_at
-from vlm_pipeline.runtime.native.code import F32, FLOATS, INTS, Variable
+from vlm_pipeline.decoders.gguf.kernels.weights import PANEL_ROW, each_block, group_at, in_rows, parts
+from vlm_pipeline.runtime.native.code import F32, Variable
 from vlm_pipeline.runtime.native.context import Compute, Task
+from vlm_pipeline.runtime.native.instruction_sets import AVX2
+from vlm_pipeline.runtime.native.x86 import multiply_add, multiply_pairs, pair_at
 
 CHUNK = 512  # inputs whose widened weights stay in the first-level cache
 SHARED = 7  # values that both kinds of task are given
@@ -25,13 +25,16 @@ SHARED = 7  # values that both kinds of task are given
 
 def write_products(module: Any, formats: Iterable[Format]) -> list[Any]:
     """Each takes (batch, tokens, inputs) floats, (panels, bytes) weights and their rows' units."""
-    shared = write_rounding(module), write_input_factors(module), strassen.write_tile(module)
-    return [_product(module, format, *shared) for format in formats]
+    round_row = write_rounding(module, finest_unit)
+    prompts = prompts_avx2.Prompts(module) if module.instructions == AVX2 else prompts_avx512.Prompts(module)
+    return [_product(module, format, round_row, prompts) for format in formats]
 
 
-def _product(module: Any, format: Format, round_row: Any, input_factors: Any, strassen_tile: Any) -> Any:
+def _product(
+    module: Any, format: Format, round_row: Any, prompts: prompts_avx2.Prompts | prompts_avx512.Prompts
+) -> Any:
     one_token, few_tokens = _one_token(module, format), _few_tokens(module, format)
-    prompt = write_prompt_product(module, format, strassen_tile)
+    prompt = prompts.write_task(format)
     code = Compute(module, f"product_{format.name}")
     x, weights, units = code.input(0, 3), code.input(1, 2), code.input(2, 0)
     (batch, length, width), (panels, panel_bytes) = x.shape, weights.shape
@@ -44,9 +47,7 @@ def _product(module: Any, format: Format, round_row: Any, input_factors: Any, st
             code.in_parallel(one_token, panels, shared)
         with code.when(tokens.compare(">", 1)):
             code.in_parallel(few_tokens, panels, shared)
-    factors = Factors(code.value(0), width, tokens)
-    with code.when(tokens.compare(">=", PROMPT_TOKENS)), code.working_space(factors.size) as start:
-        code.in_parallel(input_factors, factors.couples, [x.data, start, width, tokens])
+    with code.when(tokens.compare(">=", PROMPT_TOKENS)), prompts.inputs(code, x.data, width, tokens) as start:
         shared = [weights.data, panel_bytes, units.data, output, output_stride, start, width, tokens]
         code.in_parallel(prompt, panels // TOGETHER, shared)
     return code.finish()
@@ -57,20 +58,20 @@ def _one_token(module: Any, format: Format) -> Any:
     code = Task(module, f"one_token_{format.name}", SHARED)
     start, width, _, weights, panel_bytes, output, _ = code.shared
     rows = Rows(start, width)
-    totals = [Variable(code.value(0.0, FLOATS)) for _ in HALVES]
+    totals = [Variable(code.value(0.0, code.wide.floats)) for _ in parts(code)]
     with each_block(format, weights + panel_bytes * code.index, code.value(0), width) as block:
         block.prefetch_ahead()
-        sums = [code.value(0, INTS) for _ in HALVES]
+        sums = [code.value(0, code.wide.ints) for _ in parts(code)]
         for pair in range(format.block // 2):
             inputs = pair_at(rows.codes(0, block.first_input) + pair * 4)
-            sums = [sums[half] + multiply_pairs(block.codes(pair, half), inputs) for half in HALVES]
-        for half, total in enumerate(totals):
-            total.value = multiply_add(sums[half].to_float(), block.scales(half), total.value)
+            sums = [sums[part] + multiply_pairs(block.codes(pair, part), inputs) for part in parts(code)]
+        for part, total in enumerate(totals):
+            total.value = multiply_add(sums[part].to_float(), block.scales(part), total.value)
             if format.has_minimum:
-                summed = rows.sums(0, block.first_input).load(F32).spread()
-                total.value = multiply_add(summed, block.minima(half), total.value)
-    for half, total in enumerate(totals):
-        in_rows(output, code.index, half).store(total.value * rows.scale(0).load(FLOATS))
+                summed = rows.sums(0, block.first_input).load(F32).spread_wide()
+                total.value = multiply_add(summed, block.minima(part), total.value)
+    for part, total in enumerate(totals):
+        in_rows(output, code.index, part).store(total.value * rows.wide_scale(0))
     return code.finish()
 
 
@@ -95,7 +96,7 @@ def _few_tokens(module: Any, format: Format) -> Any:
                 with code.when((tokens - row).at_most(TILE_ROWS).compare("==", size)):
                     code.call(tile, *inputs, widened, blocks, in_rows(totals, row), upcoming)
     with code.loop(0, tokens) as row:
-        for half in HALVES:
-            total = in_rows(totals, row, half).load(FLOATS) * rows.scale(row).load(FLOATS)
-            in_rows(output + row * output_stride, code.index, half).store(total)
+        for part in parts(code):
+            total = in_rows(totals, row, part).load(code.wide.floats) * rows.wide_scale(row)
+            in_rows(output + row * output_stride, code.index, part).store(total)
     return code.finish()

@@ -1,4 +1,4 @@
-"""The integer arithmetic of `prompts`, which is exact: sums may wrap around on the way, but no result does.
+"""The integer arithmetic of `prompts_avx2`, which is exact: sums may wrap around on the way, but no result does.
 
 Strassen's scheme gets a product of 2 x 2 halves from seven products, not eight. The halves are the two tokens of a
 couple, the first and last eight of every sixteen inputs, and two panels.
@@ -14,9 +14,9 @@ side each, so they are summed apart from the inner loop.
 from collections.abc import Sequence
 from typing import Any
 
-from vlm_pipeline.decoders.gguf.kernels.weights import HALVES, PANEL_ROW, in_rows
-from vlm_pipeline.runtime.native.avx2 import multiply_pairs, pair_at
+from vlm_pipeline.decoders.gguf.kernels.weights import PANEL_ROW, in_rows, parts
 from vlm_pipeline.runtime.native.code import INTS, SHORTS, Code, Value, Variable
+from vlm_pipeline.runtime.native.x86 import multiply_pairs, pair_at
 
 PRODUCTS = 7
 TILE_COUPLES = 4  # their 8 sums, 4 weights, 2 inputs and 2 factors fill the 16 registers
@@ -44,17 +44,17 @@ def write_tile(module: Any) -> Any:
     """Adds a few couples' factors times `pairs` rows of the weights' to `totals`, and fetches `upcoming` weights."""
     code = Code(module, "strassen_tile", 6)
     inputs, stride, weights, pairs, totals, upcoming = code.arguments
-    places = [(couple, half) for couple in range(TILE_COUPLES) for half in HALVES]
+    places = [(couple, part) for couple in range(TILE_COUPLES) for part in parts(code)]
     sums = {place: Variable(in_rows(totals, *place).load(INTS)) for place in places}
     with code.loop(0, pairs, UNROLLED_PAIRS) as first:
         (upcoming + fetched_bytes(first)).prefetch()
         rows = weights + first * PANEL_ROW
         for pair in range(0, UNROLLED_PAIRS, 2):
-            v, w = ([in_rows(rows, pair + step, half).load(SHORTS) for half in HALVES] for step in (0, 1))
+            v, w = ([in_rows(rows, pair + step, part).load(SHORTS) for part in parts(code)] for step in (0, 1))
             for couple in range(TILE_COUPLES):
                 a, b = (pair_at(inputs + stride * couple + first * 4 + (pair + step) * 4) for step in (0, 1))
-                for half in HALVES:
-                    sums[couple, half].value += multiply_pairs(a + w[half], b + v[half])
+                for part in parts(code):
+                    sums[couple, part].value += multiply_pairs(a + w[part], b + v[part])
     for place, total in sums.items():
         in_rows(totals, *place).store(total.value)
     return code.finish()

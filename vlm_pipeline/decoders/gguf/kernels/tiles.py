@@ -3,17 +3,9 @@
 from typing import Any
 
 from vlm_pipeline.decoders.gguf.blocks import Format
-from vlm_pipeline.decoders.gguf.kernels.weights import HALVES, PANEL_ROW, Block, in_rows
-from vlm_pipeline.runtime.native.avx2 import multiply_add, multiply_pairs, pair_at
-from vlm_pipeline.runtime.native.code import (
-    CACHE_LINE,
-    F32,
-    FLOATS,
-    INTS,
-    SHORTS,
-    Code,
-    Value,
-)
+from vlm_pipeline.decoders.gguf.kernels.weights import PANEL_ROW, Block, in_rows, parts
+from vlm_pipeline.runtime.native.code import CACHE_LINE, F32, Code, Value
+from vlm_pipeline.runtime.native.x86 import multiply_add, multiply_pairs, pair_at
 
 TILE_ROWS = 6  # their 12 sums, 2 weights, an input and a product fill the 16 registers
 PREFETCHED = 9  # bytes for each input of a tile: two tiles cover as many inputs of the widest format
@@ -26,12 +18,12 @@ def widened_bytes(format: Format) -> int:
 
 
 def widen(block: Block, target: Value) -> None:
-    for half in HALVES:
+    for part in parts(target.code):
         for pair in range(block.format.block // 2):
-            in_rows(target, PAIRS + pair, half).store(block.codes(pair, half))
-        in_rows(target, SCALES, half).store(block.scales(half))
+            in_rows(target, PAIRS + pair, part).store(block.codes(pair, part))
+        in_rows(target, SCALES, part).store(block.scales(part))
         if block.format.has_minimum:
-            in_rows(target, MINIMA, half).store(block.minima(half))
+            in_rows(target, MINIMA, part).store(block.minima(part))
 
 
 def write_tile(module: Any, format: Format, count: int) -> Any:
@@ -47,23 +39,26 @@ def write_tile(module: Any, format: Format, count: int) -> Any:
         block = widened + index * widened_bytes(format)
         inputs = [first_codes + index * (2 * format.block) + stride * row for row in range(count)]
         sums = _integer_products(block, format.block // 2, inputs)
-        for half in HALVES:
-            scales = in_rows(block, SCALES, half).load(FLOATS)
+        for part in parts(code):
+            scales = in_rows(block, SCALES, part).load(code.wide.floats)
             for row in range(count):
-                total = multiply_add(sums[row][half].to_float(), scales, in_rows(totals, row, half).load(FLOATS))
+                total = multiply_add(
+                    sums[row][part].to_float(), scales, in_rows(totals, row, part).load(code.wide.floats)
+                )
                 if format.has_minimum:
-                    minima = in_rows(block, MINIMA, half).load(FLOATS)
-                    total = multiply_add((first_sums + index * 4 + stride * row).load(F32).spread(), minima, total)
-                in_rows(totals, row, half).store(total)
+                    minima = in_rows(block, MINIMA, part).load(code.wide.floats)
+                    total = multiply_add((first_sums + index * 4 + stride * row).load(F32).spread_wide(), minima, total)
+                in_rows(totals, row, part).store(total)
     return code.finish()
 
 
 def _integer_products(block: Value, pairs: int, inputs: list[Value]) -> list[list[Value]]:
-    sums = [[block.code.value(0, INTS) for _ in HALVES] for _ in inputs]
+    code = block.code
+    sums = [[code.value(0, code.wide.ints) for _ in parts(code)] for _ in inputs]
     for pair in range(pairs):
-        weights = [in_rows(block, PAIRS + pair, half).load(SHORTS) for half in HALVES]
+        weights = [in_rows(block, PAIRS + pair, part).load(code.wide.shorts) for part in parts(code)]
         for row, codes in enumerate(inputs):
             both = pair_at(codes + pair * 4)
-            for half in HALVES:
-                sums[row][half] += multiply_pairs(weights[half], both)
+            for part in parts(code):
+                sums[row][part] += multiply_pairs(weights[part], both)
     return sums

@@ -1,14 +1,14 @@
 """Reads weights in the layout of `panels`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from vlm_pipeline.decoders.gguf.blocks import Format
 from vlm_pipeline.decoders.gguf.kernels.panels import OUTPUTS, WORD_BITS, WORD_BYTES, Offsets
-from vlm_pipeline.runtime.native.code import CACHE_LINE, F16, I8, LANES, SHORTS, VECTOR_BYTES, Operand, Value, vector
+from vlm_pipeline.runtime.native.code import CACHE_LINE, F16, I8, Code, Operand, Value, vector
+from vlm_pipeline.runtime.native.x86 import doubled, multiply_fractions, rounded
 
-HALVES = range(OUTPUTS // LANES)  # a panel is two vectors wide
 PANEL_ROW = 4 * OUTPUTS  # bytes of a float, or of a pair of 16-bit codes, for each output
 AHEAD = 2048  # bytes by which prefetching leads
 
@@ -22,24 +22,35 @@ class Block:
     index: Value  # within the group
     first_input: Value
 
-    def codes(self, pair: int, half: int) -> Value:
-        offsets, bits = Offsets.of(self.format), self.format.bits
+    def codes(self, pair: int, part: int) -> Value:
+        offsets, bits, wide = Offsets.of(self.format), self.format.bits, self.group.code.wide
         word, shift = divmod(pair * bits, WORD_BITS)
-        at = self.group + self.index * offsets.block_bytes + (offsets.codes + word * WORD_BYTES + half * VECTOR_BYTES)
+        at = self.group + self.index * offsets.block_bytes + (offsets.codes + word * WORD_BYTES + part * wide.bytes)
         spare = WORD_BITS - shift - bits
         if spare >= 0:
-            topmost = at.load(SHORTS) << spare
+            topmost = at.load(wide.shorts) << spare
         else:
-            low = at.load(SHORTS).shifted_right(-spare, signed=False)
-            topmost = low | (at + WORD_BYTES).load(SHORTS) << (WORD_BITS + spare)
+            low = at.load(wide.shorts).shifted_right(-spare, signed=False)
+            topmost = low | (at + WORD_BYTES).load(wide.shorts) << (WORD_BITS + spare)
         return topmost.shifted_right(WORD_BITS - bits, signed=not self.format.has_minimum)
 
-    def scales(self, half: int) -> Value:
-        return self._factors(0, Offsets.of(self.format).scale_multipliers, half)
+    def scales(self, part: int) -> Value:
+        return self._factors(0, Offsets.of(self.format).scale_multipliers, part)
 
-    def minima(self, half: int) -> Value:
+    def minima(self, part: int) -> Value:
         offsets = Offsets.of(self.format)
-        return self._factors(offsets.minima, offsets.minimum_multipliers, half)
+        return self._factors(offsets.minima, offsets.minimum_multipliers, part)
+
+    def in_units(self, part: int, units: Value) -> Callable[[int], Value]:
+        """Gives a pair's weights in their rows' units. A code moved to the top of its word is a fraction of a reach."""
+        format, floats = self.format, units.code.wide.floats
+        per_unit, middle = units.code.value(1.0, floats) / units.load(floats), 1 << (format.bits - 1)
+        reach = self.scales(part) * float(middle)
+        whole_reach, shift = doubled(rounded(reach * per_unit)), WORD_BITS - format.bits
+        if not format.has_minimum:
+            return lambda pair: multiply_fractions(self.codes(pair, part) << shift, whole_reach)
+        centre = doubled(rounded((self.minima(part) + reach) * per_unit))
+        return lambda pair: multiply_fractions((self.codes(pair, part) - middle) << shift, whole_reach) + centre
 
     def in_panel_after(self, panel_bytes: Value) -> "Block":
         return replace(self, group=self.group + panel_bytes)
@@ -49,16 +60,23 @@ class Block:
         for line in range(0, share, CACHE_LINE):
             (self.group + self.index * share + (AHEAD + line)).prefetch()
 
-    def _factors(self, halves: int, multipliers: int, half: int) -> Value:
-        factors = (self.group + (halves + half * LANES * 2)).load(vector(F16)).to_float()
+    def _factors(self, halves: int, multipliers: int, part: int) -> Value:
+        lanes = self.group.code.wide.lanes
+        factors = (self.group + (halves + part * lanes * 2)).load(vector(F16, lanes)).to_float()
         if self.format.blocks == 1:
             return factors
-        return factors * (self.group + self.index * OUTPUTS + (multipliers + half * LANES)).load(vector(I8)).to_float()
+        at = self.group + self.index * OUTPUTS + (multipliers + part * lanes)
+        return factors * at.load(vector(I8, lanes)).to_float()
 
 
-def in_rows(rows: Value, row: Operand, half: int = 0) -> Value:
+def parts(code: Code) -> range:
+    """The vectors that a panel is wide."""
+    return range(OUTPUTS // code.wide.lanes)
+
+
+def in_rows(rows: Value, row: Operand, part: int = 0) -> Value:
     """An address in a table that is as wide as a panel."""
-    return rows + row * PANEL_ROW + half * VECTOR_BYTES
+    return rows + row * PANEL_ROW + part * rows.code.wide.bytes
 
 
 def group_at(format: Format, panel: Value, first_input: Value) -> Value:

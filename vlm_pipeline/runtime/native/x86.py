@@ -3,34 +3,38 @@
 import math
 from collections.abc import Callable
 
-from vlm_pipeline.runtime.native.code import FLOATS, I32, INTS, LANES, SHORTS, Code, Value
+from vlm_pipeline.runtime.native.code import FLOATS, I16, I32, INTS, LANES, SHORTS, Code, Value, Vectors
 
 LARGEST_EXPONENT, MANTISSA_BITS, SERIES_DEGREE = 60.0, 23, 6
 LN_2_PARTS = (355 / 512, math.log(2) - 355 / 512)  # the first is so short that its multiples are exact
 
 
 def multiply_add(first: Value, second: Value, addend: Value) -> Value:
-    return first.code.intrinsic("fma.v8f32", FLOATS, first, second, addend)
+    return first.code.intrinsic(f"fma.v{_width(first).lanes}f32", first.ir.type, first, second, addend)
 
 
 def multiply_pairs(first: Value, second: Value) -> Value:
-    """Sixteen 16-bit products, of which each two neighbours are added in 32 bits."""
-    return first.code.intrinsic("x86.avx2.pmadd.wd", INTS, first.viewed_as(SHORTS), second.viewed_as(SHORTS))
+    """16-bit products, of which each two neighbours are added in 32 bits. VNNI also absorbs a following addition."""
+    width = _width(first)
+    name = "x86.avx2.pmadd.wd" if width.lanes == LANES else "x86.avx512.pmaddw.d.512"
+    return first.code.intrinsic(name, width.ints, first.viewed_as(width.shorts), second.viewed_as(width.shorts))
 
 
 def multiply_fractions(fractions: Value, numbers: Value) -> Value:
     """16-bit products divided by 2 ** 15, and rounded."""
-    return fractions.code.intrinsic("x86.avx2.pmul.hr.sw", SHORTS, fractions, numbers)
+    name = "x86.avx2.pmul.hr.sw" if _width(fractions).lanes == LANES else "x86.avx512.pmul.hr.sw.512"
+    return fractions.code.intrinsic(name, fractions.ir.type, fractions, numbers)
 
 
 def doubled(integers: Value) -> Value:
-    """Each of eight small integers as a pair of 16-bit ones."""
-    return integers.viewed_as(SHORTS).shuffled([lane & ~1 for lane in range(2 * LANES)])
+    """Each small integer as a pair of 16-bit ones."""
+    width = _width(integers)
+    return integers.viewed_as(width.shorts).shuffled([lane & ~1 for lane in range(2 * width.lanes)])
 
 
 def pair_at(address: Value) -> Value:
-    """Two 16-bit integers, repeated."""
-    return address.load(I32).spread().viewed_as(SHORTS)
+    """Two 16-bit integers, repeated across a wide vector."""
+    return address.load(I32).spread_wide().viewed_as(address.code.wide.shorts)
 
 
 def magnitude(floats: Value) -> Value:
@@ -38,7 +42,11 @@ def magnitude(floats: Value) -> Value:
 
 
 def rounded(floats: Value) -> Value:
-    return floats.code.intrinsic("x86.avx.cvt.ps2dq.256", INTS, floats)
+    code, width = floats.code, _width(floats)
+    if width.lanes == LANES:
+        return code.intrinsic("x86.avx.cvt.ps2dq.256", INTS, floats)
+    unused, every_lane, usual_rounding = code.value(0, width.ints), code.value(-1, I16), code.value(4, I32)
+    return code.intrinsic("x86.avx512.mask.cvtps2dq.512", width.ints, floats, unused, every_lane, usual_rounding)
 
 
 def narrowed(first: Value, second: Value) -> Value:
@@ -80,5 +88,10 @@ def exponential(floats: Value) -> Value:
     series = x.like(1 / math.factorial(SERIES_DEGREE))
     for power in reversed(range(SERIES_DEGREE)):
         series = multiply_add(series, x, x.like(1 / math.factorial(power)))
-    result = (series.viewed_as(INTS) + (doublings << MANTISSA_BITS)).viewed_as(FLOATS)
+    result = (series.viewed_as(doublings.ir.type) + (doublings << MANTISSA_BITS)).viewed_as(x.ir.type)
     return x.like(0.0).only_if(floats.compare("<", -LARGEST_EXPONENT), result)
+
+
+def _width(values: Value) -> Vectors:
+    kind = values.ir.type
+    return Vectors(kind.count // 2 if kind.element == I16 else kind.count)

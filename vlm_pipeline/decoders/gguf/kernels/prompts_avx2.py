@@ -1,23 +1,24 @@
-"""The product for many tokens, as in a prompt: whole rows of 16-bit integers, with no scale inside a row.
+"""The product for many tokens with AVX2: whole rows of 16-bit integers, with no scale inside a row.
 
 Weights are widened on the fly to whole multiples of their row's unit. Units keep every row's length within
 `LONGEST`, so by the Cauchy-Schwarz inequality a product fits 32 bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from vlm_pipeline.decoders.gguf.blocks import Format
 from vlm_pipeline.decoders.gguf.kernels import strassen
-from vlm_pipeline.decoders.gguf.kernels.activations import STEP, magnitudes, whole_numbers
-from vlm_pipeline.decoders.gguf.kernels.panels import LARGEST, LONGEST, TOGETHER, WORD_BITS
+from vlm_pipeline.decoders.gguf.kernels.activations import STEP, prompt_unit, whole_numbers
+from vlm_pipeline.decoders.gguf.kernels.panels import TOGETHER
 from vlm_pipeline.decoders.gguf.kernels.strassen import PRODUCTS, TILE_COUPLES
-from vlm_pipeline.decoders.gguf.kernels.weights import HALVES, PANEL_ROW, Block, each_block, in_rows
-from vlm_pipeline.runtime.native.avx2 import doubled, multiply_fractions, multiply_pairs, rounded
+from vlm_pipeline.decoders.gguf.kernels.weights import PANEL_ROW, Block, each_block, in_rows, parts
 from vlm_pipeline.runtime.native.code import CACHE_LINE, F32, FLOATS, I32, INTS, LANES, Operand, Value, Variable
-from vlm_pipeline.runtime.native.context import Task
+from vlm_pipeline.runtime.native.context import Compute, Task
+from vlm_pipeline.runtime.native.x86 import multiply_pairs
 
 CHUNK = 1024  # inputs for which one factor of the weights stays in the first-level cache
 FACTOR_BYTES = CHUNK // 4 * PANEL_ROW
@@ -59,14 +60,30 @@ class Factors:
         return (couple * 2 + member).at_most(self.tokens - 1)
 
 
-def write_input_factors(module: Any) -> Any:
+class Prompts:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._input_factors, self._tile = _input_factors(module), strassen.write_tile(module)
+
+    @contextmanager
+    def inputs(self, code: Compute, floats: Value, width: Value, tokens: Value) -> Iterator[Value]:
+        """The address of the tokens as the tasks want them."""
+        factors = Factors(code.value(0), width, tokens)
+        with code.working_space(factors.size) as start:
+            code.in_parallel(self._input_factors, factors.couples, [floats, start, width, tokens])
+            yield start
+
+    def write_task(self, format: Format) -> Any:
+        return _two_panels(self._module, format, self._tile)
+
+
+def _input_factors(module: Any) -> Any:
     """A task for each couple. It shares the floats and the `Factors`."""
     code = Task(module, "input_factors", 4)
     floats, factors, couple = code.shared[0], Factors(*code.shared[1:]), code.index
     sources, inverses = [floats + factors.width * 4 * factors.token(couple, member) for member in (0, 1)], []
     for member, source in enumerate(sources):
-        largest, length = magnitudes(source, factors.width)
-        unit = (largest / LARGEST).at_least(length / LONGEST)
+        unit = prompt_unit(source, factors.width)
         factors.unit(couple, member).store(unit.lane(0))
         inverses.append(unit.like(1.0) / unit)
     surpluses = [Variable(code.value(0, INTS)) for _ in range(PRODUCTS)]
@@ -89,7 +106,7 @@ def _halves(floats: Value, at: Value, per_unit: Value) -> list[Value]:
     return [first.shuffled([*range(lane, lane + 8), *range(lane + 16, lane + 24)], second) for lane in (0, 8)]
 
 
-def write_prompt_product(module: Any, format: Format, tile: Any) -> Any:
+def _two_panels(module: Any, format: Format, tile: Any) -> Any:
     """A task for each two panels."""
     code = Task(module, f"prompt_{format.name}", 8)
     weights, panel_bytes, all_units, output, output_stride, *rest = code.shared
@@ -116,46 +133,34 @@ def write_prompt_product(module: Any, format: Format, tile: Any) -> Any:
                 upcoming.value = (upcoming.value + strassen.fetched_bytes(pairs)).at_most(fetched_up_to)
         with code.loop(0, count) as index:
             couple = first_couple + index
-            for half in HALVES:
+            for part in parts(code):
                 products = [
-                    in_rows(totals, count * product + index, half).load(INTS)
-                    - in_rows(surpluses, product, half).load(INTS)
+                    in_rows(totals, count * product + index, part).load(INTS)
+                    - in_rows(surpluses, product, part).load(INTS)
                     - factors.surplus(product, couple).load(I32).spread()
                     for product in range(PRODUCTS)
                 ]
                 for member, by_panel in enumerate(strassen.by_token_and_panel(products)):
                     row, unit = output + factors.token(couple, member) * output_stride, factors.unit(couple, member)
                     for panel, whole in enumerate(by_panel):
-                        scaled = whole.to_float() * in_rows(units, panel, half).load(FLOATS) * unit.load(F32).spread()
-                        in_rows(row, panel, half).store(scaled)
+                        scaled = whole.to_float() * in_rows(units, panel, part).load(FLOATS) * unit.load(F32).spread()
+                        in_rows(row, panel, part).store(scaled)
     return code.finish()
 
 
 def _widen(blocks: list[Block], units: Value, target: Value, surpluses: Value) -> None:
     """Writes the weights' factors for one block of each panel."""
-    for half in HALVES:
-        codes = [_in_units(block, half, in_rows(units, panel, half)) for panel, block in enumerate(blocks)]
+    for part in parts(target.code):
+        codes = [block.in_units(part, in_rows(units, panel, part)) for panel, block in enumerate(blocks)]
         for sixteen in range(0, blocks[0].format.block // 2, 8):
             for pair in (0, 2):
                 factors = [
-                    strassen.weight_factors([[each(sixteen + part + at) for each in codes] for part in (0, 4)])
+                    strassen.weight_factors([[each(sixteen + half + at) for each in codes] for half in (0, 4)])
                     for at in (pair, pair + 1)
                 ]
                 for product, (first, second) in enumerate(zip(*factors, strict=True)):
-                    row = in_rows(target + product * FACTOR_BYTES, sixteen // 2 + pair, half)
+                    row = in_rows(target + product * FACTOR_BYTES, sixteen // 2 + pair, part)
                     row.store(first)
                     (row + PANEL_ROW).store(second)
-                    surplus = in_rows(surpluses, product, half)
+                    surplus = in_rows(surpluses, product, part)
                     surplus.store(surplus.load(INTS) + multiply_pairs(first, second))
-
-
-def _in_units(block: Block, half: int, units: Value) -> Callable[[int], Value]:
-    """Gives a pair's weights. A code moved to the top of its word is a fraction of the block's reach."""
-    format, per_unit = block.format, units.code.value(1.0, FLOATS) / units.load(FLOATS)
-    middle = 1 << (format.bits - 1)
-    reach = block.scales(half) * float(middle)
-    whole_reach, shift = doubled(rounded(reach * per_unit)), WORD_BITS - format.bits
-    if not format.has_minimum:
-        return lambda pair: multiply_fractions(block.codes(pair, half) << shift, whole_reach)
-    centre = doubled(rounded((block.minima(half) + reach) * per_unit))
-    return lambda pair: multiply_fractions((block.codes(pair, half) - middle) << shift, whole_reach) + centre
