@@ -17,6 +17,7 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.runtime.native import operators
 from vlm_pipeline.runtime.native.instruction_sets import AVX2, AVX512
 
+VPDPWSSD = re.compile(rb"\x62..[\x40-\x5f]\x52", re.DOTALL)  # EVEX prefix for 512 bits, and its opcode
 USE_AND_EXIT = """
 import sys
 from pathlib import Path
@@ -135,9 +136,17 @@ def test_other_machines_use_the_portable_kernels(path, load, monkeypatch, change
         library.own_kernels()
 
 
-def test_avx512_code_can_be_generated_on_any_processor():
-    vpdpwssd = re.compile(rb"\x62..[\x40-\x5f]\x52", re.DOTALL)  # EVEX prefix for 512 bits, and its opcode
-    assert len(vpdpwssd.findall(library._generate(AVX512))) > 100
+@pytest.mark.parametrize(
+    ("setting", "lacking", "name"),
+    [("auto", [], "avx512"), ("avx512", [], "avx512"), ("avx2", [], "avx2"), ("auto", ["AVX512VNNI"], "avx2")],
+)
+def test_the_code_that_is_loaded_is_the_one_that_is_named(monkeypatch, afresh, setting, lacking, name):
+    """Nothing runs it, so this holds on any processor."""
+    monkeypatch.setenv("VLM_KERNELS", setting)
+    monkeypatch.setattr(library, "_lacking", lambda instructions: lacking if instructions == AVX512 else [])
+    monkeypatch.setattr(library, "operator_library", lambda code, *_: code)
+    kernels = library.own_kernels()
+    assert (kernels.description, len(VPDPWSSD.findall(kernels.library)) > 100) == (name, name == "avx512")
 
 
 def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, monkeypatch):
@@ -146,9 +155,12 @@ def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, mo
 
 
 @pytest.mark.parametrize("feature", ["AVX512VNNI", "AVX512BW"])
-def test_a_processor_with_only_a_part_of_avx512_uses_avx2(monkeypatch, feature):
+def test_a_processor_with_only_a_part_of_avx512_uses_avx2(monkeypatch, afresh, feature):
     monkeypatch.setitem(np._core._multiarray_umath.__cpu_features__, feature, False)
     assert library.own_kernels().description == "avx2"
+    monkeypatch.setenv("VLM_KERNELS", "avx512")
+    with pytest.raises(InputError, match=r"is avx512, but this processor lacks AVX512\w+\. Unset it"):
+        library.own_kernels()
 
 
 def test_the_setting(tmp_path, run_vlm, monkeypatch):
@@ -159,5 +171,5 @@ def test_the_setting(tmp_path, run_vlm, monkeypatch):
     monkeypatch.setenv("VLM_KERNELS", "avx2")
     assert library.own_kernels().description == "avx2"
     monkeypatch.setenv("VLM_KERNELS", "fast")
-    with pytest.raises(InputError, match="auto, avx2 or portable"):
+    with pytest.raises(InputError, match="auto, avx2, avx512 or portable"):
         library.own_kernels()

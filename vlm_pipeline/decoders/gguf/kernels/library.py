@@ -16,7 +16,7 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.runtime import native
 from vlm_pipeline.runtime.folders import checked, digest
 from vlm_pipeline.runtime.home import vlm_home
-from vlm_pipeline.runtime.native.instruction_sets import AVX2, AVX512, InstructionSet
+from vlm_pipeline.runtime.native.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.runtime.native.operators import operator_library
 
 SETTING = "VLM_KERNELS"
@@ -26,7 +26,12 @@ CODE = "kernels.bin"
 @dataclass(frozen=True)
 class Kernels:
     library: str | None  # to register with a session
-    description: str
+    name: str
+    reason: str = ""  # for doing without a library
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}, as {self.reason}" if self.reason else self.name
 
 
 def own_kernels() -> Kernels:
@@ -36,10 +41,11 @@ def own_kernels() -> Kernels:
         return _portable(f"{SETTING} asks for them")
     if choice == "auto":
         return _load(AVX2 if _lacking(AVX512) else AVX512)
-    if choice != AVX2.name:
-        raise InputError(f"{SETTING} is {choice!r}. Set it to auto, {AVX2.name} or portable, or unset it.")
-    if not (kernels := _load(AVX2)).library:
-        raise InputError(f"{SETTING} is {choice}, but the kernels here must be {kernels.description}. Unset it.")
+    if choice not in INSTRUCTION_SETS:
+        names = ", ".join(INSTRUCTION_SETS)
+        raise InputError(f"{SETTING} is {choice!r}. Set it to auto, {names} or portable, or unset it.")
+    if not (kernels := _load(INSTRUCTION_SETS[choice])).library:
+        raise InputError(f"{SETTING} is {choice}, but {kernels.reason}. Unset it.")
     return kernels
 
 
@@ -75,7 +81,7 @@ def _lacking(instructions: InstructionSet) -> list[str]:
 
 
 def _portable(reason: str) -> Kernels:
-    return Kernels(None, f"portable, as {reason}")
+    return Kernels(None, "portable", reason)
 
 
 def _machine_code(instructions: InstructionSet) -> bytes:

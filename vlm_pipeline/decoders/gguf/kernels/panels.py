@@ -1,8 +1,8 @@
 """How the product kernels want their weights: 16 outputs side by side, in as many bits as the file has.
 
 A panel is a run of groups. Each holds its scales, minima and their multipliers, and then its blocks' codes.
-A vector has a pair of 16-bit lanes for each of 8 outputs: one for even inputs and one for odd. The codes of a lane
-are packed end to end, so that a pair of shifts draws one code for every lane.
+A vector has a pair of 16-bit lanes for each of 8 or 16 outputs: one for even inputs and one for odd. The codes of a
+lane are packed end to end, so that a pair of shifts draws one code for every lane.
 """
 
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ import numpy as np
 from vlm_pipeline.decoders.gguf.blocks import Bytes, Format, Groups
 
 OUTPUTS = 16
-TOGETHER = 2  # panels that the kernel for prompts takes at once
-# Its bounds on a row of whole numbers. Four of them add up within 16 bits, and a product of two rows fits 32.
+TOGETHER = 2  # panels that the kernels for prompts take at once
+# Their bounds on a row of whole numbers. Four entries add up within 16 bits, as Strassen's and Winograd's schemes need.
+# A product of two rows is at most that of their lengths, and so fits 32 bits.
 LARGEST, LONGEST = 8000, 45000
 WORD_BITS = 16
 WORD_BYTES = 4 * OUTPUTS  # one 16-bit word of every lane

@@ -1,7 +1,6 @@
 """The product for many tokens with AVX2: whole rows of 16-bit integers, with no scale inside a row.
 
-Weights are widened on the fly to whole multiples of their row's unit. Units keep every row's length within
-`LONGEST`, so by the Cauchy-Schwarz inequality a product fits 32 bits.
+Weights are widened on the fly to whole multiples of their row's unit, within the bounds in `panels`.
 """
 
 from collections.abc import Iterator

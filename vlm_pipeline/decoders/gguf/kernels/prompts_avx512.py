@@ -1,6 +1,6 @@
 """The product for many tokens with AVX-512 VNNI. It multiplies and adds in one instruction, so the plain way is best.
 
-It rounds as `prompts_avx2` does, and gives the same bits.
+It rounds as `prompts_avx2` does, within the bounds in `panels`, and gives the same bits.
 """
 
 from collections.abc import Iterator

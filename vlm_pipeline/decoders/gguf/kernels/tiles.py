@@ -7,7 +7,7 @@ from vlm_pipeline.decoders.gguf.kernels.weights import PANEL_ROW, Block, in_rows
 from vlm_pipeline.runtime.native.code import CACHE_LINE, F32, Code, Value
 from vlm_pipeline.runtime.native.x86 import multiply_add, multiply_pairs, pair_at
 
-TILE_ROWS = 6  # their 12 sums, 2 weights, an input and a product fill the 16 registers
+TILE_ROWS = 6  # their 12 sums, 2 weights, an input and a product fill AVX2's 16 registers
 PREFETCHED = 9  # bytes for each input of a tile: two tiles cover as many inputs of the widest format
 # A widened block has these rows, and then one for each pair of inputs.
 SCALES, MINIMA, PAIRS = range(3)

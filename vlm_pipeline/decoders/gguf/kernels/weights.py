@@ -70,7 +70,7 @@ class Block:
 
 
 def parts(code: Code) -> range:
-    """The vectors that a panel is wide."""
+    """An index for each vector across a panel: two with AVX2, one with AVX-512."""
     return range(OUTPUTS // code.wide.lanes)
 
 
