@@ -19,10 +19,15 @@ class Operator:
     outputs: tuple[Element, ...]
 
 
+def load_functions(code: bytes, operators: Sequence[Operator]) -> list[int]:
+    """The addresses of a function that does nothing, and then of each operator's."""
+    start = load_code(code)
+    return [start + offset for offset in struct.unpack_from(f"<{1 + len(operators)}I", code)]
+
+
 def operator_library(code: bytes, domain_name: str, operators: Sequence[Operator]) -> str:
     """The path to register with a session. `code` is what `assemble` made of these operators."""
-    start = load_code(code)
-    nothing, *computes = (start + offset for offset in struct.unpack_from(f"<{1 + len(operators)}I", code))
+    nothing, *computes = load_functions(code, operators)
 
     @cache
     def domain(api: int) -> int:

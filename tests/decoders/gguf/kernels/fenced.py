@@ -7,7 +7,6 @@ import ctypes
 import itertools
 import mmap
 import resource
-import struct
 import sys
 
 import numpy as np
@@ -25,9 +24,8 @@ from vlm_pipeline.decoders.gguf.kernels.operators import (
 )
 from vlm_pipeline.runtime.native.abi import Api
 from vlm_pipeline.runtime.native.instruction_sets import INSTRUCTION_SETS
-from vlm_pipeline.runtime.native.loader import load_code
+from vlm_pipeline.runtime.native.operators import Word, _callback, load_functions
 
-Word = ctypes.c_size_t
 TwoWords = ctypes.CFUNCTYPE(Word, Word, Word)
 TOKENS = (1, 2, 7, PROMPT_TOKENS - 1, PROMPT_TOKENS, PROMPT_TOKENS + 1, 257)
 
@@ -36,8 +34,8 @@ class Runtime:
     """A tensor's handle is the address of its data."""
 
     def __init__(self, code, short):
-        start, offsets = load_code(code), struct.unpack_from(f"<{1 + len(OPERATORS)}I", code)[1:]
-        self.computes = {operator: TwoWords(start + at) for operator, at in zip(OPERATORS, offsets, strict=True)}
+        _, *addresses = load_functions(code, OPERATORS)
+        self.computes = dict(zip(OPERATORS, map(TwoWords, addresses), strict=True))
         self.runs, self.table = 0, (Word * (max(Api) + 1))()
         answers = dict.fromkeys(Api, lambda *_: None) | {
             Api.KERNEL_CONTEXT_GET_INPUT: lambda _, index, out, *__: put(out, self.inputs[index]),
@@ -47,9 +45,8 @@ class Runtime:
             Api.ALLOCATOR_ALLOC: lambda _, size, out, *__: put(out, self.fenced(size // 2 if short else size)),
             Api.KERNEL_CONTEXT_PARALLEL_FOR: self.each_task,
         }
-        self.callbacks = {place: as_function(answer) for place, answer in answers.items()}
-        for place, callback in self.callbacks.items():
-            self.table[place] = Word.from_buffer(callback).value
+        for place, answer in answers.items():
+            self.table[place] = as_function(answer)
 
     def run(self, operator, *arrays):
         for self.at_the_end in (True, False):
@@ -88,7 +85,7 @@ def put(address, value):
 
 
 def as_function(answer):
-    return ctypes.CFUNCTYPE(Word, *[Word] * 5)(lambda *arguments: answer(*arguments) or 0)
+    return _callback(lambda *arguments: answer(*arguments) or 0, 5)
 
 
 def ones(*shape):
