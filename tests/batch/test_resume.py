@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import shutil
@@ -11,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.batch.commands import MODEL, ROOT, command, has_rows, read_rows, write_pictures, write_records
+from tests.batch.commands import MODEL, command, has_rows, read_rows, write_pictures, write_records
 
 BATCH = ("batch", "--input-file", "in.jsonl", "-o", "out.jsonl")
 
@@ -131,31 +130,6 @@ def test_files_that_are_not_this_runs_are_left_alone(vlm):
     assert "no record of a run" in vlm(*other, "in.jsonl", status=2).stderr
     assert "is an input" in vlm(*other, "link.jsonl", "--overwrite", status=2).stderr
     assert read_rows("out.jsonl") == expected and read_rows("other.jsonl") == [{"query": "other"}]
-
-
-@pytest.fixture
-def version_1(vlm):
-    """Runs that format version 1 left half done. Never write these files again."""
-    shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", ".", dirs_exist_ok=True)
-    for picture in Path("in").iterdir():
-        os.utime(picture, (1, 1))  # git keeps no times
-
-
-def test_version_1_runs_resume(vlm, version_1):
-    assert vlm(*BATCH).asked == 1
-    assert [row["output"] for row in read_rows("out.jsonl")] == ["Grüße", "0,0,0 one", "1,0,0 2,0,0 two"]
-    assert vlm("caption", "in", "-o", "out.csv", "--prompt", "{name}").asked == 1
-    assert [line.split('"')[1] for line in Path("out.csv").read_text().splitlines()[1:]] == [
-        f"{number},0,0 0{number}" for number in range(3)
-    ]
-    assert not list(Path().glob("out.old*"))
-
-
-def test_a_newer_version_is_refused_by_name(vlm, version_1):
-    state, before = Path(".out.jsonl.vlm/state.json"), Path("out.jsonl").read_bytes()
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 2, "new": 1}))
-    assert "format version 2, and this vlm reads up to 1" in vlm(*BATCH, status=2).stderr
-    assert Path("out.jsonl").read_bytes() == before
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.models.combinations import MAX_NAME_LENGTH, apply_saved, forget, save, saved_names
 from vlm_pipeline.options.model import ModelOptions
 
-FIXTURE = Path(__file__).parent / "fixtures" / "combination-v1.json"
+FIXTURE = Path(__file__).parents[1] / "compatibility" / "released" / "combination-v1.json"
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from vlm_pipeline.models import store
 from vlm_pipeline.models.manifest import MANIFEST, Manifest
 from vlm_pipeline.progress import silent
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "model-v1"
+FIXTURE = Path(__file__).parents[1] / "compatibility" / "released" / "model-v1"
 
 
 @pytest.fixture(autouse=True)

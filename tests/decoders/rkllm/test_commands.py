@@ -16,7 +16,7 @@ from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
 
 pytestmark = pytest.mark.full
-EMBEDDINGS_V1 = Path(__file__).parents[2] / "models" / "fixtures" / "embeddings-v1.npy"
+EMBEDDINGS_V1 = Path(__file__).parents[2] / "compatibility" / "released" / "embeddings-v1.npy"
 
 
 @pytest.fixture
