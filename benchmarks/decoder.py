@@ -24,16 +24,16 @@ from benchmarks.report import machine, resident_megabytes, spread, table
 from tests import oracles
 from tests.llama_cpp_source import CACHE, llama_cpp_source
 from tests.tiny_gguf import open_engine, write_gguf
-from vlm_pipeline.decoders.gguf.compiler import compile_decoder
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.inputs import from_tokens
-from vlm_pipeline.decoders.gguf.jobs import Job
-from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
-from vlm_pipeline.decoders.gguf.prefix_cache import PrefixCache
+from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
+from vlm_pipeline.decoders.gguf.execution.prefix_cache import PrefixCache
+from vlm_pipeline.decoders.gguf.execution.requests import Job
+from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.models.files import locate
+from vlm_pipeline.models.resolver import locate
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import silent
+from vlm_pipeline.runtime.progress import silent
 
 FOLDER = CACHE / "benchmark-decoder"
 TYPES = ["Q8_0", "Q4_0", "Q4_K_M"]

@@ -18,7 +18,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from vlm_pipeline.encoders.reading import read_image
+from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.samples import SAMPLES
 
 CAMERA = (4032, 3024)

@@ -14,7 +14,7 @@ import numpy as np
 import vlm_pipeline as vp
 from benchmarks.contenders import THREADS
 from benchmarks.report import machine, table
-from vlm_pipeline.bench import Bench
+from vlm_pipeline.diagnostics.bench import Bench
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.sessions import open_session

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.encoders.normalise import Preset
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.options.image import ImageOptions
 
-Rgb = NDArray[np.uint8]  # (height, width, 3)
 Embeddings = NDArray[np.float32]  # (tokens, width), or (tokens, k * width) with deepstack features
 
 

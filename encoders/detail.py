@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from vlm_pipeline.encoders.base import Rgb
+from vlm_pipeline.images import Rgb
 
 ONE_VIEW, MAX_EDGE = 512, 2048
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Rgb
+from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.images import Rgb
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from vlm_pipeline.encoders.base import Rgb
-from vlm_pipeline.encoders.pixels import to_array
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.pixels import to_array
 from vlm_pipeline.options.image import GREY, Fit, ImageOptions
 
 LANCZOS = Image.Resampling.LANCZOS

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Rgb
+from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import CLOSED, VlmError
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.devices import CPU, core_count
+from vlm_pipeline.runtime.fair_lock import CPU_TURNS
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
-from vlm_pipeline.runtime.turns import CPU_TURNS
 
 # Normalised (3, H, W) pixels to the graph's inputs.
 Feeds = Callable[[NDArray[np.float32]], dict[str, NDArray[Any]]]

@@ -7,10 +7,11 @@ stdout, and can crash.
 from pathlib import Path
 from threading import Lock
 
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Rgb
+from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.exported_encoder import join_outputs
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import InputError, ModelError, VlmError
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.board import detect_chip
 from vlm_pipeline.runtime.child import Child
 

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from cv2.typing import MatLike
 
-from vlm_pipeline.encoders.base import Rgb
+from vlm_pipeline.images import Rgb
 
 # The search starts at no more than this longer side, and halves the image until it fits in one view.
 FINEST_EDGE, COARSEST_EDGE = 2048, 512

@@ -2,11 +2,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 import vlm_pipeline as vp
+from tests.kernels.processor import OWN_KERNELS
+from tests.tiny_gguf import open_engine
 from vlm_pipeline.samples import SAMPLES
 
 ROOT = Path(__file__).parent.parent
@@ -48,3 +51,22 @@ def model(vlm_home):
 @pytest.fixture(scope="session")
 def samples():
     return SAMPLES
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(params=[*OWN_KERNELS, "portable"])
+def each_kernels(request, monkeypatch):
+    """Runs a test with each of vlm's own kernels that the machine has, and with those for ARM and GPUs."""
+    monkeypatch.setenv("VLM_KERNELS", request.param)
+
+
+@pytest.fixture
+def load(own_home):
+    """Opens engines that compile into a folder of this test's, and closes them afterwards."""
+    with ExitStack() as stack:
+        yield lambda path, **options: stack.enter_context(closing(open_engine(path, **options)))

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pypdfium2
 import pytest
 
-from tests.encoders.pictures import png
+from tests.images.pictures import png
 from tests.ui.server.serving import RED, error_of, image, picture, question, vlm_serve, wait_until
 
 MODEL = ("--model", "smolvlm-256m", "--threads", "1", "--batch-size", "1", "--max-context-len", "2048")

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.decoders.gguf.vocabularies import byte_level
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
-from vlm_pipeline.decoders.gguf.file import GgufFile, Tensor
+from vlm_pipeline.gguf_format.reader import GgufFile, Tensor
 from vlm_pipeline.options.model import ModelOptions
 
 VOCABULARY = len(byte_level()["tokenizer.ggml.tokens"])

@@ -9,7 +9,7 @@ from vlm_pipeline.errors import ContextOverflowError, ImageError, InputError, Mo
 
 if TYPE_CHECKING:
     from vlm_pipeline.api import Model, load
-    from vlm_pipeline.encoders.reading import read_image
+    from vlm_pipeline.images.reading import read_image
 
 # Otherwise ONNX Runtime reports its start to Microsoft, before any call can tell it not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line starts without numpy or ONNX Runtime.
-_LAZY = {"Model": "api", "load": "api", "read_image": "encoders.reading"}
+_LAZY = {"Model": "api", "load": "api", "read_image": "images.reading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,17 +4,16 @@ import os
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Self
 
-from vlm_pipeline.answers import Answer
+from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.attachments import Sources
 from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.progress import terminal_progress
-from vlm_pipeline.stream import Stream
+from vlm_pipeline.runtime.progress import terminal_progress
 
 if TYPE_CHECKING:
-    from vlm_pipeline.batch.paths import Paths
+    from vlm_pipeline.batch.inputs.paths import Paths
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> "Model":
@@ -42,7 +41,7 @@ class Model:
 
     def caption(self, paths: "Paths", **options: Any) -> Generator[dict[str, Any], None, None]:
         """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
-        from vlm_pipeline.batch.captions import caption_rows
+        from vlm_pipeline.batch.workloads.captions import caption_rows
 
         return caption_rows(self.pipeline, paths, options)
 

@@ -8,9 +8,9 @@ from typing import cast
 
 import numpy as np
 
-from vlm_pipeline.encoders.documents import choose_pages, read_pages
-from vlm_pipeline.encoders.reading import ImageSource
 from vlm_pipeline.errors import ContextOverflowError, InputError
+from vlm_pipeline.images.documents import choose_pages, read_pages
+from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.attachments import DEFAULT_FRAMES, AttachmentOptions
 from vlm_pipeline.options.image import ImageOptions
@@ -73,7 +73,7 @@ def _pages(
 def _frames(pipeline: Pipeline, attached: AttachmentOptions, options: ImageOptions) -> Iterator[Part]:
     if attached.video is None:
         return
-    from vlm_pipeline.encoders.video import read_frames  # OpenCV is slow to import
+    from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
 
     # Frames are many and alike, so they are only tiled on request.
     options = replace(options, detail="low") if options.detail == "auto" else options

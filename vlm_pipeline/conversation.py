@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlm_pipeline.answers import Answer
+from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.attachments import Sources, user_message
 from vlm_pipeline.messages import Message, system_turns
 from vlm_pipeline.options.attachments import AttachmentOptions
@@ -10,7 +10,6 @@ from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.stream import Stream
 
 
 class Conversation:

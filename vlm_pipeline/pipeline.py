@@ -6,19 +6,18 @@ from dataclasses import replace
 from threading import Event
 from time import perf_counter
 
-from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.answers import Answer, Chunk, Stream
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.encoders.normalise import choose_preset
-from vlm_pipeline.encoders.reading import ImageSource, read_image
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.images.reading import ImageSource, read_image
 from vlm_pipeline.messages import Prompt, PromptImage, images_in
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import Progress, silent
-from vlm_pipeline.stream import Stream
+from vlm_pipeline.runtime.progress import Progress, silent
 
 
 class Pipeline:

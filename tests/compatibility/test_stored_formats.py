@@ -12,8 +12,8 @@ from gguf import quants
 import vlm_pipeline as vp
 from tests.batch.commands import read_rows
 from tests.batch.conftest import vlm  # noqa: F401
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.models.combinations import apply_saved
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.model import ModelOptions
 
 RELEASED = Path(__file__).parent / "released"

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vlm_pipeline.encoders import detail, text_lines
 from vlm_pipeline.encoders.detail import ONE_VIEW, needed_edge
-from vlm_pipeline.encoders.reading import read_image
+from vlm_pipeline.images.reading import read_image
 
 SENTENCE = "Please quote invoice 20871 with every payment and report damaged goods before Friday"
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.encoders.pictures import PICTURE
+from tests.images.pictures import PICTURE
 from vlm_pipeline.encoders.geometry import fit, letterbox, resize
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.image import ImageOptions

@@ -9,8 +9,8 @@ from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime.devices import CPU
+from vlm_pipeline.runtime.fair_lock import CPU_TURNS
 from vlm_pipeline.runtime.graph import Graph
-from vlm_pipeline.runtime.turns import CPU_TURNS
 
 NORM = PRESETS["divide_255"]
 VIEWS = [np.full((1, 2, 3), 51 * shade, np.uint8) for shade in range(5)]

@@ -8,7 +8,7 @@ import pytest
 
 import vlm_pipeline as vp
 from tests.parity import cases
-from vlm_pipeline.decoders.gguf.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
 from vlm_pipeline.messages import Message
 from vlm_pipeline.options.image import ImageOptions
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vlm_pipeline.answers import Answer
-from vlm_pipeline.stream import Stream
+from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.ui.cli.console import say
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object with the answer and its figures.")]

@@ -7,7 +7,7 @@ import typer
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.model import DEFAULT_MODEL
-from vlm_pipeline.textfiles import read_text
+from vlm_pipeline.storage.text import read_text
 
 ModelArgument = Annotated[str | None, typer.Argument(help=f"The model. Default: {DEFAULT_MODEL}.", metavar="MODEL")]
 ModelFlag = Annotated[str | None, typer.Option("--model", "-m", help="The model, as for other commands.")]

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 
 if TYPE_CHECKING:
     from vlm_pipeline.pipeline import Pipeline

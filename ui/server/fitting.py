@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-from vlm_pipeline.encoders.base import Rgb
-from vlm_pipeline.encoders.documents import count_pages
-from vlm_pipeline.encoders.reading import open_document
 from vlm_pipeline.errors import ContextOverflowError, InputError
+from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.documents import count_pages
+from vlm_pipeline.images.reading import open_document
 from vlm_pipeline.messages import Message, PromptImage, Role
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered

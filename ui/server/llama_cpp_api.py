@@ -11,10 +11,10 @@ from starlette.responses import Response
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.ui.server.exchange import Exchange
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fields import Body, OneOrMany
 from vlm_pipeline.ui.server.fitting import Album
+from vlm_pipeline.ui.server.lifecycle import Exchange
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.service import Service, Visit
 

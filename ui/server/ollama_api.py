@@ -15,10 +15,10 @@ from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.ui.server.answering import Question, answer, wire_reason
-from vlm_pipeline.ui.server.exchange import Exchange
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, Sampling, check_unsupported
 from vlm_pipeline.ui.server.fitting import Turn
+from vlm_pipeline.ui.server.lifecycle import Exchange
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.service import Service, Visit
 

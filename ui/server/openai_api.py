@@ -13,9 +13,9 @@ from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.image import Detail
 from vlm_pipeline.ui.server.answering import Question, answer, wire_reason
-from vlm_pipeline.ui.server.exchange import Exchange
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, Sampling, check_unsupported
+from vlm_pipeline.ui.server.lifecycle import Exchange
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.service import Service, Visit
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from vlm_pipeline.encoders.sources import is_url
 from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.options.image import Detail
 from vlm_pipeline.ui.server.remote import download
 from vlm_pipeline.ui.server.service import Visit

@@ -9,8 +9,8 @@ from ipaddress import IPv6Address, ip_address
 
 import httpx
 
-from vlm_pipeline.encoders.sources import name_of, unreadable
 from vlm_pipeline.errors import ImageError
+from vlm_pipeline.images.sources import name_of, unreadable
 
 MAX_REDIRECTS = 5
 

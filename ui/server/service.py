@@ -11,8 +11,8 @@ import numpy as np
 
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.paths import expand_home
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.metrics import Metrics
 from vlm_pipeline.ui.server.settings import ServerOptions

@@ -6,15 +6,15 @@ from typing import Any
 
 import gradio as gr
 
-from vlm_pipeline.batch.styles import STYLES
+from vlm_pipeline.batch.workloads.styles import STYLES
 from vlm_pipeline.ui.web.captions import CaptionSet
-from vlm_pipeline.ui.web.drawing import draw
 from vlm_pipeline.ui.web.events import PRIVATE, html_pane, visitor_of
 from vlm_pipeline.ui.web.files import uploaded, url_of
+from vlm_pipeline.ui.web.jobs import Job
 from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.rendering import draw
+from vlm_pipeline.ui.web.sessions import Visitors
 from vlm_pipeline.ui.web.settings import SettingsPanel
-from vlm_pipeline.ui.web.visitors import Visitors
-from vlm_pipeline.ui.web.worker import Job
 
 # The captions are read at the click itself, so that an edit cannot arrive after its download.
 _READ_EDITS = """() => JSON.stringify(Object.fromEntries(

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
-from vlm_pipeline.batch.captions import Captioning
-from vlm_pipeline.batch.local import rehearse, run_local
-from vlm_pipeline.batch.sidecars import sidecar_of
+from vlm_pipeline.batch.outputs.sidecars import sidecar_of
+from vlm_pipeline.batch.runners.local import rehearse, run_local
 from vlm_pipeline.batch.tasks import Outcome, Row, encode_row
+from vlm_pipeline.batch.workloads.captions import Captioning
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.options.fields import from_keywords
-from vlm_pipeline.ui.web.drawing import for_visitor
 from vlm_pipeline.ui.web.files import Folder, cover, pages_of
+from vlm_pipeline.ui.web.jobs import Job, Stoppable
 from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.rendering import for_visitor
 from vlm_pipeline.ui.web.settings import Settings
-from vlm_pipeline.ui.web.worker import Job, Stoppable
 
 MAX_CAPTIONS = 500
 

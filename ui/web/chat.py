@@ -13,9 +13,9 @@ from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.web.files import Folder, cover, is_video, pages_of
+from vlm_pipeline.ui.web.jobs import Job, Stoppable
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.settings import Settings
-from vlm_pipeline.ui.web.worker import Job, Stoppable
 
 MAX_QUESTION_FILES = 16
 

@@ -9,13 +9,13 @@ from typing import Any
 import gradio as gr
 
 from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.ui.web.drawing import draw
 from vlm_pipeline.ui.web.events import PRIVATE, html_pane, visitor_of
 from vlm_pipeline.ui.web.files import Folder, cover, uploaded
+from vlm_pipeline.ui.web.jobs import Job
 from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.rendering import draw
+from vlm_pipeline.ui.web.sessions import Visitor, Visitors
 from vlm_pipeline.ui.web.settings import SettingsPanel
-from vlm_pipeline.ui.web.visitors import Visitor, Visitors
-from vlm_pipeline.ui.web.worker import Job
 
 EXAMPLES = {
     "chelsea.png": "What animal is this?",

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.ui.web.visitors import Visitor, Visitors
+from vlm_pipeline.ui.web.sessions import Visitor, Visitors
 
 # Workers keep a visitor's requests in order, and the decoder queues those of different visitors.
 PRIVATE: dict[str, Any] = {

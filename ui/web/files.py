@@ -13,12 +13,12 @@ from urllib.parse import quote
 from gradio.utils import get_upload_folder
 from PIL import Image
 
-from vlm_pipeline.encoders.base import Rgb
-from vlm_pipeline.encoders.containers import check_video
-from vlm_pipeline.encoders.documents import read_pages
-from vlm_pipeline.encoders.formats import identify
-from vlm_pipeline.encoders.reading import open_document
 from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.documents import read_pages
+from vlm_pipeline.images.readers.containers import check_video
+from vlm_pipeline.images.readers.pillow_formats import identify
+from vlm_pipeline.images.reading import open_document
 
 PREVIEW_PIXELS = 512  # of the longer side
 ONLY_UPLOADS = "Only uploaded files are read, never a path or an address. Upload the file."
@@ -55,7 +55,7 @@ def pages_of(path: Path, pages: str | None) -> str | None:
 def cover(path: Path, pages: str | None = None) -> Rgb:
     """The picture that stands for a file."""
     if is_video(path):
-        from vlm_pipeline.encoders.video import read_frames  # OpenCV is slow to import
+        from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
 
         with closing(read_frames(path, 1)) as frames:
             return next(frames).rgb

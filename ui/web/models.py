@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models import store
-from vlm_pipeline.models.combinations import saved_names
-from vlm_pipeline.models.manifest import Manifest
+from vlm_pipeline.models.store import checkpoints
+from vlm_pipeline.models.store.combinations import saved_names
+from vlm_pipeline.models.store.manifest import Manifest
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.progress import Progress
+from vlm_pipeline.runtime.progress import Progress
 
 MAX_LOADED_MODELS = 2
 _CANCEL_CHECK_SECONDS = 0.1
@@ -126,10 +126,10 @@ class ModelHost:
 
 
 def _known_names() -> Iterator[str]:
-    yield from store.ALIASES
+    yield from checkpoints.ALIASES
     yield from saved_names()
-    aliased = {source.lower() for source in store.ALIASES.values()}
-    for folder in store.stored():
+    aliased = {source.lower() for source in checkpoints.ALIASES.values()}
+    for folder in checkpoints.stored():
         with suppress(ModelError):  # `vlm list` reports damaged ones
             if (source := Manifest.read(folder).source).lower() not in aliased:
                 yield source

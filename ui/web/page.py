@@ -10,13 +10,13 @@ from vlm_pipeline.messages import Message, system_turns
 from vlm_pipeline.ui.web.caption_tab import CaptionTab
 from vlm_pipeline.ui.web.chat import read_file, wording
 from vlm_pipeline.ui.web.chat_tab import ChatTab
-from vlm_pipeline.ui.web.drawing import draw, for_visitor
 from vlm_pipeline.ui.web.events import PRIVATE, html_pane, visitor_of
 from vlm_pipeline.ui.web.files import uploaded
+from vlm_pipeline.ui.web.jobs import explain
 from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.rendering import draw, for_visitor
+from vlm_pipeline.ui.web.sessions import MAX_VISITORS, Visitors
 from vlm_pipeline.ui.web.settings import Settings, SettingsPanel
-from vlm_pipeline.ui.web.visitors import MAX_VISITORS, Visitors
-from vlm_pipeline.ui.web.worker import explain
 
 UPLOAD_SECONDS = 3600  # a conversation has its own copies
 MAX_API_REQUESTS = 16  # at once; further ones wait

@@ -18,14 +18,14 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vlm_pipeline.encoders.sources import MAX_FILE_BYTES
+from vlm_pipeline.images.sources import MAX_FILE_BYTES
 from vlm_pipeline.ui.server.app import is_loopback
-from vlm_pipeline.ui.web.drawing import HERE
 from vlm_pipeline.ui.web.files import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.page import build_page
+from vlm_pipeline.ui.web.rendering import HERE
+from vlm_pipeline.ui.web.sessions import Visitors
 from vlm_pipeline.ui.web.settings import Settings
-from vlm_pipeline.ui.web.visitors import Visitors
 
 _CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SHUTDOWN_SECONDS = 3

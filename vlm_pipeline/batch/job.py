@@ -9,16 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
-from vlm_pipeline.batch.files import same_file
-from vlm_pipeline.batch.journal import Journal
-from vlm_pipeline.batch.local import in_order
-from vlm_pipeline.batch.output import OutputFile
-from vlm_pipeline.batch.report import MAX_REPORT_ROWS, check_report, write_report
+from vlm_pipeline.batch.outputs.journal import Journal
+from vlm_pipeline.batch.outputs.report import MAX_REPORT_ROWS, check_report, write_report
+from vlm_pipeline.batch.outputs.row_file import OutputFile
+from vlm_pipeline.batch.outputs.sidecars import Sidecars, check_sidecars
+from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
+from vlm_pipeline.batch.runners.local import in_order
 from vlm_pipeline.batch.settings import Settings, work_settings
-from vlm_pipeline.batch.sidecars import Sidecars, check_sidecars
-from vlm_pipeline.batch.tables import TABLE_WRITERS
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Row, Spool, Task, Work, encode_row
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.paths import same_file
 
 
 class Runner(Protocol):

@@ -8,14 +8,14 @@ from typing import Any
 
 from vlm_pipeline.batch.tasks import Work
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.models.combinations import apply_saved
-from vlm_pipeline.models.files import locate
-from vlm_pipeline.models.manifest import MANIFEST, Manifest
+from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.models.store.combinations import apply_saved
+from vlm_pipeline.models.store.manifest import MANIFEST, Manifest
 from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.paths import expand_home
-from vlm_pipeline.progress import Progress
 from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.storage.paths import expand_home
 
 Settings = dict[str, Any]  # JSON values, by the name of their option
 

@@ -9,17 +9,17 @@ from threading import Event
 import numpy as np
 
 from vlm_pipeline.encoders.base import Embeddings
-from vlm_pipeline.encoders.documents import count_pages, read_pages
 from vlm_pipeline.encoders.normalise import choose_preset
-from vlm_pipeline.encoders.reading import ImageSource
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.models.combinations import apply_saved
-from vlm_pipeline.models.exported import FAMILIES, load_exported_vision
+from vlm_pipeline.images.documents import count_pages, read_pages
+from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.loading import load_parts
+from vlm_pipeline.models.rockchip.encoders import FAMILIES, load_exported_vision
+from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import Progress
+from vlm_pipeline.runtime.progress import Progress
 
 NPY_VERSION = (1, 0)
 

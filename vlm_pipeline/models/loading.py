@@ -3,31 +3,31 @@
 from pathlib import Path
 
 from vlm_pipeline.decoders.base import Decoder
-from vlm_pipeline.decoders.gguf.architectures import architecture_of
-from vlm_pipeline.decoders.gguf.compiler import compile_decoder
+from vlm_pipeline.decoders.gguf.config import Shape
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.shape import Shape
+from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
+from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
+from vlm_pipeline.encoders.vision_tower.compiler import compile_encoder, write_portable
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.combinations import apply_saved
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
-from vlm_pipeline.models.files import locate
-from vlm_pipeline.models.graphs.compiler import compile_encoder, write_portable
 from vlm_pipeline.models.pairing import check_pair
+from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.options.rockchip import RockchipOptions
-from vlm_pipeline.progress import Progress
 from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.runtime.progress import Progress
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
     options = apply_saved(options)
     if options.model.lower().endswith(".rkllm"):
-        from vlm_pipeline.models.rockchip import load_rkllm
+        from vlm_pipeline.models.rockchip.loading import load_rkllm
 
         return load_rkllm(options)
     files = locate(options, progress)
@@ -73,7 +73,7 @@ def open_family(mmproj: Path, options: ModelOptions, decoder: GgufFile | None = 
 
 def _load_vision(family: Family | None, decoder: GgufFile, options: ModelOptions, progress: Progress) -> Vision | None:
     if options.vision_encoder and options.vision_encoder.suffix.lower() in EXPORTED_SUFFIXES:
-        from vlm_pipeline.models.exported import EXPORTED_ENCODER_OPTIONS, load_exported_vision
+        from vlm_pipeline.models.rockchip.encoders import EXPORTED_ENCODER_OPTIONS, load_exported_vision
 
         _refuse(set(options.changed(RockchipOptions)) - set(EXPORTED_ENCODER_OPTIONS), "an .rkllm model")
         return load_exported_vision(options, Shape.of(decoder).row_width, family)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.shape import Shape
+from vlm_pipeline.decoders.gguf.config import Shape
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import SUPPORTED, family_of
 from vlm_pipeline.models.families.base import Family
 from vlm_pipeline.options.image import ImageOptions

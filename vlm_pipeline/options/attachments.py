@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 
 DEFAULT_FRAMES = 8
 DEFAULT_QUESTION = "Describe this image."

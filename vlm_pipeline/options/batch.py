@@ -6,7 +6,7 @@ from typing import Literal
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 
 Style = Literal["short", "detailed", "alt-text", "tags"]
 

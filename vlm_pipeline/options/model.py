@@ -7,7 +7,7 @@ from typing import Literal
 
 from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.rockchip import RockchipOptions
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 
 Quant = Literal["q8_0", "q4_0", "f16", "bf16", "f32"]
 Precision = Literal["int8", "fp32"]

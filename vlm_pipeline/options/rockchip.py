@@ -8,7 +8,7 @@ from typing import Literal
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 
 FamilyName = Literal[
     "smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "internvl3", "minicpm-v", "deepseek-ocr"

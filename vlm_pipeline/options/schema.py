@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.textfiles import read_text
+from vlm_pipeline.storage.text import read_text
 
 MAX_SCHEMA_DEPTH = 64  # of objects and lists inside each other
 MAX_SCHEMA_VALUES = 100_000

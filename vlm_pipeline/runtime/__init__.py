@@ -1,1 +1,1 @@
-"""ONNX Runtime and file plumbing that encoders and decoders share."""
+"""What encoders and decoders share: ONNX Runtime sessions, devices and child processes."""

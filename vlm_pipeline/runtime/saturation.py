@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlm_pipeline.runtime.folders import derived
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.sessions import open_session
+from vlm_pipeline.storage.cache import derived
 
 SIZE = 64
 

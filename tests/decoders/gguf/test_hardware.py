@@ -15,15 +15,15 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.models.families.references import BUILDERS
 from tests.tiny_gguf import open_engine, relative_error, stepwise_logits, tiny_gguf
-from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
-from vlm_pipeline.encoders.reading import read_image
-from vlm_pipeline.models.conversion import convert
-from vlm_pipeline.models.graphs import compiler
+from vlm_pipeline.encoders.vision_tower import compiler
+from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.kernels.library import own_kernels
+from vlm_pipeline.models.convert.conversion import convert
 from vlm_pipeline.models.loading import open_family
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import silent
 from vlm_pipeline.runtime.devices import CPU, VULKAN, choose_provider
+from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.runtime.sessions import open_session
 from vlm_pipeline.samples import SAMPLES
 
@@ -162,8 +162,8 @@ def test_the_plug_in_without_a_gpu(run_vlm, lavapipe, tmp_path, with_driver):
 
 def multiply_extremes(folder):
     """The largest weights by the largest activations, through each kernel: one row, a few and many."""
-    from vlm_pipeline.decoders.gguf.matmul import _block_product
-    from vlm_pipeline.decoders.gguf.repack import Blocks
+    from vlm_pipeline.decoders.gguf.graph.matmul import _block_product
+    from vlm_pipeline.decoders.gguf.graph.repack import Blocks
     from vlm_pipeline.runtime.graph import Graph
     from vlm_pipeline.runtime.saturation import signed_products_are_exact
 

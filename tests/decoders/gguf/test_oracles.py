@@ -7,10 +7,10 @@ import pytest
 
 from tests import oracles
 from tests.tiny_gguf import relative_error, stepwise_logits
-from vlm_pipeline.decoders.gguf.blocks import FORMATS
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
-from vlm_pipeline.decoders.gguf.matmul import FLOAT_TYPES
+from vlm_pipeline.decoders.gguf.graph.matmul import FLOAT_TYPES
+from vlm_pipeline.gguf_format.blocks import FORMATS
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.kernels.library import own_kernels
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("each_kernels")]
 

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from vlm_pipeline.decoders.gguf.tokenizer import Tokenizer
+from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 
 CONTROL = ["<|im_start|>", "<|im_end|>", "<image>", "<frame>", "<s>"]
 USER_DEFINED = ["<think>", "</think>", "<table>"]

@@ -13,7 +13,7 @@ from tests.encoders.exported import write_encoder
 from vlm_pipeline.decoders.rkllm.reply import DEFAULT_TOP_K
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError, VlmError
 from vlm_pipeline.messages import Message, RawPrompt
-from vlm_pipeline.models.rockchip import load_rkllm
+from vlm_pipeline.models.rockchip.loading import load_rkllm
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions

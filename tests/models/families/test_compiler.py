@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from tests.models.families.tiny import copy_gguf
-from vlm_pipeline.encoders.reading import read_image
+from vlm_pipeline.encoders.vision_tower import compiler
+from vlm_pipeline.encoders.vision_tower.fallback import MAX_ERROR, embedding_error
+from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.models.graphs import compiler
-from vlm_pipeline.models.graphs.fallback import MAX_ERROR, embedding_error
-from vlm_pipeline.models.graphs.int8 import Int8Layers
+from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.models.loading import open_family
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import silent
+from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.runtime.sessions import open_session
 
 pytestmark = pytest.mark.usefixtures("own_store")

@@ -11,9 +11,9 @@ from urllib.parse import unquote, urlparse
 import pytest
 
 from tests.models.families.tiny import copy_gguf
-from vlm_pipeline.decoders.gguf.file import GgufFile
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.models.hub_gguf import choose_decoder, choose_mmproj
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.models.store.hub_gguf import choose_decoder, choose_mmproj
 
 REPO, COMMIT = "owner/Tiny-GGUF", "a" * 40
 

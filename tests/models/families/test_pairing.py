@@ -7,13 +7,13 @@ import pytest
 import vlm_pipeline as vp
 from tests.models.families.references import edit_json
 from tests.models.families.tiny import copy_gguf, tiny_checkpoint, tiny_pair
-from vlm_pipeline.decoders.gguf.file import GgufFile
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import FAMILIES
-from vlm_pipeline.models.files import locate
 from vlm_pipeline.models.pairing import mmproj_beside
+from vlm_pipeline.models.resolver import locate
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import silent
+from vlm_pipeline.runtime.progress import silent
 
 pytestmark = pytest.mark.usefixtures("own_store")
 

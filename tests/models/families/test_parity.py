@@ -10,17 +10,17 @@ from PIL import Image
 
 from tests import oracles
 from tests.models.families.references import BUILDERS, QWEN3_5_TEXT, TEXT, edit_json
-from vlm_pipeline.decoders.gguf.inputs import from_tokens
-from vlm_pipeline.decoders.gguf.prompt import IMAGE_ROW, Prompter
-from vlm_pipeline.encoders.reading import read_image
+from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.messages import Message, RawPrompt
-from vlm_pipeline.models.files import locate
 from vlm_pipeline.models.loading import export_encoder, open_family
+from vlm_pipeline.models.resolver import locate
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.progress import silent
+from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.runtime.sessions import open_session
 from vlm_pipeline.samples import SAMPLES
 
@@ -305,9 +305,9 @@ def test_text_models_convert(name, tmp_path):
 
 
 def test_real_smolvlm_from_llama_cpps_converter_answers_like_ours(tmp_path):
-    from vlm_pipeline.models import hub, store
+    from vlm_pipeline.models.store import checkpoints, hub
 
-    checkpoint = hub.download(store.ALIASES["smolvlm-256m"], hub.CHECKPOINT_FILES, silent)
+    checkpoint = hub.download(checkpoints.ALIASES["smolvlm-256m"], hub.CHECKPOINT_FILES, silent)
     oracles.convert(
         oracles.hf_to_gguf(checkpoint, tmp_path / "text.gguf", "bf16"),
         oracles.hf_to_gguf(checkpoint, tmp_path / "mmproj.gguf", "f16", "--mmproj"),

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.models.families.tiny import copy_gguf
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.inputs import positions
+from vlm_pipeline.decoders.gguf.execution.inputs import positions
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of, internvl, qwen_vl
 from vlm_pipeline.options.image import ImageOptions
 

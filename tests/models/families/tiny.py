@@ -1,10 +1,10 @@
 """A tiny Qwen3-VL with random weights, made without torch."""
 
 from benchmarks.full_size import QWEN3_VL_2B, write_checkpoint
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.models.conversion import convert
-from vlm_pipeline.models.convert.writer import write_joined
-from vlm_pipeline.progress import silent
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.gguf_format.writer import write_joined
+from vlm_pipeline.models.convert.conversion import convert
+from vlm_pipeline.runtime.progress import silent
 
 
 def tiny_checkpoint(folder, width=64, seed=0):

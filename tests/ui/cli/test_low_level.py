@@ -10,8 +10,8 @@ import pytest
 
 from tests.decoders.gguf.vocabularies import byte_level, token_of
 from tests.tiny_gguf import VOCABULARY, relative_error, tiny_gguf, write_gguf
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.models.combinations import save
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.models.store.combinations import save
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.cli.app import main
 

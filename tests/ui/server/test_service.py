@@ -22,7 +22,7 @@ from tests.ui.server.serving import (
     wait_until,
 )
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.ui.server import app, exchange, service
+from vlm_pipeline.ui.server import app, lifecycle, service
 
 ENDLESS = 10**9
 
@@ -96,10 +96,10 @@ def test_a_whole_batch_runs_at_once_while_images_are_opened_one_by_one(serve):
 def test_limits_on_the_body(server, monkeypatch):
     with server.begin({}, length=service.MAX_REQUEST_BYTES + 1) as connection:
         assert b" 413 " in connection.recv(100)
-    assert "commas" in error_of(server.chat("hi", padding=[0] * exchange.MAX_JSON_VALUES), 413)
+    assert "commas" in error_of(server.chat("hi", padding=[0] * lifecycle.MAX_JSON_VALUES), 413)
     monkeypatch.setattr(service, "MAX_REQUEST_BYTES", 1 << 20)
     assert "1 MiB" in error_of(server.http.post(CHAT, content=iter([b" " * (1 << 19)] * 3)), 413)
-    monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(lifecycle, "UPLOAD_SECONDS", 0.05)
     with server.begin({}, length=100) as connection:
         assert b" 408 " in connection.recv(100)
 

@@ -14,11 +14,11 @@ from zipfile import ZipFile
 import pytest
 from PIL import Image
 
-from tests.encoders.test_video import film
+from tests.images.test_video import film
 from tests.ui.web.served import BLUE, GREEN, RED, Models, document, picture, serving, wait_until
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web import visitors
+from vlm_pipeline.ui.web import sessions
 
 pytestmark = pytest.mark.full
 
@@ -165,7 +165,7 @@ def test_two_visitors_stream_stop_and_leave(visit, site, models, tmp_path, monke
     expect(one.locator(".transcript.busy .reply .text")).to_have_count(2)
     preview = Path(one.locator(".covers img").get_attribute("src").partition("=")[2])
     assert preview.exists()
-    monkeypatch.setattr(visitors, "LINGER_SECONDS", 0)
+    monkeypatch.setattr(sessions, "LINGER_SECONDS", 0)
     one.close()
     wait_until(lambda: models.endless == 0 and not preview.exists())
 

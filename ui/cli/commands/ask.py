@@ -12,7 +12,7 @@ from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import PromptFile, PromptFlag, one_prompt
 from vlm_pipeline.ui.cli.console import open_pipeline
@@ -79,7 +79,7 @@ def chat(
 
 def _sources(images: list[str], attached: AttachmentOptions) -> list[str | bytes]:
     """A mistyped path is reported now, and not after the model has been downloaded."""
-    from vlm_pipeline.encoders.sources import MAX_FILE_BYTES, is_url, open_file
+    from vlm_pipeline.images.sources import MAX_FILE_BYTES, is_url, open_file
 
     if images.count("-") > 1:
         raise InputError("stdin holds one image, but --image - was given twice. Name the others as files.")

@@ -12,7 +12,7 @@ from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.arguments import PromptFile, one_prompt
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
@@ -55,8 +55,8 @@ def caption(
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
-    from vlm_pipeline.batch.captions import Captioning
     from vlm_pipeline.batch.job import Targets
+    from vlm_pipeline.batch.workloads.captions import Captioning
 
     work = Captioning(replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), looking, writing)
     targets = Targets(
@@ -81,7 +81,7 @@ def batch(
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
     from vlm_pipeline.batch.job import Targets
-    from vlm_pipeline.batch.records import Answering
+    from vlm_pipeline.batch.workloads.records import Answering
 
     work, source = Answering(records, looking, writing), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
@@ -91,7 +91,7 @@ def batch(
 
 def _run(work: "Work", tasks: "Iterable[Task]", targets: "Targets", model: ModelOptions, run: RunOptions) -> None:
     from vlm_pipeline.batch.job import run_job
-    from vlm_pipeline.batch.runners import ModelRunner
+    from vlm_pipeline.batch.runners.dispatch import ModelRunner
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with BatchProgress(targets.prints) as progress:

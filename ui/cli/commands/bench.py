@@ -21,7 +21,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as a JSON list.")] = False,
 ) -> None:
     """Measure a model on this machine."""
-    from vlm_pipeline.bench import Bench
+    from vlm_pipeline.diagnostics.bench import Bench
 
     with open_pipeline(model) as pipeline:
         say(f"{pipeline.name}: median and range of {repeats} runs. Close other programs for steady figures.")

@@ -26,9 +26,9 @@ def doctor(
     ] = None,
 ) -> None:
     """Check the CPU, the GPU providers and any Rockchip NPU, and say how to fix what is wrong."""
-    from vlm_pipeline.doctor.checks import examine
-    from vlm_pipeline.doctor.self_test import SelfTest
-    from vlm_pipeline.models.combinations import apply_saved
+    from vlm_pipeline.diagnostics.doctor import examine
+    from vlm_pipeline.diagnostics.rkllm_self_test import SelfTest
+    from vlm_pipeline.models.store.combinations import apply_saved
 
     unused = [name for name in model.changed() if name not in ("lib", "rkllm_version")]
     if not self_test and (unused or compare_encoder):

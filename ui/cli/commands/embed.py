@@ -7,7 +7,7 @@ import typer
 
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 

@@ -7,7 +7,7 @@ import typer
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
-from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
 

@@ -13,7 +13,7 @@ from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.options.rockchip import RockchipOptions
-from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import (
     ModelArgument,
@@ -81,9 +81,9 @@ def tokenize(
     text: Text = None, prompt: PromptFlag = None, prompt_file: PromptFile = None, model: ModelFlag = None
 ) -> None:
     """Print a text's token ids as a JSON list, with no special token added."""
-    from vlm_pipeline.decoders.gguf.file import GgufFile
-    from vlm_pipeline.decoders.gguf.tokenizer import Tokenizer
-    from vlm_pipeline.models.files import locate
+    from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
+    from vlm_pipeline.gguf_format.reader import GgufFile
+    from vlm_pipeline.models.resolver import locate
 
     if (written := one_prompt(text, prompt, file=prompt_file)) is None:
         raise InputError('There is nothing to tokenize. Try: vlm tokenize "some text"')
@@ -130,7 +130,7 @@ def _shown(key: str, value: object) -> str:
 
 def _gguf_only(options: ModelOptions, command: str) -> ModelOptions:
     """The options with a saved combination filled in."""
-    from vlm_pipeline.models.combinations import apply_saved
+    from vlm_pipeline.models.store.combinations import apply_saved
 
     options = apply_saved(options)
     if options.model.lower().endswith(".rkllm"):

@@ -20,7 +20,7 @@ def save(
     force: Annotated[bool, typer.Option("--force", help="Replace a combination of this name.")] = False,
 ) -> None:
     """Save a model with its encoder, family and other loading flags under a name."""
-    from vlm_pipeline.models import combinations
+    from vlm_pipeline.models.store import combinations
 
     if not any(model.changed()):
         raise InputError("There is nothing to save. Give --model and the flags that go with it.")

@@ -6,7 +6,7 @@ import typer
 
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions, Precision, Quant
-from vlm_pipeline.progress import terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
 
@@ -35,13 +35,13 @@ def pull(
 @app.command("list")
 def list_models() -> None:
     """List the stored models and saved combinations."""
-    from vlm_pipeline.models import store
-    from vlm_pipeline.models.combinations import saved_names
-    from vlm_pipeline.models.manifest import Manifest
+    from vlm_pipeline.models.store import checkpoints
+    from vlm_pipeline.models.store.combinations import saved_names
+    from vlm_pipeline.models.store.manifest import Manifest
 
-    aliases = {source.lower(): alias for alias, source in store.ALIASES.items()}
+    aliases = {source.lower(): alias for alias, source in checkpoints.ALIASES.items()}
     rows = [(name, "combination", "", "") for name in saved_names()]
-    for folder in store.stored():
+    for folder in checkpoints.stored():
         try:
             source = Manifest.read(folder).source
         except ModelError as error:
@@ -61,8 +61,8 @@ def rm(
     quant: Annotated[Quant | None, typer.Option(help="Remove only this copy.")] = None,
 ) -> None:
     """Remove a stored model or a saved combination. Its source is left alone."""
-    from vlm_pipeline.models import store
-    from vlm_pipeline.models.combinations import forget
+    from vlm_pipeline.models.store import checkpoints
+    from vlm_pipeline.models.store.combinations import forget
 
-    for removed in [model] if quant is None and forget(model) else store.remove(model, quant):
+    for removed in [model] if quant is None and forget(model) else checkpoints.remove(model, quant):
         say(f"Removed {removed}")

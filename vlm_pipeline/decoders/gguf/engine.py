@@ -11,28 +11,28 @@ import numpy as np
 
 from vlm_pipeline.answers import Chunk
 from vlm_pipeline.decoders.base import Output
-from vlm_pipeline.decoders.gguf.architectures import architecture_of
-from vlm_pipeline.decoders.gguf.compiler import compile_decoder
-from vlm_pipeline.decoders.gguf.completion import Completion
-from vlm_pipeline.decoders.gguf.file import GgufFile
-from vlm_pipeline.decoders.gguf.inputs import Inputs, from_embeddings, from_tokens
-from vlm_pipeline.decoders.gguf.jobs import Forward, Generation
-from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
-from vlm_pipeline.decoders.gguf.kv_cache import Floats
-from vlm_pipeline.decoders.gguf.lora import Adapter
-from vlm_pipeline.decoders.gguf.placement import cpu_scopes, gpu_layer_count
-from vlm_pipeline.decoders.gguf.prefix_cache import PREFIX_BYTES
-from vlm_pipeline.decoders.gguf.prompt import IMAGE_ROW, Prompter
-from vlm_pipeline.decoders.gguf.runner import Runner
-from vlm_pipeline.decoders.gguf.scheduler import Scheduler
-from vlm_pipeline.decoders.gguf.shape import Shape
-from vlm_pipeline.decoders.gguf.tokenizer import Tokenizer
+from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.gguf.execution.inputs import Inputs, from_embeddings, from_tokens
+from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
+from vlm_pipeline.decoders.gguf.execution.model_runner import Runner
+from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES
+from vlm_pipeline.decoders.gguf.execution.requests import Forward, Generation
+from vlm_pipeline.decoders.gguf.execution.scheduler import Scheduler
+from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
+from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
+from vlm_pipeline.decoders.gguf.graph.lora import Adapter
+from vlm_pipeline.decoders.gguf.graph.placement import cpu_scopes, gpu_layer_count
+from vlm_pipeline.decoders.gguf.sampling.completion import Completion
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
+from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.messages import Prompt, RawPrompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.progress import Progress, silent
 from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory
 
 DEFAULT_CONTEXT = 8192

@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
-from vlm_pipeline.decoders.gguf.kernels.library import own_kernels
-from vlm_pipeline.decoders.gguf.scheduler import PREFILL_CHUNK
+from vlm_pipeline.decoders.gguf.execution.scheduler import PREFILL_CHUNK
+from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.runtime.devices import CPU
 
 

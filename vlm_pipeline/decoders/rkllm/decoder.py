@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from vlm_pipeline.answers import Chunk
 from vlm_pipeline.decoders.base import Output
 from vlm_pipeline.decoders.rkllm.profile import Profile
+from vlm_pipeline.decoders.rkllm.prompt import Script, Turn, estimate_tokens, with_answer, write_script
 from vlm_pipeline.decoders.rkllm.reply import Reply, sampling_for
 from vlm_pipeline.decoders.rkllm.run import POLL_SECONDS
 from vlm_pipeline.decoders.rkllm.session import Session, TemplateParts
-from vlm_pipeline.decoders.rkllm.turns import Script, Turn, estimate_tokens, with_answer, write_script
 from vlm_pipeline.decoders.rkllm.values import Images, Input, Multimodal, RunOptions, Token
 from vlm_pipeline.decoders.rkllm.worker import Setup
 from vlm_pipeline.errors import ContextOverflowError, InputError, VlmError

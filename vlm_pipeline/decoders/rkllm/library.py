@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vlm_pipeline.decoders.rkllm.abi import LAYOUTS, Layout, declare_functions
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.paths import expand_home
 from vlm_pipeline.runtime.board import find_shared_library
+from vlm_pipeline.storage.paths import expand_home
 
 LIBRARY_NAME = "librkllmrt.so"
 SUPPORTED = "1.2.1 to 1.2.3 and 1.3.x"

@@ -5,8 +5,8 @@ import re
 from time import perf_counter
 
 from vlm_pipeline.answers import Answer, FinishReason, Timings
+from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream
 from vlm_pipeline.decoders.rkllm.values import Performance, Sampling, Token
-from vlm_pipeline.decoders.text import LoopDetector, TextStream
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.options.generation import GenerationOptions
 

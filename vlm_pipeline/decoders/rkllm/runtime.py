@@ -17,7 +17,7 @@ from vlm_pipeline.decoders.rkllm.library import Library
 from vlm_pipeline.decoders.rkllm.run import ABORT_WAIT_SECONDS, Run
 from vlm_pipeline.decoders.rkllm.values import Input, Result, RunOptions, Settings, Token
 from vlm_pipeline.errors import InputError, ModelError, VlmError
-from vlm_pipeline.paths import expand_home
+from vlm_pipeline.storage.paths import expand_home
 
 FilePath = str | os.PathLike[str]
 Tokenizer = Callable[[str], Sequence[int]]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from vlm_pipeline.decoders.rkllm.turns import History
+from vlm_pipeline.decoders.rkllm.prompt import History
 from vlm_pipeline.decoders.rkllm.values import Input, Result, RunOptions, Token
 from vlm_pipeline.decoders.rkllm.worker import Setup, Worker
 from vlm_pipeline.runtime.child import Child

@@ -14,8 +14,8 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.convert import delta_net
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.rope import llama3_divisors, rope_metadata, rope_parameters
+from vlm_pipeline.models.convert.tensors import Contents, Entry, Floats, renamed
 from vlm_pipeline.models.convert.vocabulary import vocabulary_metadata
-from vlm_pipeline.models.convert.writer import Contents, Entry, Floats, renamed
 from vlm_pipeline.options.model import Quant
 
 # The language model's `model_type`, and its architecture in GGUF.

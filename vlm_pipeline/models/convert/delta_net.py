@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from vlm_pipeline.models.convert.writer import Entry, Floats
+from vlm_pipeline.models.convert.tensors import Entry, Floats
 
 LAYER = r"layers\.(\d+)\.linear_attn\."
 NAMES = {

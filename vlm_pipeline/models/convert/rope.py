@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.models.convert.tensors import Floats
 from vlm_pipeline.models.convert.vocabulary import OTHER_ROUTE
-from vlm_pipeline.models.convert.writer import Floats
 
 # Dynamic scaling only starts beyond the trained context, which is never exceeded. Llama 3's is a tensor.
 UNSCALED = ("default", "mrope", "dynamic", "llama3")

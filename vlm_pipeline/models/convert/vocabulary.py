@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 from gguf import TokenType
 
-from vlm_pipeline.decoders.gguf.segmenters import ByteLevelBpe
+from vlm_pipeline.decoders.gguf.text.bpe import ByteLevelBpe
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 

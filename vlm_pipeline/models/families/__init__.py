@@ -1,7 +1,7 @@
 """The vision model families."""
 
-from vlm_pipeline.decoders.gguf.file import GgufFile
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families.base import Family, projector_of
 from vlm_pipeline.models.families.internvl import InternVl
 from vlm_pipeline.models.families.qwen2_5_vl import Qwen25Vl

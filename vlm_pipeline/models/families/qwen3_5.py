@@ -1,6 +1,6 @@
 """Qwen3.5: the encoder of Qwen3-VL without deepstack features."""
 
-from vlm_pipeline.decoders.gguf.file import GgufFile
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families.base import projector_of
 from vlm_pipeline.models.families.qwen3_vl import Qwen3Vl, deepstack_count
 

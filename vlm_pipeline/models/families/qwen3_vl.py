@@ -4,13 +4,13 @@ import math
 import re
 from typing import ClassVar
 
-from vlm_pipeline.decoders.gguf.file import GgufFile
+from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
+from vlm_pipeline.encoders.vision_tower.layers import Layers
+from vlm_pipeline.encoders.vision_tower.weights import Norm
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
-from vlm_pipeline.models.convert.writer import Contents
+from vlm_pipeline.models.convert.tensors import Contents
 from vlm_pipeline.models.families.qwen_vl import BLOCK, EPSILON, VISUAL, QwenVl
-from vlm_pipeline.models.graphs.blocks import read_blocks
-from vlm_pipeline.models.graphs.layers import Layers
-from vlm_pipeline.models.graphs.weights import Norm
 from vlm_pipeline.runtime.graph import Value
 
 NAMES = {

@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlm_pipeline.encoders.base import Rgb, Views
+from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit
+from vlm_pipeline.encoders.vision_tower.layers import Layers, Rotary
+from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
-from vlm_pipeline.models.convert.writer import Entry, renamed_entries
+from vlm_pipeline.models.convert.tensors import Entry, renamed_entries
 from vlm_pipeline.models.families.base import Family
-from vlm_pipeline.models.graphs.layers import Layers, Rotary
-from vlm_pipeline.models.graphs.weights import Floats, Linear
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.graph import Value
 

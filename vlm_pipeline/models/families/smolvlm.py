@@ -4,16 +4,17 @@ import math
 
 import numpy as np
 
-from vlm_pipeline.encoders.base import Rgb, Views
+from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit, resize
+from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
+from vlm_pipeline.encoders.vision_tower.layers import Layers
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
-from vlm_pipeline.models.convert.writer import Contents, renamed_entries
+from vlm_pipeline.models.convert.tensors import Contents, renamed_entries
 from vlm_pipeline.models.families.base import Family
-from vlm_pipeline.models.graphs.blocks import read_blocks
-from vlm_pipeline.models.graphs.layers import Layers
-from vlm_pipeline.models.graphs.weights import Linear, Norm
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.graph import Value
 

@@ -1,0 +1,148 @@
+"""An mmproj to an ONNX encoder, cached on disk."""
+
+import json
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from vlm_pipeline import __version__
+from vlm_pipeline.encoders.vision_tower.base import VisionTower
+from vlm_pipeline.encoders.vision_tower.calibration import MeasuringLayers, measure
+from vlm_pipeline.encoders.vision_tower.fallback import (
+    MAX_ERROR,
+    ComparingLayers,
+    MixedLayers,
+    embedding_error,
+    fallbacks,
+)
+from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers
+from vlm_pipeline.encoders.vision_tower.layers import Layers
+from vlm_pipeline.encoders.vision_tower.portable import PORTABLE_OPSET, PortableLayers
+from vlm_pipeline.encoders.vision_tower.weights import Floats
+from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import Precision
+from vlm_pipeline.runtime.graph import Graph
+from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.runtime.saturation import signed_products_are_exact
+from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
+from vlm_pipeline.samples import SAMPLES
+from vlm_pipeline.storage.cache import derived, derived_root, digest
+
+RECIPE = 2  # raise when a graph changes, so that cached ones are rebuilt
+GRAPH, TRIAL, CHECK = "encoder.onnx", "trial.onnx", "check.json"
+EMBEDDINGS = "embeddings"
+CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png", "rocket.jpg")
+CHECK_IMAGES = ("chelsea.png", "text.png")
+SINGLE_FILE_BYTES = 1800 << 20  # an ONNX file holds under 2 GiB
+# Fingerprints of the encoders that are known to pass the check, and so are spared it.
+VERIFIED = {
+    "f5f61b35532d4926": "SmolVLM-256M-Instruct",
+    "8e0193fe225afe38": "SmolVLM-500M-Instruct",
+}
+
+
+def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress) -> Path:
+    root = derived_root(tower.file.path)
+    saturates = precision == "int8" and not signed_products_are_exact(root)
+
+    def build(folder: Path) -> None:
+        if precision == "int8":
+            _Quantiser(tower, folder, saturates, progress).write()
+        else:
+            progress("Compiling the encoder", 0)
+            with Graph(folder / GRAPH) as graph:
+                _build(tower, Layers(graph))
+        return_free_memory()
+
+    key = digest(RECIPE, __version__, ort.__version__, tower.file.identity)
+    # Machines of both kinds may share a store.
+    return derived(root / f"encoder-{precision}{'-saturating' if saturates else ''}", key, build) / GRAPH
+
+
+def write_portable(tower: VisionTower, target: Path) -> None:
+    feeds = tower.feeds(np.zeros((3, tower.export_side, tower.export_side), np.float32))
+    size = 4 * sum(np.prod(tensor.shape) for tensor in tower.file.tensors.values())
+    with Graph(target, opset=PORTABLE_OPSET, single_file=bool(size <= SINGLE_FILE_BYTES)) as graph:
+        _build(tower, PortableLayers(graph, feeds))
+
+
+def _build(tower: VisionTower, layers: Layers) -> None:
+    try:
+        layers.graph.output(tower.build(layers), EMBEDDINGS, [tower.view_tokens or "rows", tower.row_width])
+    except (ValueError, ZeroDivisionError) as error:
+        if isinstance(error, VlmError):
+            raise
+        raise ModelError(f"{tower.file.path} is inconsistent: {error}. Convert or download it again.") from error
+
+
+class _Quantiser:
+    """Calibrates on some samples and, unless the encoder is verified, checks the result on others."""
+
+    def __init__(self, tower: VisionTower, folder: Path, saturates: bool, progress: Progress) -> None:
+        self._tower, self._folder, self._saturates, self._progress = tower, folder, saturates, progress
+        with Graph(folder / TRIAL) as graph:
+            _build(tower, MeasuringLayers(graph))
+        checks = () if tower.fingerprint in VERIFIED else CHECK_IMAGES
+        with self._session(TRIAL) as session:
+            self._ranges = measure(session, self._feeds(CALIBRATION_IMAGES, "Calibrating the encoder"))
+            self._references = self._embed(session, checks)
+
+    def write(self) -> None:
+        kept: Sequence[str] = ()
+        error = self._attempt(kept)
+        if error > MAX_ERROR:
+            worst_first = self._rank()
+            for kept in (*fallbacks(worst_first), worst_first):
+                if (error := self._attempt(kept)) <= MAX_ERROR:
+                    break
+            else:
+                raise ModelError(f"{self._tower.file.path} gives values that are not finite. Convert it again.")
+        if self._references:
+            record = json.dumps({"error": round(error, 4), "float32_layers": list(kept)}, indent=2)
+            (self._folder / CHECK).write_text(record, encoding="utf-8")
+
+    def _attempt(self, kept: Sequence[str]) -> float:
+        """Write the graph with these layers in float32, and return its error."""
+        self._progress(f"Compiling the encoder{f' with {len(kept)} layers in fp32' if kept else ''}", 0)
+        with Graph(self._folder / GRAPH) as graph:
+            _build(self._tower, MixedLayers(Int8Layers(graph, self._ranges, self._saturates), kept))
+        if not self._references:
+            return 0
+        with self._session(GRAPH) as session:
+            pairs = zip(self._embed(session, CHECK_IMAGES), self._references, strict=True)
+        return max(embedding_error(*pair, self._tower.setting("projection_dim")) for pair in pairs)
+
+    def _rank(self) -> list[str]:
+        with Graph(self._folder / TRIAL) as graph:
+            _build(self._tower, ComparingLayers(Int8Layers(graph, self._ranges, self._saturates)))
+        with self._session(TRIAL) as session:
+            names = [each.name for each in session.get_outputs() if each.name != EMBEDDINGS]
+            runs = [session.run(names, feeds) for feeds in self._feeds(CHECK_IMAGES, "Finding layers that need fp32")]
+        errors = np.nan_to_num(np.max(runs, axis=0).ravel(), nan=np.inf)
+        return [names[index] for index in np.argsort(-errors)]
+
+    def _embed(self, session: Session, images: Sequence[str]) -> list[Floats]:
+        return [session.run([EMBEDDINGS], feeds)[0] for feeds in self._feeds(images, "Checking the encoder")]
+
+    def _feeds(self, images: Sequence[str], stage: str) -> Iterator[dict[str, Any]]:
+        for index, name in enumerate(images):
+            self._progress(stage, index / len(images))
+            views = self._tower.view(read_image(SAMPLES / name), ImageOptions(detail="low"))
+            yield self._tower.feeds(self._tower.norm.normalise(views.pixels[0]))
+
+    @contextmanager
+    def _session(self, name: str) -> Iterator[Session]:
+        return_free_memory()
+        with runtime_errors(f"calibrating {self._tower.file.path}"):
+            session = open_session(self._folder / name, one_off=True)
+            yield weakref.proxy(session)
+            del session  # unmaps the weights, though the caller's name for it lives on
+        for path in self._folder.glob(f"{Path(TRIAL).stem}.*"):
+            path.unlink()

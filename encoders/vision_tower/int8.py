@@ -1,0 +1,113 @@
+"""Encoder layers in 8-bit arithmetic.
+
+A few channels of a vision transformer are far larger than the rest, and plain quantisation rounds the rest
+away. So each channel is first centred and scaled by its measured range, and the neighbouring weights absorb
+the change. Scales of activations are still found at run time, so an unusual image is never clipped.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from vlm_pipeline.encoders.vision_tower.calibration import Range, output_of
+from vlm_pipeline.encoders.vision_tower.layers import Layers
+from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear, Norm
+from vlm_pipeline.runtime.graph import Graph, Operand, Value
+
+SMALLEST_STEP = 1e-20
+GELU_FLOOR = 0.17  # GELU is never below minus this
+GELU_ZERO = 32  # codes kept for its negative values
+ZERO = np.int8(0)
+
+
+class Int8Layers(Layers):
+    def __init__(self, graph: Graph, ranges: Mapping[str, Range], saturates: bool) -> None:
+        """A CPU that `saturates` adds each two neighbouring products in 16 bits."""
+        super().__init__(graph)
+        self._ranges = ranges
+        self._saturates = saturates
+
+    def linear(self, x: Value, layer: Linear) -> Value:
+        centre, scale = self._smoothing(layer)
+        smooth = self.graph.op("Mul", self.graph.op("Sub", x, centre), 1 / scale)
+        return self._product(smooth, layer, centre, scale)
+
+    def normed_linear(self, x: Value, norm: Norm, layer: Linear) -> Value:
+        centre, scale = self._smoothing(layer)
+        return self._product(self.norm(x, norm.giving(centre, scale)), layer, centre, scale)
+
+    def gelu_linear(self, x: Value, layer: Linear, *, tanh: bool) -> Value:
+        """A few tokens are huge here, so each token gets its own scale."""
+        op, x = self.graph.op, self.gelu(x, tanh=tanh)
+        largest = op("Mul", op("ReduceMax", x, [1], keepdims=0), 1 / (255 - GELU_ZERO))
+        step = op("Max", largest, GELU_FLOOR / GELU_ZERO)
+        zero = np.uint8(GELU_ZERO)
+        codes = op("QuantizeLinear", x, step, op("Expand", zero, op("Shape", step)), axis=0)
+        weights, steps, bias = self._quantised(layer, self._ranges[layer.name].mean)
+        product = self.graph.contrib("MatMulIntegerToFloat", codes, weights, 1.0, steps, zero, ZERO)
+        return op("Add", op("Mul", product, op("Unsqueeze", step, [1])), bias)
+
+    def self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
+        if self._saturates:  # keys and values would have to be unsigned, which is slower there than floats
+            return super().self_attention(x, norm, qkv, out, heads)
+        seen = self._ranges[output_of(qkv)]
+        out_centre, out_scale = self._smoothing(out)
+        # Softmax ignores a shift of the keys, but not of the queries. The values' passes through it.
+        key_centre = np.split(seen.mean, 3)[1]
+        centre = np.concatenate([np.zeros_like(key_centre), key_centre, out_centre])
+        query_reach, key_reach, _ = np.split(seen.reach(centre), 3)
+        # Queries and keys share each channel's range evenly; then every head's keys get the same range.
+        key_scale = np.sqrt(key_reach / query_reach)
+        key_scale *= np.repeat((key_reach / key_scale).reshape(heads, -1).max(axis=1), len(key_scale) // heads)
+        query_scale = math.sqrt(len(key_scale) / heads) / key_scale
+        joined = self.normed_linear(x, norm, qkv.giving(centre, np.concatenate([query_scale, key_scale, out_scale])))
+        return self._product(self._attend(joined, len(key_scale), heads), out, out_centre, out_scale)
+
+    def _attend(self, joined: Value, width: int, heads: int) -> Value:
+        """Head by head, so that one head's scores stay in cache from the first product to the second."""
+        graph, op, sizes = self.graph, self.graph.op, [width // heads] * heads
+        *queries, keys, values = graph.node("Split", [joined, [*sizes, width, width]], heads + 2, axis=1)
+        # Weights too small for a byte are lost. With centred values they count as the average token's.
+        average = op("ReduceMean", values, [0])
+        key_codes, key_step = self._as_weights(keys)
+        value_codes, value_step = self._as_weights(op("Sub", values, average))
+        each_keys = graph.node("Split", [op("Transpose", key_codes), sizes], heads, axis=0)
+        each_values = graph.node("Split", [value_codes, sizes], heads, axis=1)
+        results = []
+        for query, key, value in zip(queries, each_keys, each_values, strict=True):
+            weights = op("Softmax", graph.contrib("DynamicQuantizeMatMul", query, key, key_step, ZERO), axis=1)
+            step = op("Mul", op("ReduceMax", weights, [1], keepdims=0), 1 / 255)
+            codes = op("QuantizeLinear", weights, step, axis=0)
+            mixed = graph.contrib("MatMulIntegerToFloat", codes, value, 1.0, value_step, None, ZERO)
+            results.append(op("Mul", mixed, op("Unsqueeze", step, [1])))
+        return op("Add", op("Concat", *results, axis=1), average)
+
+    def _as_weights(self, x: Value) -> tuple[Value, Value]:
+        """Codes and step of an activation that is a product's second operand."""
+        op = self.graph.op
+        step = op("Max", op("Mul", op("ReduceMax", op("Abs", x), keepdims=0), 1 / 127), SMALLEST_STEP)
+        return op("QuantizeLinear", x, step, ZERO), step
+
+    def _smoothing(self, layer: Linear) -> tuple[Floats, Floats]:
+        """A centre and scale for each input that share its rounding error evenly with its weights."""
+        seen = self._ranges[layer.name]
+        centre = ((seen.low + seen.high) / 2).astype(np.float32)
+        return centre, np.sqrt(seen.reach(centre) / np.maximum(np.linalg.norm(layer.weight, axis=0), 1e-5))
+
+    def _product(self, smooth: Value, layer: Linear, centre: Floats, scale: Floats) -> Value:
+        mean = (self._ranges[layer.name].mean - centre) / scale
+        weights, steps, bias = self._quantised(layer.taking(centre, scale), mean)
+        return self.graph.contrib("DynamicQuantizeMatMul", smooth, weights, steps, ZERO, bias)
+
+    def _quantised(self, layer: Linear, mean_input: Floats) -> tuple[Operand, Floats, Floats]:
+        """(inputs, outputs) codes, each output's step, and a bias that cancels the rounding's average effect."""
+        reach = np.abs(layer.weight).max(axis=1)
+        if self._saturates:
+            # 255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit.
+            pairs = layer.weight[:, :-1:2] + layer.weight[:, 1::2]
+            reach = np.maximum(reach, np.abs(pairs).max(axis=1, initial=0))
+        steps = np.maximum(reach, SMALLEST_STEP) / 127
+        codes = np.rint(layer.weight / steps[:, None])
+        bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
+        return codes.T.astype(np.int8), steps, bias

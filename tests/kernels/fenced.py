@@ -1,0 +1,114 @@
+"""A program that runs every operator with each buffer against a forbidden page, so that a stray access ends it.
+
+It stands in for ONNX Runtime, whose arena would hide one. With the argument `short`, working space is half its size.
+"""
+
+import ctypes
+import itertools
+import mmap
+import resource
+import sys
+
+import numpy as np
+
+from tests.tiny_gguf import random_tensor
+from vlm_pipeline.gguf_format.blocks import FORMATS, unpack
+from vlm_pipeline.kernels import library
+from vlm_pipeline.kernels.jit.abi import Api
+from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS
+from vlm_pipeline.kernels.jit.operators import Word, _callback, load_functions
+from vlm_pipeline.kernels.matmul import packing
+from vlm_pipeline.kernels.operators import ATTENTION, GATE, HALF_PRODUCTS, OPERATORS, PRODUCTS, PROMPT_TOKENS
+
+TwoWords = ctypes.CFUNCTYPE(Word, Word, Word)
+TOKENS = (1, 2, 7, PROMPT_TOKENS - 1, PROMPT_TOKENS, PROMPT_TOKENS + 1, 257)
+
+
+class Runtime:
+    """A tensor's handle is the address of its data."""
+
+    def __init__(self, code, short):
+        _, *addresses = load_functions(code, OPERATORS)
+        self.computes = dict(zip(OPERATORS, map(TwoWords, addresses), strict=True))
+        self.runs, self.table = 0, (Word * (max(Api) + 1))()
+        answers = dict.fromkeys(Api, lambda *_: None) | {
+            Api.KERNEL_CONTEXT_GET_INPUT: lambda _, index, out, *__: put(out, self.inputs[index]),
+            Api.KERNEL_CONTEXT_GET_OUTPUT: self.output,
+            Api.GET_TENSOR_MUTABLE_DATA: lambda tensor, out, *_: put(out, tensor),
+            Api.GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE: self.shape,
+            Api.ALLOCATOR_ALLOC: lambda _, size, out, *__: put(out, self.fenced(size // 2 if short else size)),
+            Api.KERNEL_CONTEXT_PARALLEL_FOR: self.each_task,
+        }
+        for place, answer in answers.items():
+            self.table[place] = as_function(answer)
+
+    def run(self, operator, *arrays):
+        for self.at_the_end in (True, False):
+            self.pages, self.shapes = [], {}
+            self.inputs = [self.tensor(np.ascontiguousarray(array)) for array in arrays]
+            assert self.computes[operator](ctypes.addressof(self.table), 0) == 0
+        self.runs += 1
+
+    def fenced(self, size):
+        usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self.pages.append(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE))
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.pages[-1])) + mmap.PAGESIZE
+        for fence in (start - mmap.PAGESIZE, start + usable):
+            assert ctypes.CDLL(None).mprotect(Word(fence), Word(mmap.PAGESIZE), 0) == 0
+        return start + usable - size if self.at_the_end else start
+
+    def tensor(self, array):
+        address = ctypes.memmove(self.fenced(array.nbytes), array.ctypes.data, array.nbytes)
+        self.shapes[address] = (Word * array.ndim)(*array.shape)
+        return address
+
+    def shape(self, tensor, _, out, *__):
+        put(out, ctypes.addressof(self.shapes[tensor]))
+
+    def output(self, _, index, shape, rank, out):
+        size = 4 * int(np.prod((Word * rank).from_address(shape)[:]))
+        put(out, self.inputs[index] if index else self.fenced(size))  # later outputs are attention's caches
+
+    def each_task(self, _, task, count, __, shared):
+        for index in range(count):
+            TwoWords(task)(shared, index)
+
+
+def put(address, value):
+    Word.from_address(address).value = value
+
+
+def as_function(answer):
+    return _callback(lambda *arguments: answer(*arguments) or 0, 5)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def run_products(runtime):
+    for (kind, format), rows in itertools.product(FORMATS.items(), (1, 33)):
+        for columns in (format.group, 1024 + format.group):
+            groups = unpack(*random_tensor(kind, rows, columns))
+            weights = packing.pack(format, groups, rows), packing.units(format, groups, rows)
+            for tokens in TOKENS:
+                runtime.run(PRODUCTS[format], ones(1, tokens, columns), *weights)
+    for operator, columns, tokens in itertools.product(HALF_PRODUCTS.values(), (1, 33), (1, 7)):
+        runtime.run(operator, ones(1, tokens, columns), packing.pack_halves(np.zeros((3, 2 * columns), np.uint8)))
+
+
+def run_attention(runtime):
+    for heads, size, tokens, context in itertools.product((1, 3), (16, 80, 512), (1, 2, 15), (16, 144)):
+        caches, angles = [ones(2, 2, context, size)] * 2, [ones(2 * tokens, size // 2)] * 2
+        last_positions = np.int32([tokens - 1, context - 1])
+        qkv, settings = ones(2, tokens, 2 * (heads + 2) * size), np.float32([1e-6, 1, heads > 1])
+        runtime.run(ATTENTION, qkv, *caches, last_positions, *angles, ones(2, size), settings)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    runtime = Runtime(library._machine_code(INSTRUCTION_SETS[library.own_kernels().name]), "short" in sys.argv)
+    run_products(runtime)
+    run_attention(runtime)
+    runtime.run(GATE, ones(2, 3, 16))
+    print(runtime.runs)

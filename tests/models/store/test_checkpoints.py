@@ -1,0 +1,155 @@
+"""The model store never holds a half-written model that loads."""
+
+import json
+import random
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tiny_checkpoint import write_checkpoint
+from vlm_pipeline import ModelError
+from vlm_pipeline.models.store import checkpoints
+from vlm_pipeline.models.store.manifest import MANIFEST, Manifest
+from vlm_pipeline.runtime.progress import silent
+
+FIXTURE = Path(__file__).parents[2] / "compatibility" / "released" / "model-v1"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return str(write_checkpoint(tmp_path / "tiny"))
+
+
+def fetch_in_child(checkpoint, report="print(stage, done)", before=""):
+    script = f"""
+import os, resource, sys, time
+from vlm_pipeline.models import conversion, store
+def report(stage, done):
+    {report}
+{before}
+checkpoints.fetch(sys.argv[1], None, report)
+"""
+    return subprocess.Popen([sys.executable, "-c", script, checkpoint], stdout=-1, stderr=-1, text=True)
+
+
+def test_pull_list_and_rm(run_vlm, checkpoint):
+    assert "Converting" in run_vlm("pull", checkpoint, "--quant", "f16").stderr
+    assert run_vlm("list").stdout.split()[:2] == [checkpoint, "f16"]
+    shutil.rmtree(checkpoint)
+    assert run_vlm("generate", "--model", checkpoint, "ab", "--max-new-tokens", 2).returncode == 0
+    assert run_vlm("rm", checkpoint).returncode == 0
+    assert run_vlm("list").stdout == ""
+    assert run_vlm("rm", "smolvlm-256m").returncode == 2
+
+
+def test_two_processes_convert_once(checkpoint):
+    children = [fetch_in_child(checkpoint, "print(stage); time.sleep(0.05)") for _ in range(2)]
+    outputs = [child.communicate()[0] for child in children]
+    assert [child.returncode for child in children] == [0, 0]
+    assert sorted(map(bool, outputs)) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "evidence"),
+    [
+        ({"report": "done > 0.5 and os.kill(os.getpid(), 9)"}, ""),
+        ({"before": "resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"}, "Free some disk space"),
+    ],
+    ids=["killed", "disk full"],
+)
+def test_an_interrupted_conversion_leaves_no_model(checkpoint, fault, evidence):
+    child = fetch_in_child(checkpoint, **fault)
+    assert evidence in child.communicate()[1]
+    assert child.returncode != 0
+    assert checkpoints.stored() == []
+    folder = checkpoints.fetch(checkpoint, None, silent)
+    assert Manifest.read(folder).source == checkpoint
+    assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
+
+
+def test_a_changed_folder_is_converted_again(checkpoint):
+    before = (checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf").read_bytes()
+    write_checkpoint(Path(checkpoint), seed=1)
+    assert (checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf").read_bytes() != before
+
+
+def test_a_damaged_model_is_refused_until_it_is_pulled_again(checkpoint):
+    decoder = checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf"
+    whole = decoder.read_bytes()
+    decoder.write_bytes(whole[:-100])
+    with pytest.raises(ModelError, match=f"vlm pull {checkpoint} --quant q8_0"):
+        checkpoints.fetch(checkpoint, None, silent)
+    checkpoints.fetch(checkpoint, None, silent, mend=True)
+    assert decoder.read_bytes() == whole
+    decoder.write_bytes(bytes(64) + whole[64:])
+    checkpoints.fetch(checkpoint, None, silent, mend=True)
+    assert decoder.read_bytes() == whole
+
+
+def test_a_converted_copy_outlives_its_checkpoints_weights(checkpoint):
+    folder = checkpoints.fetch(checkpoint, None, silent)
+    Path(checkpoint, "model.safetensors").unlink()
+    assert checkpoints.fetch(checkpoint, None, silent) == folder
+
+
+def test_a_removed_folder_does_not_hide_the_hub_id_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("owner").mkdir()
+    checkpoints.fetch(str(write_checkpoint(Path("owner/name"))), None, silent)
+    checkpoints.remove("owner/name", None)
+    shutil.rmtree("owner")
+    assert not checkpoints.Source.named("owner/name").is_local
+
+
+def test_no_network_on_first_use(run_vlm, tmp_path):
+    with socket.socket() as closed:  # bound and not listening, so connections are refused
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": tmp_path / "hub"}
+        result = run_vlm("ask", "--model", "smolvlm-256m", "Hi", env=env)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "network" in result.stderr
+
+
+@pytest.fixture
+def version_1(home, checkpoint):
+    """A store as format version 1 wrote it. The weights are made here, so that none are committed."""
+    decoder = checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf"
+    shutil.copytree(FIXTURE, home, dirs_exist_ok=True)
+    folder = home / "models" / "example--tiny" / "q8_0"
+    size = json.loads((folder / MANIFEST).read_bytes())["files"]["decoder.gguf"]
+    (folder / "decoder.gguf").write_bytes(decoder.read_bytes().ljust(size, b"\0"))
+    return folder
+
+
+def test_a_version_1_store_opens(run_vlm, version_1):
+    result = run_vlm("generate", "--model", "example/tiny", "ab", "--max-new-tokens", 2, env={"HF_HUB_OFFLINE": 1})
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_newer_format_is_refused_by_name_and_left_alone(version_1):
+    (version_1 / MANIFEST).write_text('{"format_version": 99}')
+    with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
+        checkpoints.fetch("example/tiny", None, silent, mend=True)
+
+
+def test_mutated_manifests_open_or_are_refused(version_1):
+    record, rng, refused = json.loads((version_1 / MANIFEST).read_bytes()), random.Random(0), 0
+    junk = [None, -1, 1.5, "", "x", [], [1], {}, {"\0": 1}, {"decoder.gguf": None}, True]
+    for _ in range(300):
+        text = json.dumps(record | {rng.choice(list(record)): rng.choice(junk)})
+        (version_1 / MANIFEST).write_text(text[: rng.choice([len(text), rng.randrange(len(text))])])
+        try:
+            assert Manifest.read(version_1).files == record["files"]
+        except ModelError:
+            refused += 1
+    assert 150 < refused < 300

@@ -1,0 +1,85 @@
+"""What the server holds for each open page, and when it lets go."""
+
+from collections import OrderedDict
+from threading import RLock, Timer
+
+from vlm_pipeline.errors import VlmError
+from vlm_pipeline.ui.web.captions import CaptionSet
+from vlm_pipeline.ui.web.chat import Chat
+from vlm_pipeline.ui.web.jobs import Worker
+from vlm_pipeline.ui.web.models import ModelHost
+
+MAX_VISITORS = 64
+# A phone drops its connection while the camera or another app is in front.
+LINGER_SECONDS = 300.0
+
+
+class Visitor:
+    def __init__(self, host: ModelHost) -> None:
+        self.chat, self.captions = Chat(host), CaptionSet(host)
+        self.chatting, self.captioning, self.loading = Worker(), Worker(), Worker()
+        self.leaving: Timer | None = None
+
+    def stop(self) -> None:
+        for worker in (self.chatting, self.captioning, self.loading):
+            worker.stop()
+
+    def stay(self) -> None:
+        if self.leaving:
+            self.leaving.cancel()
+
+    def free(self) -> None:
+        self.stay()
+        self.loading.stop()
+        self.chatting.start(lambda _: self.chat.clear())
+        self.captioning.start(lambda _: self.captions.clear())
+
+
+class Visitors:
+    """By Gradio's session hash, which is new for each tab and each reload."""
+
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+        self._present: OrderedDict[str | None, Visitor] = OrderedDict()  # the longest silent first
+        self._lock = RLock()
+
+    def arrive(self, session: str | None) -> Visitor:
+        with self._lock:
+            if session not in self._present:
+                self._present[session] = Visitor(self._host)
+            if len(self._present) > MAX_VISITORS:
+                gone = (
+                    key for key, each in self._present.items() if each.leaving and not each.leaving.finished.is_set()
+                )
+                self._forget(next(gone, next(iter(self._present))))
+            return self.find(session)
+
+    def find(self, session: str | None) -> Visitor:
+        """Never starts afresh: the page would still show images that the model no longer has."""
+        with self._lock:
+            if session not in self._present:
+                raise VlmError("This page was disconnected, and its conversation is gone. Reload it.")
+            self._present.move_to_end(session)
+            visitor = self._present[session]
+            visitor.stay()
+            return visitor
+
+    def leave(self, session: str | None) -> None:
+        """Work stops at once. The rest is freed unless the visitor comes back."""
+        with self._lock:
+            if visitor := self._present.get(session):
+                visitor.stop()
+                visitor.stay()
+                visitor.leaving = Timer(LINGER_SECONDS, self._forget, [session])
+                visitor.leaving.daemon = True
+                visitor.leaving.start()
+
+    def close(self) -> None:
+        with self._lock:
+            for session in list(self._present):
+                self._forget(session)
+
+    def _forget(self, session: str | None) -> None:
+        with self._lock:
+            if visitor := self._present.pop(session, None):
+                visitor.free()

@@ -1,0 +1,131 @@
+"""An output file that a later run resumes."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from vlm_pipeline.batch.outputs.journal import Journal, Survey, has_answers, read_lines, survey
+from vlm_pipeline.batch.outputs.state import STATE, State
+from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
+from vlm_pipeline.batch.settings import Settings, difference, raised_limits
+from vlm_pipeline.batch.tasks import Spool, Work
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.atomic import claimed, replacing, writing
+
+_REMEDY = "Choose another --output-file, or add --overwrite to start again."
+
+
+class OutputFile:
+    """A JSONL output is its own journal. A table is written from one that is kept with the state."""
+
+    def __init__(self, path: Path, overwrite: bool, note: Callable[[str], None]) -> None:
+        self._path = path.resolve()
+        self._folder = self._path.with_name(f".{self._path.name}.vlm")
+        self._write_table = TABLE_WRITERS.get(path.suffix.lower())
+        self._journal_path = self._folder / "rows.jsonl" if self._write_table else self._path
+        self._overwrite = overwrite
+        self._note = note
+
+    @contextmanager
+    def open(self, work: Work, tasks: Spool, settings: Settings) -> Iterator[Journal]:
+        with claimed(self._folder, self._path), ExitStack() as stack:
+            before = State.read(self._folder)
+            if self._overwrite and not (
+                before and before.overwriting_since and not difference(before.settings, settings)
+            ):
+                found = survey(None, work, tasks, ())
+                stack.enter_context(self._undone_if_fruitless(before))
+            else:
+                found = self._resume(before, work, tasks, settings)
+            # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
+            journal = Journal(self._journal_path, found)
+            state = State(settings=settings, stamps=found.stamps)
+            state.overwriting_since = time.time_ns() if self._overwrite else None
+            if self._write_table:
+                state.table_digest = _digest(self._path)
+            try:
+                with closing(journal):
+                    state.write(self._folder)
+                    yield journal
+            except KeyboardInterrupt:
+                with suppress(VlmError):
+                    if has_answers(self._journal_path):
+                        self._finish(journal, state)
+                raise
+            state.overwriting_since = None
+            self._finish(journal, state)
+
+    @contextmanager
+    def _undone_if_fruitless(self, before: State | None) -> Iterator[None]:
+        """A run that gets no answer, as with a bad option, does not cost the answers that it was to replace."""
+        earlier = self._folder / "earlier.jsonl"
+        if not has_answers(self._journal_path):
+            yield
+            return
+        with writing(self._path):
+            shutil.copyfile(self._journal_path, earlier)
+        try:
+            yield
+        except BaseException:
+            if not has_answers(self._journal_path):
+                (self._folder / STATE).unlink(missing_ok=True)
+                shutil.copyfile(earlier, self._journal_path)
+                if before:
+                    before.write(self._folder)
+            earlier.unlink()
+            raise
+        if has_answers(self._journal_path):
+            earlier.unlink()
+        else:
+            aside = earlier.rename(_unused(self._path, ".jsonl"))
+            self._note(f"Every item failed, so the earlier rows were moved to {aside}.")
+
+    def _resume(self, before: State | None, work: Work, tasks: Spool, settings: Settings) -> Survey:
+        if before is None:
+            if any(path.exists() and path.stat().st_size for path in (self._path, self._journal_path)):
+                raise InputError(f"{self._path} exists, and there is no record of a run that wrote it. {_REMEDY}")
+            return survey(None, work, tasks, ())
+        found = survey(self._journal_path, work, tasks, before.stamps)
+        raised = raised_limits(before.settings, settings) if found.failed else {}
+        if (found.finished or found.strays) and (changed := difference(before.settings | raised, settings)):
+            raise InputError(f"{self._path} was written with {changed}. Change it back to resume. {_REMEDY}")
+        if len(found.strays) > found.finished:
+            raise InputError(
+                f"{len(found.strays):,} of the {len(found.strays) + found.finished:,} rows in {self._path} are for "
+                f"items that have changed or are not in this input. Give the same input to resume. {_REMEDY}"
+            )
+        if found.finished and raised:
+            self._note(f"The rows that are kept were written with {difference(before.settings, settings)}.")
+        if found.strays:
+            with replacing(aside := _unused(self._path, ".jsonl")) as file:
+                file.writelines(read_lines(self._journal_path, sorted(found.strays)))
+            self._note(f"Rows whose items have changed or left the input were moved to {aside}: {len(found.strays):,}.")
+        if self._write_table and _digest(self._path) not in (None, before.table_digest):
+            with writing(self._path):
+                aside = self._path.rename(_unused(self._path, self._path.suffix))
+            self._note(f"{self._path} was changed after it was written, so it was moved to {aside}.")
+        return found
+
+    def _finish(self, journal: Journal, state: State) -> None:
+        journal.sort()
+        if self._write_table:
+            with replacing(self._path) as file:
+                self._write_table(journal.rows, file)
+            state.table_digest = _digest(self._path)
+        state.write(self._folder)
+
+
+def _unused(path: Path, suffix: str) -> Path:
+    names = (path.with_name(f"{path.stem}.old{number}{suffix}") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _digest(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,108 @@
+"""Runs tasks on one loaded model, with enough of them in flight to fill the decoder's batch."""
+
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from threading import Lock
+
+import numpy as np
+
+from vlm_pipeline.answers import Answer, Stream
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Task, Work, failure
+from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.pipeline import Pipeline
+
+READERS = 2  # so at most this many full-size images are in memory
+
+
+def run_local(pipeline: Pipeline, work: Work, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+    """Outcomes as they finish. Closing the generator cancels what is in flight."""
+    window = pipeline.decoder.batch_size + READERS
+    running: set[Future[Outcome]] = set()
+    crew = _Crew(pipeline, work, window)
+    is_rehearsed = False
+    try:
+        for place, task in tasks:
+            if task.result is not None:
+                yield Outcome(place, task.fields | task.result)
+                continue
+            if not is_rehearsed:
+                rehearse(pipeline, work, task)
+                is_rehearsed = True
+            running.add(crew.start(place, task))
+            yield from _finished(running, block=len(running) == window)
+        while running:
+            yield from _finished(running, block=True)
+    finally:
+        crew.stop()
+
+
+def in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """Hold each outcome back until all those before it have come."""
+    early: dict[int, Outcome] = {}
+    place = 0
+    for outcome in outcomes:
+        early[outcome.place] = outcome
+        while place in early:
+            yield early.pop(place)
+            place += 1
+
+
+def rehearse(pipeline: Pipeline, work: Work, task: Task) -> None:
+    """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
+    if task.images:
+        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.looking)
+    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.writing).close()
+
+
+def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
+    for future in wait(running, None if block else 0, FIRST_COMPLETED).done:
+        running.remove(future)
+        yield future.result()
+
+
+class _Crew:
+    """A thread for each request in flight, and a few that read images for them."""
+
+    def __init__(self, pipeline: Pipeline, work: Work, size: int) -> None:
+        self._pipeline = pipeline
+        self._work = work
+        self._askers = ThreadPoolExecutor(size, "vlm-ask")
+        self._readers = ThreadPoolExecutor(READERS, "vlm-read")
+        self._streams: set[Stream] = set()
+        self._stopped = False
+        self._lock = Lock()
+
+    def start(self, place: int, task: Task) -> Future[Outcome]:
+        return self._askers.submit(self._attempt, place, task)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for stream in self._streams:
+                stream.close()
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._askers.shutdown(cancel_futures=True)
+
+    def _attempt(self, place: int, task: Task) -> Outcome:
+        try:
+            answer = self._ask(task)
+            return Outcome(place, task.fields | self._work.result(answer), answer.notes, answer.finish_reason != "stop")
+        except ModelError:
+            raise  # every other task would fail in the same way
+        except VlmError as error:
+            return Outcome(place, task.fields | failure(error))
+        except Exception as error:  # an overnight run must outlive whatever one file provokes
+            return Outcome(place, task.fields | failure(f"{type(error).__name__}: {error}"))
+
+    def _ask(self, task: Task) -> Answer:
+        prompt = self._readers.submit(self._work.prompt, self._pipeline, task).result()
+        stream = self._pipeline.respond(prompt, self._work.writing)
+        with self._lock:
+            self._streams.add(stream)
+            if self._stopped:
+                stream.close()
+        try:
+            return stream.collect()
+        finally:
+            with self._lock:
+                self._streams.remove(stream)

@@ -1,0 +1,1 @@
+"""What a run asks about each item."""

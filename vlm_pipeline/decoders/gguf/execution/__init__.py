@@ -1,0 +1,1 @@
+"""Runs the graph: continuous batching, the KV cache and the prefix cache."""

@@ -1,0 +1,71 @@
+"""Blocks of earlier prompts and answers, so that a prefix seen before is copied and not computed."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, Floats, KvCache
+
+PREFIX_BYTES = 192 << 20
+
+
+class PrefixCache:
+    """A history is one number for each token: its id, or its image's digest."""
+
+    def __init__(self, kv: KvCache, capacity: int = PREFIX_BYTES) -> None:
+        self.capacity = capacity
+        self._kv = kv
+        # Both are kept least recently used first.
+        self._blocks: OrderedDict[bytes, Floats] = OrderedDict()
+        self._snapshots: OrderedDict[bytes, list[Floats]] = OrderedDict()  # recurrent states after a block
+        # States are large and keys and values of no use without one, so each kind has its own share.
+        self._max_snapshots = capacity // 2 // kv.state_bytes if kv.states else 0
+        self._max_blocks = (capacity - self._max_snapshots * kv.state_bytes) // max(BLOCK * kv.token_bytes, 1)
+
+    @property
+    def used_bytes(self) -> int:
+        return len(self._blocks) * BLOCK * self._kv.token_bytes + len(self._snapshots) * self._kv.state_bytes
+
+    def restore(self, slot: int, history: Sequence[int]) -> int:
+        """Fill an empty slot with the longest known prefix, and return its length."""
+        keys = list(takewhile(self._blocks.__contains__, _keys(history)))
+        while keys and self._kv.states and keys[-1] not in self._snapshots:
+            keys.pop()
+        for index, key in enumerate(keys):
+            self._kv.block(slot, index)[...] = self._blocks[key]
+        if keys and self._kv.states:
+            self._snapshots.move_to_end(keys[-1])
+            for state, saved in zip(self._kv.states.values(), self._snapshots[keys[-1]], strict=True):
+                state[slot] = saved
+        self._kv.lengths[slot] = len(keys) * BLOCK
+        return len(keys) * BLOCK
+
+    def save(self, slot: int, history: Sequence[int]) -> None:
+        length = int(self._kv.lengths[slot])
+        keys = _keys(history[: min(length, self._max_blocks * BLOCK)])
+        # Back to front: a block is useless without those before it, so it must leave before them.
+        for index, key in reversed(list(enumerate(keys))):
+            if key not in self._blocks:
+                self._blocks[key] = self._kv.block(slot, index).copy()
+            self._blocks.move_to_end(key)
+        if self._max_snapshots and keys and len(keys) * BLOCK == length and keys[-1] not in self._snapshots:
+            self._snapshots[keys[-1]] = [state[slot].copy() for state in self._kv.states.values()]
+        for kept, limit in ((self._blocks, self._max_blocks), (self._snapshots, self._max_snapshots)):
+            while len(kept) > limit:
+                kept.popitem(last=False)
+
+    def clear(self) -> None:
+        self._blocks.clear()
+        self._snapshots.clear()
+
+
+def _keys(history: Sequence[int]) -> list[bytes]:
+    """A digest of everything up to the end of each whole block."""
+    digest, keys = hashlib.sha256(), []
+    for block in np.array(history[: len(history) - len(history) % BLOCK], np.int64).reshape(-1, BLOCK):
+        digest.update(block.data)
+        keys.append(digest.digest())
+    return keys

@@ -1,0 +1,107 @@
+"""One request's passage through the scheduler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from queue import SimpleQueue
+from threading import Event
+from time import perf_counter
+from typing import Generic, TypeVar
+
+from vlm_pipeline.answers import Answer, Chunk, FinishReason, Timings
+from vlm_pipeline.decoders.base import Output
+from vlm_pipeline.decoders.gguf.execution.inputs import Inputs
+from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
+from vlm_pipeline.decoders.gguf.sampling.completion import Completion
+
+T = TypeVar("T")
+
+
+class Job(ABC, Generic[T]):
+    """The scheduler's thread calls `accept` and `end`; the caller's thread reads `results`."""
+
+    wants_every_position = False
+
+    def __init__(self, inputs: Inputs, cancel: Event) -> None:
+        self.inputs = inputs
+        self.cancel = cancel
+        self.cached_tokens = 0
+        self.failure: Exception | None = None
+        self._outbox: SimpleQueue[T | BaseException | None] = SimpleQueue()
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.history = list(self.inputs.history or [])
+        self.done = False
+        self.starts_over = False  # set it to be queued again, from the prompt
+        self.next_token = 0
+        self.next_position = int(self.inputs.positions.max()) + 1
+
+    @abstractmethod
+    def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
+        """Take a step's (kept, ...) results. Set `done`, or else `next_token` once the prompt is done."""
+
+    def end(self) -> None:
+        self.done = True
+        self._outbox.put(self.failure)
+
+    def results(self) -> Iterator[T]:
+        try:
+            while (item := self._outbox.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield item
+        finally:
+            if not self.done:
+                self.cancel.set()
+
+
+class Forward(Job[Floats]):
+    wants_every_position = True
+
+    def __init__(self, inputs: Inputs, output: Output) -> None:
+        super().__init__(inputs, Event())
+        self._output = output
+
+    def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
+        self._outbox.put(hidden if self._output == "hidden" else logits)
+        self.done = prompt_done
+
+
+class Generation(Job[Chunk]):
+    def __init__(self, inputs: Inputs, completion: Completion, cancel: Event) -> None:
+        super().__init__(inputs, cancel)
+        self._completion = completion
+        self._pieces: list[str] = []
+        self._started = perf_counter()
+        self._first_token_at: float | None = None
+        self._first_cached_tokens = 0  # a later pass finds its own prompt in the cache
+
+    def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
+        if not prompt_done:
+            return
+        if self._first_token_at is None:
+            self._first_token_at, self._first_cached_tokens = perf_counter(), self.cached_tokens
+        self.next_token, text = self._completion.accept(logits[-1])
+        self.done = self._completion.finish_reason is not None
+        self.starts_over = self._completion.starts_over
+        if text:
+            self._pieces.append(text)
+            self._outbox.put(Chunk(text))
+
+    def end(self) -> None:
+        if self.failure is None:
+            self._outbox.put(Chunk("", self._answer(self._completion.finish_reason or "cancelled")))
+        super().end()
+
+    def _answer(self, reason: FinishReason) -> Answer:
+        now = perf_counter()
+        first = self._first_token_at or now
+        return Answer(
+            text="".join(self._pieces),
+            finish_reason=reason,
+            prompt_tokens=len(self.inputs.rows),
+            completion_tokens=self._completion.token_count,
+            cached_tokens=self._first_cached_tokens,
+            timings=Timings(prefill=first - self._started, decode=now - first),
+            probability=self._completion.probability,
+        )

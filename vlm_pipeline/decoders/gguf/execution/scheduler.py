@@ -1,0 +1,168 @@
+"""Continuous batching: one thread steps every caller's sequences together."""
+
+from collections import deque
+from collections.abc import Callable
+from threading import Condition, Thread, current_thread
+from typing import Any
+
+import numpy as np
+
+from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, Floats
+from vlm_pipeline.decoders.gguf.execution.model_runner import Runner
+from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, PrefixCache
+from vlm_pipeline.decoders.gguf.execution.requests import Job
+from vlm_pipeline.errors import CLOSED, VlmError
+from vlm_pipeline.runtime.sessions import return_free_memory
+
+PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
+
+
+class Scheduler:
+    """`_running[i]` owns KV slot i. Only the last may still be reading its prompt, so the rest are one batch."""
+
+    def __init__(self, runner: Runner, prefix_bytes: int = PREFIX_BYTES) -> None:
+        self.prefixes = PrefixCache(runner.kv, prefix_bytes)
+        self._runner = runner
+        self._kv = runner.kv
+        self._waiting: deque[Job[Any]] = deque()
+        self._running: list[Job[Any]] = []
+        self._changed = Condition()
+        self._closed = False
+        self._refusal = CLOSED
+        self._joined = 0  # since the last decoding step
+        self._thread = Thread(target=self._serve, name="vlm-scheduler", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job[Any]) -> None:
+        with self._changed:
+            if self._closed:
+                raise VlmError(self._refusal)
+            self._waiting.append(job)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Fail what is unfinished, and free the runner and the caches."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self._wait_for_work():
+                self._advance()
+        except Exception as error:
+            self._refusal = f"The engine stopped after an internal error ({error!r}). Load the model again."
+        finally:
+            with self._changed:
+                self._closed = True
+            for job in (*self._running, *self._waiting):
+                job.failure = VlmError(self._refusal)
+                job.end()
+            self._running.clear()
+            self._waiting.clear()
+            self.prefixes.clear()
+            self._runner.close()
+            return_free_memory()
+
+    def _advance(self) -> None:
+        if self._can_admit():
+            self._running.append(self._waiting.popleft())
+            self._joined += 1
+            self._step(self._restore, self._running[-1:])
+        if self._is_prefilling():
+            self._step(self._prefill, self._running[-1:])
+        # Short prompts that are waiting join first, which fills the batch sooner. But not without end,
+        # or a flow of one-token requests would hold up every running answer.
+        if not self._can_admit() or self._joined >= len(self._kv.lengths):
+            self._joined = 0
+            self._step(self._decode, self._running[: len(self._running) - self._is_prefilling()])
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            for job in [job for job in self._waiting if job.cancel.is_set()]:
+                self._waiting.remove(job)
+                job.end()
+            self._changed.wait_for(lambda: self._closed or self._waiting or self._running)
+            return not self._closed
+
+    def _is_prefilling(self) -> bool:
+        last = len(self._running) - 1
+        return last >= 0 and bool(self._kv.lengths[last] < len(self._running[last].inputs.rows))
+
+    def _can_admit(self) -> bool:
+        return bool(self._waiting) and len(self._running) < len(self._kv.lengths) and not self._is_prefilling()
+
+    def _restore(self, jobs: list[Job[Any]]) -> None:
+        (job,) = jobs
+        # The last token is always computed: its logits start the answer.
+        job.cached_tokens = self.prefixes.restore(len(self._running) - 1, job.history[:-1])
+
+    def _step(self, run: Callable[[list[Job[Any]]], None], jobs: list[Job[Any]]) -> None:
+        try:
+            if jobs:
+                run(jobs)
+        except Exception as error:
+            for job in jobs:
+                job.failure = error
+        for slot, job in reversed(list(enumerate(self._running))):
+            if job.failure or job.done or job.starts_over or job.cancel.is_set():
+                self._retire(slot)
+
+    def _prefill(self, jobs: list[Job[Any]]) -> None:
+        (job,), slot = jobs, len(self._running) - 1
+        start, total = int(self._kv.lengths[slot]), len(job.inputs.rows)
+        stop = min(start + PREFILL_CHUNK, total)
+        if self._kv.states and job.history:
+            stop = _snapshot_stop(job.history, start, stop)
+        rows, positions = job.inputs.rows[None, start:stop], job.inputs.positions[None, start:stop]
+        hidden, logits = self._runner.step(slot, rows, positions, job.wants_every_position)
+        _deliver(job, hidden[0], logits[0], stop == total)
+        self.prefixes.save(slot, job.history)
+
+    def _decode(self, jobs: list[Job[Any]]) -> None:
+        rows = self._runner.embed(np.array([job.next_token for job in jobs]))
+        positions = np.array([[[job.next_position] * 3] for job in jobs])
+        hidden, logits = self._runner.step(0, rows[:, None], positions)
+        for slot, job in enumerate(jobs):
+            job.next_position += 1
+            if job.history:
+                job.history.append(job.next_token)
+            _deliver(job, hidden[slot], logits[slot], True)
+
+    def _retire(self, slot: int) -> None:
+        job, last = self._running[slot], len(self._running) - 1
+        # The hole is filled by the last decoding job, and that one's place by the prefilling job.
+        movers = [last - 1, last] if self._is_prefilling() else [last]
+        if job.failure is None:
+            self.prefixes.save(slot, job.history)
+        self._kv.release(slot)
+        for source in movers:
+            if source > slot:
+                self._kv.move(source, slot)
+                self._running[slot], slot = self._running[source], source
+        self._running.pop()
+        if job.starts_over:
+            job.rewind()
+            with self._changed:
+                self._waiting.appendleft(job)
+        else:
+            job.end()
+
+
+def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
+    """Where to end a step so that its recurrent state can be saved, which takes a block's edge.
+
+    The edges that other prompts will share are the last before an image's end and the last before the prompt's.
+    """
+    image_ends = [at for at in range(start + 1, stop) if history[at - 1] < 0 <= history[at]][-1:]
+    edges = [at - at % BLOCK for at in (*image_ends, min(stop, len(history) - 1))]
+    return next((edge for edge in edges if edge > start), stop)
+
+
+def _deliver(job: Job[Any], hidden: Floats, logits: Floats, prompt_done: bool) -> None:
+    try:
+        job.accept(hidden, logits, prompt_done)
+    except Exception as error:  # one request's failure must not harm its neighbours
+        job.failure = error

@@ -1,0 +1,1 @@
+"""Compiles a GGUF file into an ONNX graph."""

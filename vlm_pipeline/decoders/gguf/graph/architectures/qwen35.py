@@ -1,0 +1,79 @@
+"""Qwen3.5: most layers mix tokens with a gated delta net, and every few with gated attention."""
+
+import numpy as np
+
+from vlm_pipeline.decoders.gguf.config import size
+from vlm_pipeline.decoders.gguf.graph.architectures.base import Architecture, project_out, project_qkv
+from vlm_pipeline.decoders.gguf.graph.builder import HOST, Builder
+from vlm_pipeline.errors import ModelError
+from vlm_pipeline.runtime.graph import CONTRIB, Value
+
+
+def _mix(net: Builder, x: Value, block: str) -> Value:
+    is_recurrent = any(name.startswith(f"{block}.ssm_") for name in net.file.tensors)
+    return (_delta_net if is_recurrent else _attention)(net, x, block)
+
+
+def _attention(net: Builder, x: Value, block: str) -> Value:
+    graph, shape = net.graph, net.shape
+    query_size, key_size = 2 * shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    paired, keys_and_values = net.split(project_qkv(net, x, block, query_size), [query_size, 2 * key_size])
+    # Each head's query is followed by its gate.
+    halves = net.split(graph.op("Reshape", paired, [0, 0, shape.heads, -1]), [shape.head_size] * 2)
+    queries, gates = (graph.op("Reshape", half, [0, 0, -1]) for half in halves)
+    attended = net.attend(graph.op("Concat", queries, keys_and_values, axis=-1), norms_of=block)
+    return project_out(net, graph.op("Mul", attended, graph.op("Sigmoid", gates)), block)
+
+
+def _delta_net(net: Builder, x: Value, block: str) -> Value:
+    graph, file, width = net.graph, net.file, net.shape.width
+    key_heads, heads = size(file, "ssm.group_count"), size(file, "ssm.time_step_rank")
+    key_size, inner = size(file, "ssm.state_size"), size(file, "ssm.inner_size")
+    if heads % key_heads or inner % heads:
+        raise ModelError(f"{file.path}: its ssm sizes do not fit each other. Convert or download the model again.")
+    sizes = [key_heads * key_size, key_heads * key_size, inner]
+    layers = net.stored_as(f"{block}.attn_qkv_gate", {f"{block}.attn_qkv": sum(sizes), f"{block}.attn_gate": inner})
+    layers |= net.stored_as(f"{block}.ssm_beta_alpha", {f"{block}.ssm_beta": heads, f"{block}.ssm_alpha": heads})
+    qkv, gates, beta, alpha = net.split(net.linear(x, width, layers), [sum(sizes), inner, heads, heads])
+    with graph.scoped(HOST):
+        queries, keys, values = net.split(_convolve(net, qkv, sum(sizes), block), sizes)
+        if heads > key_heads:
+            # In GGUF, value head i goes with key head i % key_heads. The operator would divide.
+            queries, keys = (graph.op("Tile", each, [1, 1, heads // key_heads]) for each in (queries, keys))
+        by_head = [graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
+        mixed = _recur(net, by_head, alpha, beta, (heads, inner // heads, key_size), block)
+        weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
+        gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.shape.epsilon)
+    return net.linear(gated, inner, {f"{block}.ssm_out": width})
+
+
+def _convolve(net: Builder, x: Value, channels: int, block: str) -> Value:
+    taps = size(net.file, "ssm.conv_kernel", least=2)
+    kernel = net.tensor(f"{block}.ssm_conv1d.weight", channels, taps).floats()[:, None]
+    state = net.state(taps - 1, channels)
+    y, after = net.graph.node(
+        "CausalConvWithState", [x, kernel, None, state], 2, domain=CONTRIB, activation="silu", channels_last=1
+    )
+    net.next_state(state, after, taps - 1, channels)
+    return y
+
+
+def _recur(net: Builder, qkv: list[Value], alpha: Value, beta: Value, shape: tuple[int, int, int], block: str) -> Value:
+    """`shape` is the state's: heads, value size and key size."""
+    with np.errstate(all="ignore"):
+        a_log = np.log(-net.tensor(f"{block}.ssm_a", shape[0]).floats())  # stored as -exp(a_log)
+    bias, state = net.tensor(f"{block}.ssm_dt.bias", shape[0]).floats(), net.state(*shape)
+    y, after = net.graph.node(
+        "GatedDeltaNet",
+        [*qkv, None, alpha, beta, state, a_log, bias],
+        2,
+        domain=CONTRIB,
+        gate_activation="softplus",
+        beta_activation="sigmoid",
+        qk_l2_norm=1,
+    )
+    net.next_state(state, after, *shape)
+    return net.graph.op("Reshape", y, [0, 0, -1])
+
+
+QWEN35 = Architecture(mixer=_mix, feed_forward_norm="post_attention_norm", mrope="interleaved")

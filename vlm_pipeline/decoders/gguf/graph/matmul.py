@@ -1,0 +1,105 @@
+"""Products with GGUF weights, which stay in their stored precision."""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from itertools import groupby
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from vlm_pipeline.decoders.gguf.graph.repack import Blocks, repack
+from vlm_pipeline.gguf_format.blocks import HALF_TYPES, Bytes, format_of, unpack
+from vlm_pipeline.gguf_format.reader import Tensor
+from vlm_pipeline.kernels.library import domain
+from vlm_pipeline.kernels.matmul import packing
+from vlm_pipeline.kernels.operators import HALF_PRODUCTS, PRODUCTS
+from vlm_pipeline.runtime.graph import Graph, Value
+
+FLOAT_TYPES = (Type.F32, *HALF_TYPES)
+# A larger matrix is cut by rows, which bounds what compiling and loading hold at once.
+PIECE_WEIGHTS = 16 << 20
+# The portable graph widens 16-bit weights at every step; small pieces stay in cache meanwhile.
+HALF_PIECE_WEIGHTS = 1 << 19
+INT8_ACTIVATIONS = 4
+
+
+class Target(Enum):
+    """Whose kernels a graph is written for."""
+
+    OWN = "own"  # vlm's, which take the same graph with every instruction set
+    PORTABLE = "portable"  # ONNX Runtime's, on any CPU
+    GPU = "gpu"
+
+
+def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) -> Value:
+    """x (B, S, inputs) times each (outputs, inputs) tensor, joined on the last axis."""
+    products = [
+        _product(graph, x, like, raw, target)
+        for _, run in groupby(tensors, key=lambda tensor: tensor.type)
+        for like, raw in _pieces(list(run), target)
+    ]
+    return join(graph, products)
+
+
+def gpu_bytes(tensor: Tensor) -> int:
+    """What a tensor takes once it has been compiled for a GPU."""
+    if tensor.type in FLOAT_TYPES:
+        return 4 * math.prod(tensor.shape)
+    row = repack(tensor, tensor.raw(0, 1))
+    parts = [part for part in (row.packed(), row.scales, row.offsets) if part is not None]
+    return math.prod(tensor.shape[:-1]) * sum(part.nbytes for part in parts)
+
+
+def join(graph: Graph, values: Sequence[Value]) -> Value:
+    return values[0] if len(values) == 1 else graph.op("Concat", *values, axis=-1)
+
+
+def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
+    like = tensors[0]
+    limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target == Target.PORTABLE else PIECE_WEIGHTS
+    step = max(limit // like.shape[1] // 64, 1) * 64
+    if sum(tensor.shape[0] for tensor in tensors) <= step:
+        yield like, np.concatenate([tensor.raw() for tensor in tensors])
+        return
+    for tensor in tensors:
+        for start in range(0, tensor.shape[0], step):
+            yield tensor, tensor.raw(start, start + step)
+
+
+def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
+    if like.type != Type.F32 and target == Target.OWN:
+        return _panel_product(graph, x, like, raw)
+    if like.type not in FLOAT_TYPES:
+        return _block_product(graph, x, repack(like, raw).widened())
+    # Not every GPU reads 16-bit floats, and widening on the CPU would send the weights across at every step.
+    if like.type == Type.F32 or target == Target.GPU:
+        return graph.op("MatMul", x, like.dequantise(raw).T)
+    import ml_dtypes  # slow to import, and only compiling needs it
+
+    weights = raw.view(np.float16 if like.type == Type.F16 else ml_dtypes.bfloat16)
+    return graph.contrib("FusedMatMul", x, graph.cast(weights, np.float32), transB=1)
+
+
+def _panel_product(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
+    rows = len(raw)
+    if like.type in HALF_TYPES:
+        weights = packing.pack_halves(raw)
+        product = graph.op(HALF_PRODUCTS[like.type].name, x, weights, domain=domain())
+    else:
+        format, groups = format_of(like), unpack(like, raw)
+        weights = packing.pack(format, groups, rows)
+        product = graph.op(PRODUCTS[format].name, x, weights, packing.units(format, groups, rows), domain=domain())
+    return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(weights) * packing.OUTPUTS else product
+
+
+def _block_product(graph: Graph, x: Value, blocks: Blocks) -> Value:
+    rows, count, size = blocks.codes.shape
+    shape = {"K": count * size, "N": rows, "bits": blocks.bits, "block_size": size}
+    product = graph.contrib("MatMulNBits", x, blocks.packed(), blocks.scales, accuracy_level=INT8_ACTIVATIONS, **shape)
+    if blocks.offsets is None:
+        return product
+    # The operator's own fractional zero points leave its fast kernel. A block's offset only meets
+    # the sum of that block's inputs, so a second, small product is exact.
+    sums = graph.op("ReduceSum", graph.op("Reshape", x, [0, 0, count, size]), [-1], keepdims=0)
+    return graph.op("Add", product, graph.op("MatMul", sums, blocks.offsets.T))

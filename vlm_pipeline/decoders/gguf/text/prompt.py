@@ -1,0 +1,211 @@
+"""From messages to token ids, with places for the rows of each image."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer, check_length, well_formed
+from vlm_pipeline.encoders.base import Views
+from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.messages import Message, Prompt, PromptImage, RawPrompt, images_in
+
+if TYPE_CHECKING:
+    from vlm_pipeline.decoders.gguf.text.chat_template import ChatTemplate
+
+IMAGE_ROW = -1
+MAX_PARTS = 10_000  # messages, and the texts and images in them
+
+_SURROGATES = range(0xD800, 0xE000)
+_PROBE = "Qx7probe"
+
+
+class Prompter:
+    """Safe to share between threads."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._source = str(metadata.get("tokenizer.chat_template") or "")
+
+    def tokenize(self, prompt: Prompt, *, enable_thinking: bool) -> NDArray[np.int32]:
+        """Token ids, with `IMAGE_ROW` for each embedding row in the order of `images_in(prompt)`."""
+        if not isinstance(prompt, RawPrompt):
+            tokens = self._with_bos(self._chat(prompt, enable_thinking))
+        elif enable_thinking:
+            raise InputError("--enable-thinking is a switch of the chat template, which a raw prompt skips. Remove it.")
+        elif isinstance(prompt.content, str):
+            tokens = self._with_bos(self._tokenizer.encode(prompt.content, special=True))
+        elif isinstance(prompt.content, np.ndarray):
+            tokens = [IMAGE_ROW] * len(prompt.content)
+        else:
+            tokens = self._checked_ids(prompt.content)
+        if not tokens:
+            raise InputError("The prompt is empty. Give the model something to continue.")
+        return np.array(tokens, dtype=np.int32)
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        first = self._tokenizer.first_token
+        return tokens if first is None or tokens[:1] == [first] else [first, *tokens]
+
+    def _checked_ids(self, tokens: Sequence[int]) -> list[int]:
+        size = self._tokenizer.size
+        for token in tokens:
+            if not isinstance(token, int | np.integer) or not 0 <= token < size:
+                raise InputError(f"{token!r} is not a token id of this model. Give ids from 0 to {size - 1}.")
+        return list(tokens)
+
+    def _chat(self, messages: Sequence[Message], enable_thinking: bool) -> list[int]:
+        _check_size(messages)
+        images = [image.views for image in images_in(messages)]
+        markers = self._markers(images)
+        disguise = _Disguise({*markers, *(views.placeholder for views in images)})
+        text = self._render(messages, disguise, enable_thinking)
+        ordinary = frozenset(self._tokenizer.user_defined.keys() - markers)
+        tokens = []
+        for part in _lay_out(text, images):
+            if isinstance(part, int):
+                tokens += [IMAGE_ROW] * part
+                continue
+            for run in self._tokenizer.split(part, markers):
+                tokens += [run] if isinstance(run, int) else self._tokenizer.encode_with(disguise.lift(run), ordinary)
+        return tokens
+
+    def _markers(self, images: list[Views]) -> frozenset[str]:
+        """Added tokens that give a prompt its structure, unlike those that only abbreviate common text."""
+        layouts = {part for views in images for part in views.layout if isinstance(part, str)}
+        structure = "\0".join([self._source, self._tokenizer.bos_text, self._tokenizer.eos_text, *layouts])
+        named = (text for text in self._tokenizer.user_defined if text.strip() and text in structure)
+        return frozenset([*self._tokenizer.control, *named])
+
+    def _render(self, messages: Sequence[Message], disguise: "_Disguise", enable_thinking: bool) -> str:
+        turns = [self._turn(message, disguise) for message in messages]
+        text = self._template.render(turns, enable_thinking=enable_thinking)
+        if enable_thinking and not self._thinks(turns, text):
+            raise InputError("This model's chat template has no thinking mode. Remove --enable-thinking.")
+        self._check_roles_shown(messages, turns, enable_thinking)
+        return text
+
+    def _thinks(self, turns: list[dict[str, Any]], text: str) -> bool:
+        """Whether the switch does something, or the template opens a thought in any case."""
+        return text.rstrip().endswith("<think>") or text != self._template.render(turns, enable_thinking=False)
+
+    def _check_roles_shown(
+        self, messages: Sequence[Message], turns: list[dict[str, Any]], enable_thinking: bool
+    ) -> None:
+        """Some templates pass over a role that they do not know, or a system message that is not first."""
+        doubtful = {
+            index: f"{_PROBE}{index}x"
+            for index, message in enumerate(messages)
+            if message.role in ("system", "tool") and any(message.parts)
+        }
+        if not doubtful:
+            return
+        probed = [
+            turn | {"content": self._content([doubtful[index]])} if index in doubtful else turn
+            for index, turn in enumerate(turns)
+        ]
+        text = self._template.render(probed, enable_thinking=enable_thinking)
+        for index, probe in doubtful.items():
+            if probe not in text:
+                raise InputError(
+                    f"This model's chat template leaves out message {index + 1} ({messages[index].role}). "
+                    "Put its text in a user message."
+                )
+
+    def _turn(self, message: Message, disguise: "_Disguise") -> dict[str, Any]:
+        parts = [disguise.put_on(part) if isinstance(part, str) else part for part in message.parts]
+        turn: dict[str, Any] = {"role": message.role}
+        # Such a template drops the thoughts of earlier turns, but cannot find them in disguised text.
+        if message.role == "assistant" and "reasoning_content" in self._source and parts:
+            opening, closing = disguise.put_on("<think>"), disguise.put_on("</think>")
+            if isinstance(parts[0], str) and closing in parts[0]:
+                thought, _, answer = parts[0].partition(closing)
+                turn["reasoning_content"] = thought.removeprefix(opening).strip("\n")
+                parts[0] = answer.lstrip("\n")
+        return turn | {"content": self._content(parts)}
+
+    def _content(self, parts: Sequence[str | PromptImage]) -> str | list[dict[str, str]]:
+        """Typed parts if the template needs them or can place images; otherwise one string."""
+        has_images = any(isinstance(part, PromptImage) for part in parts)
+        if self._takes_images if has_images else not self._takes_strings:
+            typed = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+            return typed or [{"type": "text", "text": ""}]
+        return "".join(part if isinstance(part, str) else part.views.placeholder for part in parts)
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        return _PROBE in self._try(_PROBE) or _PROBE not in self._try([{"type": "text", "text": _PROBE}])
+
+    @cached_property
+    def _takes_images(self) -> bool:
+        text = {"type": "text", "text": _PROBE}
+        plain, pictured = self._try([text]), self._try([{"type": "image"}, text])
+        printed_whole = repr(_PROBE) in pictured or f'"{_PROBE}"' in pictured
+        return _PROBE in pictured and pictured != plain and not printed_whole
+
+    def _try(self, content: object) -> str:
+        try:
+            return self._template.render([{"role": "user", "content": content}], enable_thinking=False)
+        except InputError:
+            return ""
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from vlm_pipeline.decoders.gguf.text.chat_template import ChatTemplate  # raw prompts need no Jinja
+
+        if not self._source:
+            raise ModelError(
+                "This model has no chat template. Use `vlm generate` with a raw prompt, or an instruct model."
+            )
+        return ChatTemplate(self._source, self._tokenizer.bos_text, self._tokenizer.eos_text)
+
+
+class _Disguise:
+    """Hides each character that could begin a marker, however the template then joins or trims the text.
+
+    The stand-ins are lone surrogates. Nobody can type one, since `well_formed` removes them first.
+    """
+
+    def __init__(self, markers: set[str]) -> None:
+        openers = sorted({ord(marker[0]) for marker in markers if marker})
+        if len(openers) > len(_SURROGATES):
+            raise ModelError("The model's tokenizer is damaged (too many control tokens). Convert it again.")
+        self._hide = dict(zip(openers, _SURROGATES, strict=False))
+        self._show = dict(zip(_SURROGATES, openers, strict=False))
+
+    def put_on(self, text: str) -> str:
+        return well_formed(text).translate(self._hide)
+
+    def lift(self, text: str) -> str:
+        return well_formed(text.translate(self._show))
+
+
+def _check_size(messages: Sequence[Message]) -> None:
+    if not messages:
+        raise InputError("There is no message to answer. Send at least one.")
+    if len(messages) + sum(len(message.parts) for message in messages) > MAX_PARTS:
+        raise InputError(f"The conversation has over {MAX_PARTS:,} messages and parts. Shorten it.")
+    check_length(sum(len(part) for message in messages for part in message.parts if isinstance(part, str)))
+
+
+def _lay_out(text: str, images: list[Views]) -> Iterator[str | int]:
+    """Runs of text and counts of rows, with each image's layout in place of its placeholder."""
+    placeholders = {views.placeholder for views in images}
+    if (places := sum(text.count(placeholder) for placeholder in placeholders)) != len(images):
+        raise InputError(
+            f"This model's chat template made {places} places for {len(images)} images. "
+            "Put images in user messages, and use the decoder that belongs to the vision encoder."
+        )
+    run = ""
+    for views in images:
+        before, _, text = text.partition(views.placeholder)
+        run += before
+        for part in views.layout:
+            if isinstance(part, str):
+                run += part
+            else:
+                yield from (run, part)
+                run = ""
+    yield run + text

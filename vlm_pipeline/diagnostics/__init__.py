@@ -1,0 +1,1 @@
+"""`vlm doctor` and `vlm bench`."""

@@ -1,0 +1,145 @@
+"""The state of this machine, with a remedy for whatever is wrong. No Rockchip code is run."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import onnxruntime
+
+from vlm_pipeline import __version__
+from vlm_pipeline.decoders.rkllm.library import LIBRARY_NAME, Library
+from vlm_pipeline.errors import VlmError
+from vlm_pipeline.kernels.library import own_kernels
+from vlm_pipeline.options.rockchip import RockchipOptions
+from vlm_pipeline.runtime import devices
+from vlm_pipeline.runtime.board import CHIPS, ROOT, detect_chip, device_tree_names, find_shared_library
+from vlm_pipeline.storage.paths import vlm_home
+
+MIN_DRIVER = (0, 9, 8)
+_DRIVER_FILES = ("sys/module/rknpu/version", "sys/kernel/debug/rknpu/version")
+_VENDOR_KERNEL = "Install a Rockchip vendor kernel (5.10 or 6.1) with RKNPU driver 0.9.8 or later."
+# The instruction sets that decide the speed of matrix products, on x86 and on Arm.
+_FEATURES = "avx2 fma f16c avx512f avx512_vnni avx_vnni amx_int8 asimd asimdhp asimddp i8mm sve".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: str
+    remedy: str = ""
+    is_problem: bool = False
+
+    def __str__(self) -> str:
+        advice = f"\n{'':15}{'Problem' if self.is_problem else 'Hint'}: {self.remedy}" if self.remedy else ""
+        return f"{self.subject:15}{self.state}{advice}"
+
+
+def examine(options: RockchipOptions, root: Path = ROOT) -> Iterator[Finding]:
+    yield Finding("vlm", f"{__version__} on Python {platform.python_version()}")
+    yield Finding("System", f"{platform.system()} {platform.release()} {platform.machine()}")
+    yield _processor(root)
+    yield _store()
+    yield Finding("ONNX Runtime", f"{onnxruntime.__version__}: {', '.join(onnxruntime.get_available_providers())}")
+    yield _kernels()
+    yield from map(_device, ("cuda", "vulkan"))
+    on_board = any("rockchip" in name for name in device_tree_names(root))
+    yield _chip(root, on_board)
+    if on_board:
+        yield _driver(root)
+        yield from _rknn()
+    if on_board or options.lib or os.environ.get("RKLLM_LIB") or find_shared_library(LIBRARY_NAME):
+        yield _rkllm(options)
+
+
+def _processor(root: Path) -> Finding:
+    try:
+        words = set((root / "proc/cpuinfo").read_text(errors="replace").split())
+    except OSError:
+        return Finding("CPU", f"{devices.core_count()} cores; this system does not list their features")
+    present = [feature for feature in _FEATURES if feature in words]
+    slow = not {"avx2", "asimddp"} & words
+    remedy = "Without AVX2 or Arm's dot product, answers are slow. Use smolvlm-256m." if slow else ""
+    return Finding("CPU", f"{devices.core_count()} cores: {' '.join(present) or 'no vector features'}", remedy)
+
+
+def _store() -> Finding:
+    home = vlm_home().absolute()
+    nearest = next(folder for folder in (home, *home.parents) if os.path.lexists(folder))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return Finding("Model store", str(home))
+    return Finding("Model store", f"{home} cannot be written", "Set VLM_HOME to a writable folder.", True)
+
+
+def _kernels() -> Finding:
+    try:
+        return Finding("CPU kernels", own_kernels().description)
+    except VlmError as error:
+        return Finding("CPU kernels", "not usable", str(error), True)
+
+
+def _device(name: str) -> Finding:
+    try:
+        devices.choose_provider(name)
+    except VlmError:
+        remedy = f"{devices.REMEDIES[devices.PROVIDERS[name]]}, if this machine has such a GPU."
+        return Finding(f"Device {name}", "not available", remedy)
+    return Finding(f"Device {name}", "available")
+
+
+def _chip(root: Path, on_board: bool) -> Finding:
+    if chip := detect_chip(root):
+        return Finding("Rockchip chip", f"{chip.name}, {chip.npu_cores} NPU cores")
+    if not on_board:
+        return Finding("Rockchip chip", "none, so .rkllm and .rknn files cannot run here")
+    remedy = f"RKLLM supports only {', '.join(chip.name for chip in CHIPS)}. Use a GGUF model on this chip."
+    return Finding("Rockchip chip", device_tree_names(root)[-1], remedy, True)
+
+
+def _driver(root: Path) -> Finding:
+    denied = None
+    for name in _DRIVER_FILES:
+        try:
+            found = re.search(r"(\d+)\.(\d+)\.(\d+)", (root / name).read_text(errors="replace"))
+        except PermissionError:
+            denied = name
+        except OSError:
+            continue
+        else:
+            if found:
+                old = tuple(map(int, found.groups())) < MIN_DRIVER
+                return Finding("NPU driver", f"RKNPU {found[0]}", _VENDOR_KERNEL if old else "", old)
+    if (root / "sys/module/rocket").exists():
+        return Finding("NPU driver", "mainline rocket, which RKLLM cannot use", _VENDOR_KERNEL, True)
+    if denied:
+        return Finding(
+            "NPU driver",
+            "unknown: permission denied",
+            f"Run `sudo cat /{denied}`; it should say 0.9.8 or later.",
+        )
+    return Finding("NPU driver", "absent", _VENDOR_KERNEL, True)
+
+
+def _rknn() -> Iterator[Finding]:
+    try:
+        yield Finding("RKNN package", f"rknn-toolkit-lite2 {metadata.version('rknn-toolkit-lite2')}")
+    except metadata.PackageNotFoundError:
+        yield Finding("RKNN package", "absent", "Install vlm-pipeline[rknn] to use an .rknn encoder.")
+    if (path := find_shared_library("librknnrt.so")) is None:
+        remedy = "Copy librknnrt.so to /usr/lib from github.com/airockchip/rknn-toolkit2 to use an .rknn encoder."
+        yield Finding("RKNN runtime", "absent", remedy)
+    else:
+        stated = re.search(rb"librknnrt version: ([\w.]+)", path.read_bytes())
+        yield Finding("RKNN runtime", f"{stated[1].decode() if stated else 'unknown version'} at {path}")
+
+
+def _rkllm(options: RockchipOptions) -> Finding:
+    try:
+        library = Library.find(options.lib, options.rkllm_version)
+    except VlmError as error:
+        return Finding("RKLLM runtime", "not usable", str(error), True)
+    origin = " (from --rkllm-version)" if options.rkllm_version else ""
+    return Finding("RKLLM runtime", f"{library.version}{origin} at {library.path}")

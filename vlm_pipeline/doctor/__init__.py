@@ -1,1 +1,0 @@
-"""What `vlm doctor` looks at."""

@@ -1,0 +1,156 @@
+"""Paths, URLs and bytes as seekable streams, within limits of size and time."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import BinaryIO, TypeAlias
+
+from vlm_pipeline.errors import ImageError
+from vlm_pipeline.storage.paths import expand_home
+
+FileSource: TypeAlias = str | os.PathLike[str] | bytes
+
+MAX_FILE_BYTES = 1 << 30
+MAX_DOWNLOAD_BYTES = 128 << 20
+DOWNLOAD_SECONDS = 60.0
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def name_of(source: object) -> str:
+    """What an error message calls the source, always on one line."""
+    if not isinstance(source, str | os.PathLike):
+        return "the image"
+    name = os.fsdecode(source)
+    if len(name) > 300:
+        name = f"{name[:100]}...{name[-100:]}"
+    return name if name and name.isprintable() else repr(name)
+
+
+def unreadable(name: str, cause_and_remedy: str) -> ImageError:
+    return ImageError(f"Cannot read {name}: {cause_and_remedy}")
+
+
+@contextmanager
+def open_source(source: FileSource) -> Iterator[BinaryIO]:
+    """A URL or a pipe is read once, into memory. A file stays on disk."""
+    name = name_of(source)
+    with _open(source, name) as stream:
+        size = stream_size(stream)
+        if size == 0:
+            raise unreadable(name, "it is empty. Copy or download it again.")
+        if size > MAX_FILE_BYTES:
+            raise _too_large(name, MAX_FILE_BYTES)
+        yield stream
+
+
+def stream_size(stream: BinaryIO) -> int:
+    position = stream.tell()
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(position)
+    return size
+
+
+def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
+    name = name_of(path)
+    try:
+        return expand_home(path).open("rb")
+    except FileNotFoundError:
+        raise unreadable(name, "there is no such file. Check the path.") from None
+    except IsADirectoryError:
+        raise unreadable(name, "it is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise unreadable(name, f"{error.strerror}. Check the path and its permissions.") from None
+    except ValueError:  # a NUL in the path
+        raise unreadable(name, "it is not a valid path. Check the path.") from None
+
+
+def _open(source: FileSource, name: str) -> BinaryIO:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise unreadable(name, f"it is a {type(source).__name__}. Give a path, a URL, bytes, a PIL image or an array.")
+    if is_url(source):
+        return _download(str(source), name)
+    file = open_file(source)
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        return file
+    with file:
+        return _buffer(file, name, MAX_FILE_BYTES)
+
+
+def _download(url: str, name: str) -> BinaryIO:
+    from concurrent.futures import Future
+    from threading import Thread
+
+    # A socket timeout covers neither name look-ups nor headers that trickle in; waiting on a thread does.
+    result: Future[BinaryIO] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(_get(url, name))
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    try:
+        return result.result(DOWNLOAD_SECONDS)
+    except TimeoutError:
+        raise _too_slow(name) from None
+
+
+def _get(url: str, name: str) -> BinaryIO:
+    import string
+    from http.client import HTTPException
+    from urllib.error import HTTPError
+    from urllib.parse import quote, urlsplit
+    from urllib.request import Request, urlopen
+
+    deadline = monotonic() + DOWNLOAD_SECONDS
+    try:
+        parts = urlsplit(url)
+        path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
+        # Some image hosts refuse the default agent of urllib.
+        request = Request(parts._replace(path=path, query=query).geturl(), None, {"User-Agent": "vlm-pipeline"})
+        with urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
+            if (getattr(response, "length", None) or 0) > MAX_DOWNLOAD_BYTES:
+                raise _too_large(name, MAX_DOWNLOAD_BYTES)
+            body = _buffer(response, name, MAX_DOWNLOAD_BYTES, deadline)
+            if getattr(response, "length", None):  # what was promised and has not come
+                raise unreadable(name, "the download was cut off. Try again.")
+            return body
+    except ImageError:
+        raise
+    except HTTPError as error:
+        error.close()
+        raise unreadable(name, f"the server answered {error.code}. Check the address.") from None
+    except TimeoutError:
+        raise _too_slow(name) from None
+    except (OSError, HTTPException, ValueError) as error:
+        cause = " ".join(str(getattr(error, "reason", error)).split())
+        raise unreadable(name, f"the download failed ({cause}). Check the address and the network.") from None
+
+
+def _buffer(stream: io.BufferedIOBase, name: str, limit: int, deadline: float | None = None) -> BinaryIO:
+    buffer = io.BytesIO()
+    while block := stream.read1(1 << 16):
+        buffer.write(block)
+        if buffer.tell() > limit:
+            raise _too_large(name, limit)
+        if deadline and monotonic() > deadline:
+            raise _too_slow(name)
+    buffer.seek(0)
+    return buffer
+
+
+def _too_large(name: str, limit: int) -> ImageError:
+    return unreadable(name, f"it is over the limit of {limit >> 20} MB. Shrink or split it.")
+
+
+def _too_slow(name: str) -> ImageError:
+    return unreadable(name, f"the download took over {DOWNLOAD_SECONDS:g} s. Save it to a file first.")

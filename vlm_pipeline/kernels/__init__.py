@@ -1,0 +1,1 @@
+"""CPU kernels, as ONNX Runtime operators. docs/engine.md gives the method."""

@@ -1,0 +1,1 @@
+"""Matrix multiplication with GGUF weights, which stay in their stored precision."""

@@ -1,0 +1,102 @@
+"""Tokens times block-quantised weights. `prompts_avx2` and `prompts_avx512` have the kernels for many tokens.
+
+In the two here, a block's integer products are exact and the blocks are added in the same order. So a token's
+result does not depend on how many others, or how many threads, there are.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vlm_pipeline.gguf_format.blocks import Format
+from vlm_pipeline.kernels.jit.code import F32, Variable
+from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.instruction_sets import AVX2
+from vlm_pipeline.kernels.jit.x86 import multiply_add, multiply_pairs, pair_at
+from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
+from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes, write_rounding
+from vlm_pipeline.kernels.matmul.microkernel import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
+from vlm_pipeline.kernels.matmul.packing import OUTPUTS, TOGETHER
+from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, each_block, group_at, in_rows, parts
+from vlm_pipeline.kernels.operators import PROMPT_TOKENS
+
+CHUNK = 512  # inputs whose widened weights stay in the first-level cache
+SHARED = 7  # values that both kinds of task are given
+
+
+def write_products(module: Any, formats: Iterable[Format]) -> list[Any]:
+    """Each takes (batch, tokens, inputs) floats, (panels, bytes) weights and their rows' units."""
+    round_row = write_rounding(module, finest_unit)
+    prompts = prefill_avx2.Prompts(module) if module.instructions == AVX2 else prefill_avx512.Prompts(module)
+    return [_product(module, format, round_row, prompts) for format in formats]
+
+
+def _product(
+    module: Any, format: Format, round_row: Any, prompts: prefill_avx2.Prompts | prefill_avx512.Prompts
+) -> Any:
+    one_token, few_tokens = _one_token(module, format), _few_tokens(module, format)
+    prompt = prompts.write_task(format)
+    code = Compute(module, f"product_{format.name}")
+    x, weights, units = code.input(0, 3), code.input(1, 2), code.input(2, 0)
+    (batch, length, width), (panels, panel_bytes) = x.shape, weights.shape
+    tokens, output_stride = batch * length, panels * PANEL_ROW
+    output = code.output(0, [batch, length, panels * OUTPUTS])
+    with code.when(tokens.compare("<", PROMPT_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
+        code.in_parallel(round_row, tokens, [x.data, rows, width])
+        shared = [rows, width, tokens, weights.data, panel_bytes, output, output_stride]
+        with code.when(tokens.compare("==", 1)):
+            code.in_parallel(one_token, panels, shared)
+        with code.when(tokens.compare(">", 1)):
+            code.in_parallel(few_tokens, panels, shared)
+    with code.when(tokens.compare(">=", PROMPT_TOKENS)), prompts.inputs(code, x.data, width, tokens) as start:
+        shared = [weights.data, panel_bytes, units.data, output, output_stride, start, width, tokens]
+        code.in_parallel(prompt, panels // TOGETHER, shared)
+    return code.finish()
+
+
+def _one_token(module: Any, format: Format) -> Any:
+    """Memory sets the pace, so codes go straight from it to the multipliers."""
+    code = Task(module, f"one_token_{format.name}", SHARED)
+    start, width, _, weights, panel_bytes, output, _ = code.shared
+    rows = Rows(start, width)
+    totals = [Variable(code.value(0.0, code.wide.floats)) for _ in parts(code)]
+    with each_block(format, weights + panel_bytes * code.index, code.value(0), width) as block:
+        block.prefetch_ahead()
+        sums = [code.value(0, code.wide.ints) for _ in parts(code)]
+        for pair in range(format.block // 2):
+            inputs = pair_at(rows.codes(0, block.first_input) + pair * 4)
+            sums = [sums[part] + multiply_pairs(block.codes(pair, part), inputs) for part in parts(code)]
+        for part, total in enumerate(totals):
+            total.value = multiply_add(sums[part].to_float(), block.scales(part), total.value)
+            if format.has_minimum:
+                summed = rows.sums(0, block.first_input).load(F32).spread_wide()
+                total.value = multiply_add(summed, block.minima(part), total.value)
+    for part, total in enumerate(totals):
+        in_rows(output, code.index, part).store(total.value * rows.wide_scale(0))
+    return code.finish()
+
+
+def _few_tokens(module: Any, format: Format) -> Any:
+    """Each chunk of the panel is widened once for all tokens."""
+    tiles = {count: write_tile(module, format, count) for count in range(1, TILE_ROWS + 1)}
+    code = Task(module, f"few_tokens_{format.name}", SHARED)
+    start, width, tokens, weights, panel_bytes, output, output_stride = code.shared
+    rows, panel = Rows(start, width), weights + panel_bytes * code.index
+    widened = code.scratch(CHUNK // format.block * widened_bytes(format))
+    totals = code.scratch(PROMPT_TOKENS * PANEL_ROW)
+    code.clear(totals, tokens * PANEL_ROW)
+    with code.loop(0, width, CHUNK) as first:
+        stop = (first + CHUNK).at_most(width)
+        with each_block(format, panel, first, stop) as block:
+            widen(block, widened + (block.first_input - first) // format.block * widened_bytes(format))
+        following, blocks = group_at(format, panel, stop), (stop - first) // format.block
+        with code.loop(0, tokens, TILE_ROWS) as row:
+            inputs = (rows.codes(row, first), rows.sums(row, first), rows.stride)
+            upcoming = (following + row // TILE_ROWS * (CHUNK * PREFETCHED)).only_if(row.compare("<=", TILE_ROWS))
+            for size, tile in tiles.items():
+                with code.when((tokens - row).at_most(TILE_ROWS).compare("==", size)):
+                    code.call(tile, *inputs, widened, blocks, in_rows(totals, row), upcoming)
+    with code.loop(0, tokens) as row:
+        for part in parts(code):
+            total = in_rows(totals, row, part).load(code.wide.floats) * rows.wide_scale(row)
+            in_rows(output + row * output_stride, code.index, part).store(total)
+    return code.finish()

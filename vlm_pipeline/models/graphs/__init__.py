@@ -1,1 +1,0 @@
-"""The layers that families build their encoder graphs from."""

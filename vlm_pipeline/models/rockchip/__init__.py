@@ -1,0 +1,1 @@
+"""Loads .rkllm models, and encoders exported for them."""

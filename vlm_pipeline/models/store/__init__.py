@@ -1,0 +1,1 @@
+"""Downloaded and converted models, and saved combinations."""

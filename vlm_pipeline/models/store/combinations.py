@@ -1,0 +1,93 @@
+"""A model and its options, saved once under a name."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.options.fields import from_keywords
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.storage.paths import expand_home, vlm_home
+
+FORMAT_VERSION = 1
+MAX_NAME_LENGTH = 64
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}")
+_MODEL_SUFFIXES = (".rkllm", ".gguf")
+
+
+def saved_names() -> list[str]:
+    return sorted(path.stem for path in _folder().glob("*.json") if _is_name(path.stem))
+
+
+def apply_saved(options: ModelOptions) -> ModelOptions:
+    """If `options.model` names a combination, fill in from it. Options that were set win."""
+    if options.model not in saved_names():
+        return options
+    explicit = {name: getattr(options, name) for name in options.changed() if name != "model"}
+    return replace(_read(options.model), **explicit)
+
+
+def save(name: str, options: ModelOptions) -> None:
+    """Files are saved by absolute path, so that the name works from any folder."""
+    if not _is_name(name):
+        raise InputError(
+            f"A combination cannot be called {name!r}. Use up to {MAX_NAME_LENGTH} letters, digits, "
+            "dots, dashes and underscores, not ending as a model file does."
+        )
+    options = apply_saved(options)
+    values = {key: getattr(options, key) for key in ("model", *options.changed())}
+    model = expand_home(options.model)
+    if model.exists() or model.suffix.lower() in _MODEL_SUFFIXES:
+        values["model"] = model
+    stored = {key: _absolute(value) if isinstance(value, Path) else value for key, value in values.items()}
+    _folder().mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile("w", dir=_folder(), suffix=".part", delete=False) as draft:
+        json.dump({"version": FORMAT_VERSION, "options": stored}, draft, indent=2)
+    Path(draft.name).chmod(0o644)
+    Path(draft.name).replace(_file(name))
+
+
+def forget(name: str) -> bool:
+    """Remove a combination, but not the files it names. False if there was none."""
+    if name not in saved_names():
+        return False
+    _file(name).unlink()
+    return True
+
+
+def _read(name: str) -> ModelOptions:
+    try:
+        stored: Any = json.loads(_file(name).read_bytes())
+        version = int(stored["version"])
+        if version <= FORMAT_VERSION:
+            options: ModelOptions = from_keywords(stored["options"], ModelOptions)[0]
+            return options
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(
+            f"The combination {name} in {_file(name)} is damaged ({error}). Make it again with `vlm save`."
+        ) from error
+    raise ModelError(
+        f"The combination {name} has format version {version}, but this vlm reads up to {FORMAT_VERSION}. Upgrade vlm."
+    )
+
+
+def _absolute(path: Path) -> str:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    return os.fspath(path.absolute())
+
+
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not name.lower().endswith(_MODEL_SUFFIXES)
+
+
+def _folder() -> Path:
+    return vlm_home() / "combinations"
+
+
+def _file(name: str) -> Path:
+    return _folder() / f"{name}.json"

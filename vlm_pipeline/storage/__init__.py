@@ -1,0 +1,1 @@
+"""Paths, text files, atomic writes and caches on disk."""
