@@ -26,7 +26,7 @@ from tests.llama_cpp_source import CACHE, llama_cpp_source
 from tests.tiny_gguf import open_engine, write_gguf
 from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PrefixCache
-from vlm_pipeline.decoders.gguf.execution.requests import Job
+from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels
@@ -89,7 +89,7 @@ def random_qwen3(layers=28, width=1024, inner=3072, heads=16, kv_heads=8, head_s
     return write_gguf(path.with_suffix(".draft"), "qwen3", metadata, tensors, Type.F16).rename(path)
 
 
-class Greedy(Job):
+class Greedy(Request):
     """A request for a fixed number of tokens, which reports when each was chosen."""
 
     def __init__(self, inputs, count):

@@ -36,8 +36,8 @@ class Views:
         return f"{shape}, {self.tokens} tokens"
 
 
-class Viewer(Protocol):
-    """A model family's way of looking at images."""
+class ImageProcessor(Protocol):
+    """How a model family resizes and tiles images."""
 
     @property
     def norm(self) -> Preset: ...

@@ -15,7 +15,7 @@ from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.devices import CPU, core_count
-from vlm_pipeline.runtime.fair_lock import CPU_TURNS
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 
 # Normalised (3, H, W) pixels to the graph's inputs.
@@ -52,21 +52,21 @@ class OnnxEncoder(Encoder):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with CPU_TURNS:
+                with CPU_LOCK:
                     if cancel.is_set():
                         return
-                    self._take_turn(jobs)
+                    self._run_waiting(jobs)
             finally:
                 for job in jobs:
                     self._waiting.remove(job)
             yield from (job.rows.result() for job in jobs if job.rows)
 
     def close(self) -> None:
-        with CPU_TURNS:
+        with CPU_LOCK:
             self._session = self._lane_session = None
         return_free_memory()
 
-    def _take_turn(self, jobs: list[_Job]) -> None:
+    def _run_waiting(self, jobs: list[_Job]) -> None:
         """Run those of `jobs` that no earlier turn has, and fill any free lane with another caller's."""
         if not (own := [job for job in jobs if job.rows is None]):
             return

@@ -1,4 +1,4 @@
-"""A viewer and an encoder together, with a memory of recent results."""
+"""An image processor and an encoder together, with a cache of recent embeddings."""
 
 import hashlib
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from threading import Event, Lock
 
 import numpy as np
 
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Viewer, Views
+from vlm_pipeline.encoders.base import Embeddings, Encoder, ImageProcessor, Views
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
 
@@ -23,8 +23,8 @@ def fingerprint(views: Views, norm: Preset) -> bytes:
 class Vision:
     """The cache belongs to one encoder, so its keys need only cover pixels and preprocessing."""
 
-    def __init__(self, viewer: Viewer, encoder: Encoder, cache_bytes: int = CACHE_BYTES) -> None:
-        self.viewer = viewer
+    def __init__(self, processor: ImageProcessor, encoder: Encoder, cache_bytes: int = CACHE_BYTES) -> None:
+        self.processor = processor
         self.encoder = encoder
         self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()
         self._free_bytes = cache_bytes

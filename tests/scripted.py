@@ -16,7 +16,7 @@ from vlm_pipeline.pipeline import Pipeline
 VIEW_TOKENS = 4
 
 
-class ScriptedViewer:
+class ScriptedProcessor:
     norm = PRESETS["siglip"]
 
     def view(self, rgb, options):
@@ -84,5 +84,5 @@ class ScriptedDecoder:
 
 
 def scripted_pipeline(script=echo, **decoder_settings):
-    vision = Vision(ScriptedViewer(), ScriptedEncoder())
+    vision = Vision(ScriptedProcessor(), ScriptedEncoder())
     return Pipeline("scripted", ScriptedDecoder(script, **decoder_settings), vision)

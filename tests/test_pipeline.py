@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
-from tests.scripted import VIEW_TOKENS, ScriptedDecoder, ScriptedEncoder, ScriptedViewer, scripted_pipeline
+from tests.scripted import VIEW_TOKENS, ScriptedDecoder, ScriptedEncoder, ScriptedProcessor, scripted_pipeline
 from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.pipeline import Pipeline
@@ -43,7 +43,7 @@ def test_embeddings_are_cached_by_pixels_and_preprocessing(scripted):
 
 
 def test_the_cache_is_bounded_but_a_conversation_keeps_its_images():
-    vision = Vision(ScriptedViewer(), ScriptedEncoder(), cache_bytes=2 * VIEW_TOKENS * 3 * 4)
+    vision = Vision(ScriptedProcessor(), ScriptedEncoder(), cache_bytes=2 * VIEW_TOKENS * 3 * 4)
     model = vp.Model(Pipeline("scripted", ScriptedDecoder(), vision))
     chat = model.chat()
     chat.ask("first", [plain(0)], detail="low")

@@ -24,11 +24,11 @@ class Conversation:
         return self.stream(prompt, images, **options).collect()
 
     def stream(self, prompt: str, images: Sources = (), **options: Any) -> Stream:
-        attached, looking, writing = from_keywords(options, AttachmentOptions, ImageOptions, GenerationOptions)
-        question = user_message(self._pipeline, prompt, images, attached, looking)
+        attached, image_options, generation = from_keywords(options, AttachmentOptions, ImageOptions, GenerationOptions)
+        question = user_message(self._pipeline, prompt, images, attached, image_options)
         if self._last and (answer := self._last[1].answer) and answer.finish_reason != "cancelled":
             self._history += [self._last[0], Message("assistant", (answer.text,))]
         self._last = None
-        stream = self._pipeline.respond([*self._history, question], writing)
+        stream = self._pipeline.respond([*self._history, question], generation)
         self._last = question, stream
         return stream

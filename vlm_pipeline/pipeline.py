@@ -34,10 +34,10 @@ class Pipeline:
 
     def prepare(self, source: ImageSource, options: ImageOptions) -> PromptImage:
         """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it."""
-        viewer = self._require_vision().viewer
+        processor = self._require_vision().processor
         started = perf_counter()
-        views = viewer.view(read_image(source), options)
-        norm = choose_preset(options, viewer.norm)
+        views = processor.view(read_image(source), options)
+        norm = choose_preset(options, processor.norm)
         return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started)
 
     def encode(self, image: PromptImage, cancel: Event | None = None) -> None:

@@ -8,7 +8,7 @@ from vlm_pipeline.gguf_format.reader import GgufFile
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
+class TransformerBlock:
     attention_norm: Norm
     qkv: Linear
     out: Linear
@@ -17,7 +17,7 @@ class Block:
     down: Linear
 
 
-def read_blocks(file: GgufFile, epsilon: float, *, rms: bool = False) -> Iterator[Block]:
+def read_blocks(file: GgufFile, epsilon: float, *, rms: bool = False) -> Iterator[TransformerBlock]:
     """One at a time, so that an encoder is never in memory whole."""
     for index in range(file.get("clip.vision.block_count", int)):
         block = f"v.blk.{index}"
@@ -27,7 +27,7 @@ def read_blocks(file: GgufFile, epsilon: float, *, rms: bool = False) -> Iterato
         up, down = f"{block}.ffn_up", f"{block}.ffn_down"
         if file.tensor(f"{up}.weight").shape[-1] != len(attention_norm.weight):  # swapped in early mmproj files
             up, down = down, up
-        yield Block(
+        yield TransformerBlock(
             attention_norm=attention_norm,
             qkv=Linear.read(file, *(f"{block}.attn_{part}" for part in qkv)),
             out=_scaled(file, f"{block}.attn_out", f"{block}.ls1.weight"),

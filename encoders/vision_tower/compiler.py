@@ -35,7 +35,7 @@ from vlm_pipeline.runtime.sessions import Session, open_session, return_free_mem
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
-RECIPE = 2  # raise when a graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 2  # raise when a graph changes, so that cached ones are rebuilt
 GRAPH, TRIAL, CHECK = "encoder.onnx", "trial.onnx", "check.json"
 EMBEDDINGS = "embeddings"
 CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png", "rocket.jpg")
@@ -61,7 +61,7 @@ def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress
                 _build(tower, Layers(graph))
         return_free_memory()
 
-    key = digest(RECIPE, __version__, ort.__version__, tower.file.identity)
+    key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity)
     # Machines of both kinds may share a store.
     return derived(root / f"encoder-{precision}{'-saturating' if saturates else ''}", key, build) / GRAPH
 

@@ -1,8 +1,8 @@
 """Encoder layers in 8-bit arithmetic.
 
 A few channels of a vision transformer are far larger than the rest, and plain quantisation rounds the rest
-away. So each channel is first centred and scaled by its measured range, and the neighbouring weights absorb
-the change. Scales of activations are still found at run time, so an unusual image is never clipped.
+away. So, as in SmoothQuant, each channel is first centred and scaled by its measured range, and the neighbouring
+weights absorb the change. Activations are still quantised dynamically, so an unusual image is never clipped.
 """
 
 import math
@@ -31,11 +31,11 @@ class Int8Layers(Layers):
     def linear(self, x: Value, layer: Linear) -> Value:
         centre, scale = self._smoothing(layer)
         smooth = self.graph.op("Mul", self.graph.op("Sub", x, centre), 1 / scale)
-        return self._product(smooth, layer, centre, scale)
+        return self._matmul(smooth, layer, centre, scale)
 
     def normed_linear(self, x: Value, norm: Norm, layer: Linear) -> Value:
         centre, scale = self._smoothing(layer)
-        return self._product(self.norm(x, norm.giving(centre, scale)), layer, centre, scale)
+        return self._matmul(self.norm(x, norm.giving(centre, scale)), layer, centre, scale)
 
     def gelu_linear(self, x: Value, layer: Linear, *, tanh: bool) -> Value:
         """A few tokens are huge here, so each token gets its own scale."""
@@ -62,7 +62,7 @@ class Int8Layers(Layers):
         key_scale *= np.repeat((key_reach / key_scale).reshape(heads, -1).max(axis=1), len(key_scale) // heads)
         query_scale = math.sqrt(len(key_scale) / heads) / key_scale
         joined = self.normed_linear(x, norm, qkv.giving(centre, np.concatenate([query_scale, key_scale, out_scale])))
-        return self._product(self._attend(joined, len(key_scale), heads), out, out_centre, out_scale)
+        return self._matmul(self._attend(joined, len(key_scale), heads), out, out_centre, out_scale)
 
     def _attend(self, joined: Value, width: int, heads: int) -> Value:
         """Head by head, so that one head's scores stay in cache from the first product to the second."""
@@ -95,7 +95,7 @@ class Int8Layers(Layers):
         centre = ((seen.low + seen.high) / 2).astype(np.float32)
         return centre, np.sqrt(seen.reach(centre) / np.maximum(np.linalg.norm(layer.weight, axis=0), 1e-5))
 
-    def _product(self, smooth: Value, layer: Linear, centre: Floats, scale: Floats) -> Value:
+    def _matmul(self, smooth: Value, layer: Linear, centre: Floats, scale: Floats) -> Value:
         mean = (self._ranges[layer.name].mean - centre) / scale
         weights, steps, bias = self._quantised(layer.taking(centre, scale), mean)
         return self.graph.contrib("DynamicQuantizeMatMul", smooth, weights, steps, ZERO, bias)

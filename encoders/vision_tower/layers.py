@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from numpy.typing import DTypeLike
 
-from vlm_pipeline.encoders.vision_tower.blocks import Block
+from vlm_pipeline.encoders.vision_tower.blocks import TransformerBlock
 from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
 from vlm_pipeline.runtime.graph import Graph, Value
 
@@ -67,7 +67,7 @@ class Layers:
     def gelu_linear(self, x: Value, layer: Linear, *, tanh: bool) -> Value:
         return self.linear(self.gelu(x, tanh=tanh), layer)
 
-    def block(self, x: Value, block: Block, heads: int, *, tanh: bool) -> Value:
+    def block(self, x: Value, block: TransformerBlock, heads: int, *, tanh: bool) -> Value:
         """A plain vision transformer's: attention, then a GELU feed-forward."""
         x = self.graph.op("Add", x, self.self_attention(x, block.attention_norm, block.qkv, block.out, heads))
         inner = self.normed_linear(x, block.feed_forward_norm, block.up)

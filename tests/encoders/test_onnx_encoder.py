@@ -9,7 +9,7 @@ from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime.devices import CPU
-from vlm_pipeline.runtime.fair_lock import CPU_TURNS
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.graph import Graph
 
 NORM = PRESETS["divide_255"]
@@ -58,7 +58,7 @@ def test_a_loaded_encoder_outlives_its_file(graph_path, replacement):
 
 def ask_together(encoder, cancels):
     """One caller and view for each event, all waiting before the first gets its turn."""
-    with ThreadPoolExecutor(len(cancels)) as pool, CPU_TURNS:
+    with ThreadPoolExecutor(len(cancels)) as pool, CPU_LOCK:
         calls = []
         for view, cancel in zip(VIEWS, cancels, strict=False):
             calls.append(pool.submit(list, encoder.encode_all([view], NORM, cancel)))

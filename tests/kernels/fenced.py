@@ -18,10 +18,10 @@ from vlm_pipeline.kernels.jit.abi import Api
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS
 from vlm_pipeline.kernels.jit.operators import Word, _callback, load_functions
 from vlm_pipeline.kernels.matmul import packing
-from vlm_pipeline.kernels.operators import ATTENTION, GATE, HALF_PRODUCTS, OPERATORS, PRODUCTS, PROMPT_TOKENS
+from vlm_pipeline.kernels.operators import ATTENTION, FLOAT16_MATMULS, MATMULS, OPERATORS, PREFILL_TOKENS, SWIGLU
 
 TwoWords = ctypes.CFUNCTYPE(Word, Word, Word)
-TOKENS = (1, 2, 7, PROMPT_TOKENS - 1, PROMPT_TOKENS, PROMPT_TOKENS + 1, 257)
+TOKENS = (1, 2, 7, PREFILL_TOKENS - 1, PREFILL_TOKENS, PREFILL_TOKENS + 1, 257)
 
 
 class Runtime:
@@ -92,8 +92,8 @@ def run_products(runtime):
             groups = unpack(*random_tensor(kind, rows, columns))
             weights = packing.pack(format, groups, rows), packing.units(format, groups, rows)
             for tokens in TOKENS:
-                runtime.run(PRODUCTS[format], ones(1, tokens, columns), *weights)
-    for operator, columns, tokens in itertools.product(HALF_PRODUCTS.values(), (1, 33), (1, 7)):
+                runtime.run(MATMULS[format], ones(1, tokens, columns), *weights)
+    for operator, columns, tokens in itertools.product(FLOAT16_MATMULS.values(), (1, 33), (1, 7)):
         runtime.run(operator, ones(1, tokens, columns), packing.pack_halves(np.zeros((3, 2 * columns), np.uint8)))
 
 
@@ -110,5 +110,5 @@ if __name__ == "__main__":
     runtime = Runtime(library._machine_code(INSTRUCTION_SETS[library.own_kernels().name]), "short" in sys.argv)
     run_products(runtime)
     run_attention(runtime)
-    runtime.run(GATE, ones(2, 3, 16))
+    runtime.run(SWIGLU, ones(2, 3, 16))
     print(runtime.runs)

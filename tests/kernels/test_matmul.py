@@ -9,22 +9,22 @@ from gguf import quants
 
 from tests.kernels.processor import HAS_AVX512
 from tests.tiny_gguf import random_tensor, relative_error
-from vlm_pipeline.decoders.gguf.graph.matmul import _panel_product
+from vlm_pipeline.decoders.gguf.graph.matmul import _packed_matmul
 from vlm_pipeline.gguf_format.blocks import FORMATS, HALF_TYPES
 from vlm_pipeline.gguf_format.reader import Tensor
 from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import GATE, PROMPT_TOKENS
+from vlm_pipeline.kernels.operators import PREFILL_TOKENS, SWIGLU
 
 pytestmark = pytest.mark.usefixtures("each_own_kernels")
 
-ONE_OF_EACH_KERNEL = [1, 7, PROMPT_TOKENS + 1]
+ONE_OF_EACH_KERNEL = [1, 7, PREFILL_TOKENS + 1]
 every_type = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 every_kernel = pytest.mark.parametrize("tokens", ONE_OF_EACH_KERNEL)
 
 
 def bound(tokens):
     """Rounding activations to 8 bits, as llama.cpp does, gives 5e-3."""
-    return 1e-4 if tokens < PROMPT_TOKENS else 1e-3
+    return 1e-4 if tokens < PREFILL_TOKENS else 1e-3
 
 
 def normal(*shape):
@@ -36,7 +36,7 @@ def product(compiled):
     """The kernel, and the weights that it should be multiplying by."""
 
     def make(tensor, raw, threads=2):
-        run = compiled(lambda graph, x: _panel_product(graph, x, tensor, raw), threads)
+        run = compiled(lambda graph, x: _packed_matmul(graph, x, tensor, raw), threads)
         return run, quants.dequantize(raw, tensor.type).astype(np.float64).T
 
     return make
@@ -51,7 +51,7 @@ def quantised(weights, kind=Type.Q8_0):
 def test_every_type_and_shape(product, kind, rows, groups):
     columns = min(groups * FORMATS[kind].group, 2304)
     run, weights = product(*random_tensor(kind, rows, columns))
-    for tokens in (*range(1, 15), PROMPT_TOKENS - 1, PROMPT_TOKENS, 47, 256, 531):
+    for tokens in (*range(1, 15), PREFILL_TOKENS - 1, PREFILL_TOKENS, 47, 256, 531):
         x = normal(1, tokens, columns)
         # Against the size of a typical result: a single output may be near zero by chance.
         errors = np.abs(run(x) - x @ weights) / np.linalg.norm(weights, axis=0)
@@ -140,7 +140,7 @@ def test_16_bit_weights_are_exact_whatever_the_neighbours(product, kind, rows, c
 
 
 def test_the_gate(compiled):
-    run = compiled(lambda graph, x: graph.op(GATE.name, x, domain=domain()))
+    run = compiled(lambda graph, x: graph.op(SWIGLU.name, x, domain=domain()))
     x = normal(2, 3, 48) * 8
     x[0, 0, :7] = [0, 88, -88, 1e30, -1e4, 100, np.nan]
     gate, up = np.split(x.astype(np.float64), 2, axis=-1)

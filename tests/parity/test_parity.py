@@ -8,7 +8,7 @@ import pytest
 
 import vlm_pipeline as vp
 from tests.parity import cases
-from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
 from vlm_pipeline.messages import Message
 from vlm_pipeline.options.image import ImageOptions
 
@@ -23,8 +23,8 @@ def exact(vlm_home):
 
 def prompt_ids(model, image):
     engine = model.pipeline.decoder
-    prompter = Prompter(engine.file.metadata, engine.tokenizer)
-    ids = prompter.tokenize([Message("user", (image, cases.QUESTION))], enable_thinking=False)
+    builder = PromptBuilder(engine.file.metadata, engine.tokenizer)
+    ids = builder.tokenize([Message("user", (image, cases.QUESTION))], enable_thinking=False)
     return np.where(ids == IMAGE_ROW, EXPECTED["image_token"], ids).astype(np.int32)
 
 

@@ -1,11 +1,11 @@
 import time
 from threading import Thread
 
-from vlm_pipeline.runtime.fair_lock import Turns
+from vlm_pipeline.runtime.fair_lock import FairLock
 
 
 def test_a_busy_holder_cannot_jump_the_queue():
-    turns, order = Turns(), []
+    turns, order = FairLock(), []
 
     def wait():
         with turns:

@@ -12,20 +12,20 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.failures import Json, RequestError, json_response
-from vlm_pipeline.ui.server.fitting import Album, Turn
+from vlm_pipeline.ui.server.fitting import RequestImages, RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, load_files
-from vlm_pipeline.ui.server.service import Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 
 @dataclass(frozen=True)
 class Question:
-    prompt: Sequence[Turn] | RawPrompt
+    prompt: Sequence[RequestMessage] | RawPrompt
     options: GenerationOptions
     notes: Sequence[str]
     stream: bool
 
 
-class Wire(Protocol):
+class ResponseFormat(Protocol):
     """How a protocol writes one answer."""
 
     path: str
@@ -40,54 +40,62 @@ class Wire(Protocol):
     def ending(self, answer: Answer) -> Iterable[Json]: ...
 
 
-async def answer(visit: Visit, question: Question, wire: Wire) -> Response:
+async def answer(admitted: AdmittedRequest, question: Question, response_format: ResponseFormat) -> Response:
     turns = [] if isinstance(question.prompt, RawPrompt) else question.prompt
     parts = [part for turn in turns for part in turn.parts]
     if not parts and not isinstance(question.prompt, RawPrompt):
         raise InputError("There is nothing to answer. Send a message with some text or an image.")
-    files = await load_files([part for part in parts if isinstance(part, Picture)], visit)
-    chunks = visit.service.run(lambda: _generate(visit, question, files))
+    files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
+    chunks = admitted.service.run(lambda: _generate(admitted, question, files))
     # The status line waits for the first chunk, so that whatever is wrong with the request can still set it.
     first = await anext(chunks)
     if question.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_frames(visit, first, chunks, wire), headers=headers, media_type=wire.media_type)
+        return StreamingResponse(
+            _frames(admitted, first, chunks, response_format), headers=headers, media_type=response_format.media_type
+        )
     last = first
     while last.answer is None:
         last = await anext(chunks)
-    return json_response(wire.whole(last.answer))
+    return json_response(response_format.whole(last.answer))
 
 
-def wire_reason(answer: Answer) -> str:
+def protocol_reason(answer: Answer) -> str:
     """Both protocols know only these two."""
     return "stop" if answer.finish_reason == "stop" else "length"
 
 
-async def _frames(visit: Visit, chunk: Chunk, rest: AsyncIterator[Chunk], wire: Wire) -> AsyncIterator[str]:
+async def _frames(
+    admitted: AdmittedRequest, chunk: Chunk, rest: AsyncIterator[Chunk], response_format: ResponseFormat
+) -> AsyncIterator[str]:
     def framed(value: Json) -> str:
-        return wire.frame.format(json.dumps(value))
+        return response_format.frame.format(json.dumps(value))
 
     try:
         while True:
             if chunk.text:
-                yield framed(wire.piece(chunk.text))
+                yield framed(response_format.piece(chunk.text))
             if chunk.answer:
                 break
             chunk = await anext(rest)
-        yield "".join(map(framed, wire.ending(chunk.answer))) + wire.trailer
+        yield "".join(map(framed, response_format.ending(chunk.answer))) + response_format.trailer
     except Exception as error:
-        visit.failure = RequestError.of(error)
-        yield framed(visit.failure.body(wire.path))
+        admitted.failure = RequestError.of(error)
+        yield framed(admitted.failure.body(response_format.path))
 
 
-def _generate(visit: Visit, question: Question, files: Mapping[Picture, bytes]) -> Iterator[Chunk]:
-    service, options, album = visit.service, question.options, Album(files, visit)
-    prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else album.fit(question.prompt, options)
+def _generate(admitted: AdmittedRequest, question: Question, files: Mapping[Picture, bytes]) -> Iterator[Chunk]:
+    service, options, images = admitted.service, question.options, RequestImages(files, admitted)
+    prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
     stream = service.pipeline.respond(prompt, options)
-    visit.over.add_done_callback(lambda _: stream.close())
+    admitted.over.add_done_callback(lambda _: stream.close())
     try:
         for chunk in stream:
-            yield _conclude(visit, chunk.text, chunk.answer, [*question.notes, *album.notes]) if chunk.answer else chunk
+            yield (
+                _conclude(admitted, chunk.text, chunk.answer, [*question.notes, *images.notes])
+                if chunk.answer
+                else chunk
+            )
     except VlmError as error:
         # Not a 5xx, which clients retry: the same request would miss its schema again.
         if type(error) is VlmError and (options.schema is not None or options.choices):
@@ -95,13 +103,13 @@ def _generate(visit: Visit, question: Question, files: Mapping[Picture, bytes]) 
         raise
 
 
-def _conclude(visit: Visit, text: str, answer: Answer, notes: list[str]) -> Chunk:
-    context = visit.service.context_length
+def _conclude(admitted: AdmittedRequest, text: str, answer: Answer, notes: list[str]) -> Chunk:
+    context = admitted.service.context_length
     if answer.finish_reason == "repetition":
         notes.append("The answer was ended because it kept repeating itself.")
     if answer.finish_reason == "length" and answer.prompt_tokens + answer.completion_tokens >= context:
         notes.append(f"The answer was cut short because the context of {context} tokens is full.")
     answer = replace(answer, notes=tuple(dict.fromkeys([*notes, *answer.notes])))
-    visit.service.metrics.record(answer)
-    visit.summary = " ".join([f"{answer.prompt_tokens} tokens in, {answer.completion_tokens} out.", *answer.notes])
+    admitted.service.metrics.record(answer)
+    admitted.summary = " ".join([f"{answer.prompt_tokens} tokens in, {answer.completion_tokens} out.", *answer.notes])
     return Chunk(text, answer)

@@ -10,7 +10,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Role
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.failures import Json
-from vlm_pipeline.ui.server.fitting import Turn
+from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.service import Service
 
@@ -78,12 +78,12 @@ class BaseMessage(Body):
     role: Annotated[Role, BeforeValidator(lambda role: _ROLES.get(str(role), role))]
     tool_calls: list[Json] = []
 
-    def turn(self, *parts: str | Picture) -> Turn:
+    def turn(self, *parts: str | Picture) -> RequestMessage:
         """Calls that another model made earlier in the conversation are shown as text."""
-        return Turn(self.role, (*filter(None, parts), *map(json.dumps, self.tool_calls)))
+        return RequestMessage(self.role, (*filter(None, parts), *map(json.dumps, self.tool_calls)))
 
 
-class Sampling(Body):
+class SamplingFields(Body):
     """Named as in `GenerationOptions`, which checks the ranges. Only the fields that were sent are used."""
 
     temperature: float = 0
@@ -102,7 +102,7 @@ class Sampling(Body):
     def over_defaults(
         self, service: Service, limit: int | None, schema: Json | None, thinking: bool | None
     ) -> GenerationOptions:
-        given = self.model_dump(include=set(Sampling.model_fields), exclude_unset=True)
+        given = self.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
         # To llama.cpp and Ollama, -1 means no seed, no top-k and no limit.
         if self.seed == -1:
             given["seed"] = None
@@ -116,7 +116,7 @@ class Sampling(Body):
             given |= {"schema": schema, "choices": (), "enable_thinking": False}
         if thinking is not None:
             given["enable_thinking"] = thinking
-        return replace(service.writing, **given)
+        return replace(service.generation, **given)
 
 
 def check_unsupported(body: Json) -> list[str]:

@@ -13,7 +13,7 @@ from vlm_pipeline.images.reading import open_document
 from vlm_pipeline.messages import Message, PromptImage, Role
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered
-from vlm_pipeline.ui.server.service import Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 ANSWER_ROOM = 512  # tokens that detail gives way to; never more than the token limit or a quarter of the context
 MIN_IMAGE_TOKENS = 32  # below this a model sees too little for an answer to be worth having
@@ -22,26 +22,26 @@ Pages = dict[Picture, list[PromptImage]]
 
 
 @dataclass(frozen=True)
-class Turn:
+class RequestMessage:
     role: Role
     parts: tuple[str | Picture, ...]
 
 
-class Album:
+class RequestImages:
     """A request's images. Use it on a worker thread."""
 
-    def __init__(self, files: Mapping[Picture, bytes], visit: Visit) -> None:
+    def __init__(self, files: Mapping[Picture, bytes], admitted: AdmittedRequest) -> None:
         self.notes: list[str] = []
-        self._files, self._visit, self._service = files, visit, visit.service
-        self._pipeline = visit.service.pipeline
+        self._files, self._visit, self._service = files, admitted, admitted.service
+        self._pipeline = admitted.service.pipeline
         self._page_counts = {}
         for number, (picture, file) in enumerate(files.items(), 1):
-            visit.raise_if_over()
+            admitted.raise_if_over()
             with numbered(number):
                 self._page_counts[picture] = self._service.reader.submit(count_pages, file).result()
         check_image_count(sum(self._page_counts.values()))
 
-    def fit(self, turns: Sequence[Turn], options: GenerationOptions) -> list[Message]:
+    def fit(self, turns: Sequence[RequestMessage], options: GenerationOptions) -> list[Message]:
         """If even the least detail is too much, the decoder will refuse these messages with the numbers."""
         pages = self._read_all(cap=None)
         asked = _sizes(pages)
@@ -75,7 +75,7 @@ class Album:
         return image
 
     def _prepare(self, rgb: Rgb, picture: Picture, cap: int | None) -> PromptImage:
-        default = self._service.looking
+        default = self._service.image_options
         limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
         options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
         try:
@@ -102,7 +102,7 @@ class Album:
                     tokens -= first.views.tokens
         return pages
 
-    def _count(self, turns: Sequence[Turn], pages: Pages, options: GenerationOptions) -> int:
+    def _count(self, turns: Sequence[RequestMessage], pages: Pages, options: GenerationOptions) -> int:
         """The prompt's length. Decoders tell it only on overflow, so one image is padded by a whole context."""
         padding = self._service.context_length
         picture, (first, *rest) = next(reversed(pages.items()))
@@ -125,7 +125,7 @@ def _fair_cap(sizes: list[int], excess: int) -> int:
     return max(fitting - 1, MIN_IMAGE_TOKENS)
 
 
-def _messages(turns: Sequence[Turn], pages: Pages) -> list[Message]:
+def _messages(turns: Sequence[RequestMessage], pages: Pages) -> list[Message]:
     def expand(part: str | Picture) -> Sequence[str | PromptImage]:
         return [part] if isinstance(part, str) else pages[part]
 

@@ -11,15 +11,15 @@ from starlette.types import Receive, Scope, Send
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.ui.server.failures import Json, RequestError, log
-from vlm_pipeline.ui.server.service import Service, Visit, check_request_size, client_left
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service, check_request_size, client_left
 
 UPLOAD_SECONDS = 120.0
 MAX_JSON_VALUES = 500_000  # a small value takes some 30 times its size once it is parsed
 
-Handler = Callable[[Visit, Json], Awaitable[Response]]
+Handler = Callable[[AdmittedRequest, Json], Awaitable[Response]]
 
 
-class Exchange(Response):
+class ModelResponse(Response):
     """A response that does the work itself, so that the request keeps its place until its last byte is sent."""
 
     def __init__(self, service: Service, handler: Handler) -> None:
@@ -31,9 +31,9 @@ class Exchange(Response):
         started, path = perf_counter(), scope["path"]
         failure, summary = None, ""
         try:
-            with self._service.admit() as visit:
-                await self._serve(visit, Request(scope, receive), send)
-                failure, summary = visit.failure, visit.summary
+            with self._service.admit() as admitted:
+                await self._serve(admitted, Request(scope, receive), send)
+                failure, summary = admitted.failure, admitted.summary
         except asyncio.CancelledError:
             failure = RequestError(503, "shutting_down", "The server is shutting down. Try again later.")
         except Exception as error:
@@ -46,8 +46,8 @@ class Exchange(Response):
         if failure and not self._replying:
             await failure.response(path)(scope, receive, send)
 
-    async def _serve(self, visit: Visit, request: Request, send: Send) -> None:
-        replying = asyncio.create_task(self._reply(visit, await _read_json(visit, request), request, send))
+    async def _serve(self, admitted: AdmittedRequest, request: Request, send: Send) -> None:
+        replying = asyncio.create_task(self._reply(admitted, await _read_json(admitted, request), request, send))
         leaving = asyncio.create_task(_disconnection(request.receive))
         try:
             await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -58,8 +58,8 @@ class Exchange(Response):
             replying.cancel()
             leaving.cancel()
 
-    async def _reply(self, visit: Visit, body: Json, request: Request, send: Send) -> None:
-        response = await self._handler(visit, body)
+    async def _reply(self, admitted: AdmittedRequest, body: Json, request: Request, send: Send) -> None:
+        response = await self._handler(admitted, body)
         self._replying = True
         if isinstance(response, StreamingResponse):
             await response.stream_response(send)  # calling it would add a second listener for the client leaving
@@ -72,14 +72,14 @@ async def _disconnection(receive: Receive) -> None:
         pass
 
 
-async def _read_json(visit: Visit, request: Request) -> Json:
+async def _read_json(admitted: AdmittedRequest, request: Request) -> Json:
     """Whatever its Content-Type, since `curl -d` calls JSON a form."""
     check_request_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for block in request.stream():
-                visit.hold(len(block))
+                admitted.hold(len(block))
                 body += block
     except ClientDisconnect:
         raise client_left() from None

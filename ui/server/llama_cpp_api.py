@@ -13,10 +13,10 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fields import Body, OneOrMany
-from vlm_pipeline.ui.server.fitting import Album
-from vlm_pipeline.ui.server.lifecycle import Exchange
+from vlm_pipeline.ui.server.fitting import RequestImages
+from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.pictures import Picture, load_files
-from vlm_pipeline.ui.server.service import Service, Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service
 
 MEDIA_MARKER = "<__media__>"
 MAX_EMBEDDINGS = 256  # in one request
@@ -60,32 +60,34 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/embeddings")
     async def embeddings() -> Response:
-        return Exchange(service, _embeddings)
+        return ModelResponse(service, _embeddings)
 
     return router
 
 
-async def _embeddings(visit: Visit, body: Json) -> Response:
+async def _embeddings(admitted: AdmittedRequest, body: Json) -> Response:
     items = [item.content() for item in EmbeddingsRequest.read(body).content]
-    files = await load_files([item for item in items if isinstance(item, Picture)], visit)
-    vectors = [vector async for vector in visit.service.run(lambda: _embed(visit, items, files))]
+    files = await load_files([item for item in items if isinstance(item, Picture)], admitted)
+    vectors = [vector async for vector in admitted.service.run(lambda: _embed(admitted, items, files))]
     return json_response([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
 
 
-def _embed(visit: Visit, items: Sequence[str | Picture], files: Mapping[Picture, bytes]) -> Iterator[list[float]]:
+def _embed(
+    admitted: AdmittedRequest, items: Sequence[str | Picture], files: Mapping[Picture, bytes]
+) -> Iterator[list[float]]:
     """The mean of the decoder's last hidden layer, at unit length."""
-    album = Album(files, visit)
+    images = RequestImages(files, admitted)
     for item in items:
-        visit.raise_if_over()
-        prompt = RawPrompt(item if isinstance(item, str) else _rows(visit, album, item))
-        mean = visit.service.pipeline.decoder.forward(prompt, "hidden").mean(axis=0)
+        admitted.raise_if_over()
+        prompt = RawPrompt(item if isinstance(item, str) else _rows(admitted, images, item))
+        mean = admitted.service.pipeline.decoder.forward(prompt, "hidden").mean(axis=0)
         yield (mean / (np.linalg.norm(mean) or 1)).tolist()
 
 
-def _rows(visit: Visit, album: Album, picture: Picture) -> Embeddings:
+def _rows(admitted: AdmittedRequest, images: RequestImages, picture: Picture) -> Embeddings:
     rows = []
-    for image in album.pages(picture):
-        visit.service.pipeline.encode(image)
+    for image in images.pages(picture):
+        admitted.service.pipeline.encode(image)
         assert image.embeddings is not None
         rows.append(image.embeddings)
     return np.concatenate(rows)

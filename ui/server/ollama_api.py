@@ -14,13 +14,13 @@ from vlm_pipeline import __version__
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.ui.server.answering import Question, answer, wire_reason
+from vlm_pipeline.ui.server.answering import Question, answer, protocol_reason
 from vlm_pipeline.ui.server.failures import Json, json_response
-from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, Sampling, check_unsupported
-from vlm_pipeline.ui.server.fitting import Turn
-from vlm_pipeline.ui.server.lifecycle import Exchange
+from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields, check_unsupported
+from vlm_pipeline.ui.server.fitting import RequestMessage
+from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.pictures import Picture
-from vlm_pipeline.ui.server.service import Service, Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service
 
 API_VERSION = "0.9.0"  # clients compare this with Ollama's releases, and parse it as dotted integers
 NEVER = "2999-01-01T00:00:00Z"
@@ -31,12 +31,12 @@ def _schema(given: Any) -> Any:
     return ANY_OBJECT if given == "json" else given or None
 
 
-class ModelOptions(Sampling):
+class OllamaOptions(SamplingFields):
     num_predict: int | None = None
     num_ctx: int | None = None
 
 
-class ChatMessage(BaseMessage):
+class OllamaMessage(BaseMessage):
     content: str = ""
     images: tuple[str, ...] = ()
 
@@ -47,26 +47,26 @@ class BaseRequest(Body):
     stream: bool = True
     format: Annotated[Json | None, BeforeValidator(_schema)] = None
     think: Annotated[bool | None, BeforeValidator(lambda level: level in ("low", "medium", "high") or level)] = None
-    options: ModelOptions = ModelOptions()
+    options: OllamaOptions = OllamaOptions()
     num_predict: int | None = None  # where Open WebUI puts it
 
-    def with_system(self, turns: list[Turn]) -> list[Turn]:
-        said = Turn("system", (self.system,))
+    def with_system(self, turns: list[RequestMessage]) -> list[RequestMessage]:
+        said = RequestMessage("system", (self.system,))
         return [said, *turns] if self.system and turns and said not in turns else turns
 
 
-class ChatRequest(BaseRequest):
+class OllamaChatRequest(BaseRequest):
     misplaced = ("prompt",)
 
-    messages: tuple[ChatMessage, ...] = ()
+    messages: tuple[OllamaMessage, ...] = ()
 
-    def question(self) -> list[Turn]:
+    def question(self) -> list[RequestMessage]:
         # LLM Vision repeats a message's images at the top level.
         shown = {image for message in self.messages for image in message.images}
         turns = [message.turn(*map(Picture, message.images), message.content) for message in self.messages]
         if others := [Picture(image) for image in self.images if image not in shown]:
             asked = turns.pop().parts if turns and turns[-1].role == "user" else ()
-            turns.append(Turn("user", (*others, *asked)))
+            turns.append(RequestMessage("user", (*others, *asked)))
         return self.with_system(turns)
 
 
@@ -76,16 +76,16 @@ class GenerateRequest(BaseRequest):
     prompt: str = ""
     raw: bool = False
 
-    def question(self) -> list[Turn] | RawPrompt:
+    def question(self) -> list[RequestMessage] | RawPrompt:
         if self.raw and (self.images or self.system):
             raise InputError("A raw prompt skips the template that places `images` and `system`. Leave `raw` out.")
         if self.raw and self.prompt:
             return RawPrompt(self.prompt)
         parts: tuple[str | Picture, ...] = (*map(Picture, self.images), *filter(None, [self.prompt]))
-        return self.with_system([Turn("user", parts)] if parts else [])
+        return self.with_system([RequestMessage("user", parts)] if parts else [])
 
 
-class OllamaWire:
+class OllamaFormat:
     media_type = "application/x-ndjson"
     frame = "{}\n"
     trailer = ""
@@ -109,7 +109,7 @@ class OllamaWire:
         spent = answer.timings
         return {
             "done": True,
-            "done_reason": wire_reason(answer),
+            "done_reason": protocol_reason(answer),
             "total_duration": _nanoseconds(perf_counter() - self._started),
             "load_duration": 0,
             "prompt_eval_count": answer.prompt_tokens,
@@ -156,27 +156,33 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/chat")
     async def chat() -> Response:
-        return Exchange(service, lambda visit, body: _reply(visit, body, ChatRequest.read(body), "/api/chat"))
+        return ModelResponse(
+            service, lambda admitted, body: _reply(admitted, body, OllamaChatRequest.read(body), "/api/chat")
+        )
 
     @router.post("/generate")
     async def generate() -> Response:
-        return Exchange(service, lambda visit, body: _reply(visit, body, GenerateRequest.read(body), "/api/generate"))
+        return ModelResponse(
+            service, lambda admitted, body: _reply(admitted, body, GenerateRequest.read(body), "/api/generate")
+        )
 
     return router
 
 
-async def _reply(visit: Visit, body: Json, request: ChatRequest | GenerateRequest, path: str) -> Response:
-    service, given = visit.service, request.options
-    wire, prompt = OllamaWire(service.name, path), request.question()
+async def _reply(
+    admitted: AdmittedRequest, body: Json, request: OllamaChatRequest | GenerateRequest, path: str
+) -> Response:
+    service, given = admitted.service, request.options
+    response_format, prompt = OllamaFormat(service.name, path), request.question()
     if not prompt:  # how clients load and unload a model
-        return json_response(wire.piece("") | {"done": True, "done_reason": "load"})
+        return json_response(response_format.piece("") | {"done": True, "done_reason": "load"})
     notes = check_unsupported(body | (body.get("options") or {}))
     if given.num_ctx not in (None, service.context_length):
         notes.append(f"`num_ctx` was not applied: the context is {service.context_length} tokens.")
     options = given.over_defaults(
         service, given.num_predict or request.num_predict or None, request.format, request.think
     )
-    return await answer(visit, Question(prompt, options, notes, request.stream), wire)
+    return await answer(admitted, Question(prompt, options, notes, request.stream), response_format)
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -12,12 +12,12 @@ from starlette.responses import Response
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.image import Detail
-from vlm_pipeline.ui.server.answering import Question, answer, wire_reason
+from vlm_pipeline.ui.server.answering import Question, answer, protocol_reason
 from vlm_pipeline.ui.server.failures import Json
-from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, Sampling, check_unsupported
-from vlm_pipeline.ui.server.lifecycle import Exchange
+from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields, check_unsupported
+from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.pictures import Picture
-from vlm_pipeline.ui.server.service import Service, Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service
 
 _DETAILS: dict[str, Detail] = {"low": "low", "high": "high", "original": "high"}
 
@@ -62,7 +62,7 @@ class Schema(Body):
     value: Json | None = Field(default=None, alias="schema")  # never a string, which could name a file
 
 
-class ResponseFormat(Schema):
+class RequestedFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
@@ -72,13 +72,13 @@ class Switches(Body):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(Sampling):
+class ChatRequest(SamplingFields):
     misplaced = ("images", "prompt")
 
     messages: list[ChatMessage]
     stream: bool = False
     limit: int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"))
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: RequestedFormat = RequestedFormat()
     json_schema: Json | None = None
     stream_options: Switches = Switches()
     chat_template_kwargs: Switches = Switches()
@@ -94,7 +94,7 @@ class ChatRequest(Sampling):
         return ANY_OBJECT if schema is None else schema
 
 
-class ChatWire:
+class ChatCompletionFormat:
     path = "/v1/chat/completions"
     media_type = "text/event-stream"
     frame = "data: {}\n\n"
@@ -107,7 +107,7 @@ class ChatWire:
 
     def whole(self, answer: Answer) -> Json:
         message = {"role": "assistant", "content": answer.text, "refusal": None}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": wire_reason(answer)}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": protocol_reason(answer)}
         return (
             self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)} | _extras(answer)
         )
@@ -116,7 +116,7 @@ class ChatWire:
         return self._chunk({"content": text}, None)
 
     def ending(self, answer: Answer) -> Iterator[Json]:
-        last = self._chunk({}, wire_reason(answer)) | _extras(answer)
+        last = self._chunk({}, protocol_reason(answer)) | _extras(answer)
         yield last
         if self._include_usage:
             yield last | {"choices": [], "usage": _usage(answer)}
@@ -153,21 +153,21 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, _chat)
+        return ModelResponse(service, _chat)
 
     return router
 
 
-async def _chat(visit: Visit, body: Json) -> Response:
+async def _chat(admitted: AdmittedRequest, body: Json) -> Response:
     request, notes = ChatRequest.read(body), check_unsupported(body)
     turns = [
         message.turn(*map(Picture, message.images), *(part.content() for part in message.content))
         for message in request.messages
     ]
     thinking = request.chat_template_kwargs.enable_thinking
-    options = request.over_defaults(visit.service, request.limit, request.wanted_schema(), thinking)
-    wire = ChatWire(visit.service.name, request.stream_options.include_usage)
-    return await answer(visit, Question(turns, options, notes, request.stream), wire)
+    options = request.over_defaults(admitted.service, request.limit, request.wanted_schema(), thinking)
+    response_format = ChatCompletionFormat(admitted.service.name, request.stream_options.include_usage)
+    return await answer(admitted, Question(turns, options, notes, request.stream), response_format)
 
 
 def _usage(answer: Answer) -> Json:

@@ -11,7 +11,7 @@ from vlm_pipeline.errors import ImageError, InputError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.options.image import Detail
 from vlm_pipeline.ui.server.remote import download
-from vlm_pipeline.ui.server.service import Visit
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 MAX_IMAGES = 128  # in one request; each page of a document counts
 DOWNLOAD_SECONDS = 20.0  # for all of a request's links together
@@ -23,14 +23,14 @@ class Picture:
     detail: Detail | None = None  # None is the server's
 
 
-async def load_files(pictures: Sequence[Picture], visit: Visit) -> dict[Picture, bytes]:
+async def load_files(pictures: Sequence[Picture], admitted: AdmittedRequest) -> dict[Picture, bytes]:
     check_image_count(len(pictures))
     deadline = asyncio.get_running_loop().time() + DOWNLOAD_SECONDS
     files = {}
     for number, picture in enumerate(pictures, 1):
         with numbered(number):
             if is_url(picture.given):
-                files[picture] = await _download(picture.given, visit, deadline)
+                files[picture] = await _download(picture.given, admitted, deadline)
             else:
                 files[picture] = await asyncio.to_thread(_decode, picture.given)
     return files
@@ -50,12 +50,12 @@ def numbered(number: int) -> Iterator[None]:
         raise ImageError(f"Image {number}: {error}") from None
 
 
-async def _download(link: str, visit: Visit, deadline: float) -> bytes:
-    if not visit.service.options.allow_remote_images:
+async def _download(link: str, admitted: AdmittedRequest, deadline: float) -> bytes:
+    if not admitted.service.options.allow_remote_images:
         raise ImageError("Links are off. Send a data URI, or start the server with --allow-remote-images.")
     try:
         async with asyncio.timeout_at(deadline):
-            return await download(link, visit.hold)
+            return await download(link, admitted.hold)
     except TimeoutError:
         raise ImageError(f"The downloads took over {DOWNLOAD_SECONDS:g} s. Send a data URI.") from None
 

@@ -28,11 +28,13 @@ class Service:
     """The counters belong to the event loop's thread."""
 
     def __init__(
-        self, pipeline: Pipeline, options: ServerOptions, looking: ImageOptions, writing: GenerationOptions
+        self, pipeline: Pipeline, options: ServerOptions, image_options: ImageOptions, generation: GenerationOptions
     ) -> None:
-        if pipeline.vision or any(looking.changed()):
-            pipeline.prepare(np.zeros((64, 64, 3), np.uint8), looking)  # unusable flags fail now, not on each request
-        self.pipeline, self.options, self.looking, self.writing = pipeline, options, looking, writing
+        if pipeline.vision or any(image_options.changed()):
+            pipeline.prepare(
+                np.zeros((64, 64, 3), np.uint8), image_options
+            )  # unusable flags fail now, not on each request
+        self.pipeline, self.options, self.image_options, self.generation = pipeline, options, image_options, generation
         self.name = _public_name(pipeline.name)
         self.context_length = pipeline.decoder.context_length
         self.started = time()
@@ -47,17 +49,17 @@ class Service:
         self._admitted = 0
 
     @contextmanager
-    def admit(self) -> Iterator["Visit"]:
+    def admit(self) -> Iterator["AdmittedRequest"]:
         if self._admitted >= self._capacity:
             raise _busy(f"The server is full, with {self._admitted} requests in hand.")
-        visit = Visit(self)
+        admitted = AdmittedRequest(self)
         self._admitted += 1
         try:
-            yield visit
+            yield admitted
         finally:
             self._admitted -= 1
-            self.held_bytes -= visit.held_bytes
-            visit.over.set_result(None)
+            self.held_bytes -= admitted.held_bytes
+            admitted.over.set_result(None)
 
     async def run(self, work: Callable[[], Iterable[T]]) -> AsyncIterator[T]:
         """Wait for a slot, then yield what `work` yields on a thread. The slot is free once that thread is."""
@@ -89,7 +91,7 @@ class Service:
         self.reader.shutdown()
 
 
-class Visit:
+class AdmittedRequest:
     """One admitted request."""
 
     def __init__(self, service: Service) -> None:

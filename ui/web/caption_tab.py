@@ -8,12 +8,12 @@ import gradio as gr
 
 from vlm_pipeline.batch.workloads.styles import STYLES
 from vlm_pipeline.ui.web.captions import CaptionSet
-from vlm_pipeline.ui.web.events import PRIVATE, html_pane, visitor_of
+from vlm_pipeline.ui.web.events import PRIVATE, html_pane, session_of
 from vlm_pipeline.ui.web.files import uploaded, url_of
-from vlm_pipeline.ui.web.jobs import Job
+from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.rendering import draw
-from vlm_pipeline.ui.web.sessions import Visitors
+from vlm_pipeline.ui.web.rendering import render
+from vlm_pipeline.ui.web.sessions import SessionStore
 from vlm_pipeline.ui.web.settings import SettingsPanel
 
 # The captions are read at the click itself, so that an edit cannot arrive after its download.
@@ -23,8 +23,8 @@ _SAVE = "(href) => { Object.assign(document.createElement('a'), {href, download:
 
 
 class CaptionTab:
-    def __init__(self, host: ModelHost, visitors: Visitors) -> None:
-        self._host, self._visitors = host, visitors
+    def __init__(self, host: ModelHost, sessions: SessionStore) -> None:
+        self._host, self._sessions = host, sessions
         self._files = gr.File(file_count="multiple", label="Images and PDFs", height=170, elem_id="caption-files")
         with gr.Row():
             self._style = gr.Radio(list(STYLES), value=next(iter(STYLES)), label="Style", scale=3, min_width=300)
@@ -34,7 +34,7 @@ class CaptionTab:
             self._stop = gr.Button("Stop", size="sm", variant="stop", elem_classes="while-busy")
             self._jsonl = gr.Button("Download JSONL", size="sm", elem_classes=["while-idle", "once-begun"])
             self._zip = gr.Button("Download sidecars", size="sm", elem_classes=["while-idle", "once-begun"])
-        self._gallery = html_pane(draw("gallery", cards=[]))
+        self._gallery = html_pane(render("gallery", cards=[]))
 
     def listen(self, settings: SettingsPanel) -> None:
         self._settings = settings
@@ -48,26 +48,26 @@ class CaptionTab:
             button.click(export, edits, address, js=_READ_EDITS, **PRIVATE).success(None, address, js=_SAVE, **PRIVATE)
 
     async def _on_start(self, values: dict[Any, Any], request: gr.Request) -> AsyncIterator[str]:
-        visitor = visitor_of(self._visitors, request)
-        captions, worker = visitor.captions, visitor.captioning
+        session = session_of(self._sessions, request)
+        captions, worker = session.captions, session.captioning
 
-        def caption(job: Job) -> None:
+        def caption(job: BackgroundJob) -> None:
             files = [(uploaded(file["path"]), file["orig_name"]) for file in values[self._files] or ()]
             prompt = (values[self._prompt] or "").strip()
             captions.fill(job, files, values[self._style], prompt, self._settings.read(values))
 
-        def draw_gallery() -> str:
+        def render_gallery() -> str:
             busy = worker.busy
             status = self._host.status(values[self._settings.model]) if busy else None
-            return draw(
+            return render(
                 "gallery", cards=captions.cards, total=captions.total, busy=busy, status=status, error=worker.error
             )
 
-        async for frame in worker.start(caption).frames(draw_gallery):
+        async for frame in worker.start(caption).frames(render_gallery):
             yield frame
 
     async def _on_stop(self, request: gr.Request) -> None:
-        visitor_of(self._visitors, request).captioning.stop()
+        session_of(self._sessions, request).captioning.stop()
 
     def _on_edits(self, edits: str, request: gr.Request) -> None:
         self._edited(edits, request)
@@ -79,6 +79,6 @@ class CaptionTab:
         return url_of(self._edited(edits, request).write_sidecars())
 
     def _edited(self, edits: str, request: gr.Request) -> CaptionSet:
-        captions = visitor_of(self._visitors, request).captions
+        captions = session_of(self._sessions, request).captions
         captions.edit({int(index): str(text) for index, text in json.loads(edits).items()})
         return captions

@@ -9,17 +9,17 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from vlm_pipeline.batch.outputs.sidecars import sidecar_of
-from vlm_pipeline.batch.runners.local import rehearse, run_local
+from vlm_pipeline.batch.runners.local import check_options, run_local
 from vlm_pipeline.batch.tasks import Outcome, Row, encode_row
 from vlm_pipeline.batch.workloads.captions import Captioning
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.ui.web.files import Folder, cover, pages_of
-from vlm_pipeline.ui.web.jobs import Job, Stoppable
+from vlm_pipeline.ui.web.jobs import BackgroundJob, Stoppable
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.rendering import for_visitor
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.rendering import for_page
+from vlm_pipeline.ui.web.settings import PageSettings
 
 MAX_CAPTIONS = 500
 
@@ -39,7 +39,9 @@ class CaptionSet:
         self._host = host
         self._folder = Folder()
 
-    def fill(self, job: Job, files: Sequence[tuple[Path, str]], style: str, prompt: str, settings: Settings) -> None:
+    def fill(
+        self, job: BackgroundJob, files: Sequence[tuple[Path, str]], style: str, prompt: str, settings: PageSettings
+    ) -> None:
         """`files` come with the visitor's names for them. A refusal leaves the earlier captions alone."""
         if not files:
             raise InputError("There is nothing to caption. Drop in some images first.")
@@ -49,7 +51,9 @@ class CaptionSet:
         finally:
             kept.empty()
 
-    def _fill(self, job: Job, files: Sequence[tuple[Path, str]], style: str, prompt: str, settings: Settings) -> None:
+    def _fill(
+        self, job: BackgroundJob, files: Sequence[tuple[Path, str]], style: str, prompt: str, settings: PageSettings
+    ) -> None:
         tasks = [
             task._replace(fields=task.fields | {"path": Path(name).name})
             for file, name in files
@@ -59,7 +63,7 @@ class CaptionSet:
         if len(tasks) > MAX_CAPTIONS:
             raise InputError(f"The page makes up to {MAX_CAPTIONS} captions at a time. For more, use `vlm caption`.")
         with self._host.use(settings.model, job.cancel) as pipeline:
-            rehearse(pipeline, work, tasks[0])
+            check_options(pipeline, work, tasks[0])
             self.clear()
             self.total = len(tasks)
             with closing(run_local(Stoppable(pipeline, job), work, enumerate(tasks))) as outcomes:
@@ -102,16 +106,16 @@ class CaptionSet:
     def _card(self, outcome: Outcome, path: Path) -> Card:
         row, picture = outcome.row, ""
         if "error" in row:
-            row["error"] = for_visitor(row["error"])
+            row["error"] = for_page(row["error"])
         with suppress(InputError):  # then the row says why
             picture = self._folder.show(cover(path, str(row.get("page", 1))))
         return Card(outcome.place, row, picture, outcome.notes)
 
 
-def _captioning(style: str, prompt: str, settings: Settings, pages: str | None) -> Captioning:
+def _captioning(style: str, prompt: str, settings: PageSettings, pages: str | None) -> Captioning:
     asked = {"prompt": prompt} if prompt else {"style": style}
     (options,) = from_keywords({**asked, "system": settings.system, "pages": pages}, CaptionOptions)
-    return Captioning(options, settings.looking, settings.writing)
+    return Captioning(options, settings.image_options, settings.generation)
 
 
 def _fields_of(caption: str) -> object:

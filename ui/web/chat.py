@@ -13,20 +13,20 @@ from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.web.files import Folder, cover, is_video, pages_of
-from vlm_pipeline.ui.web.jobs import Job, Stoppable
+from vlm_pipeline.ui.web.jobs import BackgroundJob, Stoppable
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.settings import PageSettings
 
 MAX_QUESTION_FILES = 16
 
 
-def read_file(pipeline: Pipeline, path: Path, settings: Settings) -> tuple[Part, ...]:
+def read_file(pipeline: Pipeline, path: Path, settings: PageSettings) -> tuple[Part, ...]:
     """An image, a document or a video as the parts of a message."""
     if is_video(path):
         sources, attached = [], AttachmentOptions(video=path, frames=settings.frames)
     else:
         sources, attached = [path], AttachmentOptions(pages=pages_of(path, settings.pages))
-    return user_message(pipeline, "", sources, attached, settings.looking).parts[:-1]
+    return user_message(pipeline, "", sources, attached, settings.image_options).parts[:-1]
 
 
 def wording(text: str, has_files: bool) -> str:
@@ -36,7 +36,7 @@ def wording(text: str, has_files: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImagePreview:
     """An image as the model gets it."""
 
     summary: str
@@ -50,15 +50,15 @@ class Attachment:
     path: Path
     cover: str = ""
     parts: tuple[Part, ...] = ()
-    sights: list[Sight] = field(default_factory=list)
+    previews: list[ImagePreview] = field(default_factory=list)
     read_with: tuple[str, ImageOptions, str | None, int] | None = None
 
 
 @dataclass
-class Turn:
+class ChatTurn:
     question: str
     attachments: list[Attachment]
-    settings: Settings
+    settings: PageSettings
     reply: str = ""
     answer: Answer | None = None
     is_open: bool = True
@@ -68,28 +68,28 @@ class Chat:
     """Changed by one job at a time, and drawn meanwhile."""
 
     def __init__(self, host: ModelHost) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[ChatTurn] = []
         self._host = host
         self._folder = Folder()
 
-    def ask(self, job: Job, text: str, files: Sequence[Path], settings: Settings) -> None:
+    def ask(self, job: BackgroundJob, text: str, files: Sequence[Path], settings: PageSettings) -> None:
         if len(files) > MAX_QUESTION_FILES:
             raise InputError(f"A question takes up to {MAX_QUESTION_FILES} files. Remove some, or use Caption many.")
         question = wording(text, bool(files))
         attachments = [Attachment(self._folder.keep(file)) for file in files]
-        self._take(job, self.turns, Turn(question, attachments, settings))
+        self._take(job, self.turns, ChatTurn(question, attachments, settings))
 
-    def retry(self, job: Job, settings: Settings) -> None:
+    def retry(self, job: BackgroundJob, settings: PageSettings) -> None:
         if not self.turns:
             raise InputError("There is no answer to retry. Ask a question first.")
         *earlier, last = self.turns
-        self._take(job, earlier, Turn(last.question, [replace(each) for each in last.attachments], settings))
+        self._take(job, earlier, ChatTurn(last.question, [replace(each) for each in last.attachments], settings))
 
     def clear(self) -> None:
         self.turns = []
         self._folder.empty()
 
-    def _take(self, job: Job, earlier: list[Turn], turn: Turn) -> None:
+    def _take(self, job: BackgroundJob, earlier: list[ChatTurn], turn: ChatTurn) -> None:
         """A turn that fails leaves the conversation as it was. One that is stopped stays, with its files."""
         before, self.turns = self.turns, [*earlier, turn]
         try:
@@ -104,10 +104,10 @@ class Chat:
         finally:
             turn.is_open = False
 
-    def _answer(self, pipeline: Pipeline, turn: Turn) -> None:
+    def _answer(self, pipeline: Pipeline, turn: ChatTurn) -> None:
         for each in self.turns:
             # Earlier files keep their pages and frames, and follow the present model and image settings.
-            settings = replace(each.settings, model=turn.settings.model, looking=turn.settings.looking)
+            settings = replace(each.settings, model=turn.settings.model, image_options=turn.settings.image_options)
             for attachment in each.attachments:
                 try:
                     self._read(pipeline, attachment, settings)
@@ -117,22 +117,22 @@ class Chat:
                     raise InputError(
                         f"{error} That is {attachment.path.name}, sent earlier: Clear drops it."
                     ) from error
-        with pipeline.respond(list(self._messages(turn.settings.system)), turn.settings.writing) as stream:
+        with pipeline.respond(list(self._messages(turn.settings.system)), turn.settings.generation) as stream:
             for chunk in stream:
                 turn.reply += chunk.text
         turn.answer = stream.answer
 
-    def _read(self, pipeline: Pipeline, attachment: Attachment, settings: Settings) -> None:
-        read_with = (settings.model, settings.looking, settings.pages, settings.frames)
+    def _read(self, pipeline: Pipeline, attachment: Attachment, settings: PageSettings) -> None:
+        read_with = (settings.model, settings.image_options, settings.pages, settings.frames)
         if attachment.read_with != read_with:
             attachment.parts = read_file(pipeline, attachment.path, settings)
-            attachment.sights = [self._sight(part) for part in attachment.parts if isinstance(part, PromptImage)]
+            attachment.previews = [self._preview(part) for part in attachment.parts if isinstance(part, PromptImage)]
             attachment.read_with = read_with
 
-    def _sight(self, image: PromptImage) -> Sight:
+    def _preview(self, image: PromptImage) -> ImagePreview:
         rows, columns = image.views.tiles
         pictures = [self._folder.show(view) for view in image.views.pixels]
-        return Sight(str(image.views), columns, pictures[: rows * columns], pictures[rows * columns :])
+        return ImagePreview(str(image.views), columns, pictures[: rows * columns], pictures[rows * columns :])
 
     def _messages(self, system: str | None) -> Iterator[Message]:
         if system:

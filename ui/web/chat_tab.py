@@ -9,12 +9,12 @@ from typing import Any
 import gradio as gr
 
 from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.ui.web.events import PRIVATE, html_pane, visitor_of
+from vlm_pipeline.ui.web.events import PRIVATE, html_pane, session_of
 from vlm_pipeline.ui.web.files import Folder, cover, uploaded
-from vlm_pipeline.ui.web.jobs import Job
+from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.rendering import draw
-from vlm_pipeline.ui.web.sessions import Visitor, Visitors
+from vlm_pipeline.ui.web.rendering import render
+from vlm_pipeline.ui.web.sessions import PageSession, SessionStore
 from vlm_pipeline.ui.web.settings import SettingsPanel
 
 EXAMPLES = {
@@ -52,13 +52,13 @@ class Example:
 
 
 class ChatTab:
-    def __init__(self, host: ModelHost, visitors: Visitors) -> None:
-        self._host, self._visitors = host, visitors
+    def __init__(self, host: ModelHost, sessions: SessionStore) -> None:
+        self._host, self._sessions = host, sessions
         covers = Folder()
         self._examples = [
             Example(SAMPLES / name, question, covers.show(cover(SAMPLES / name))) for name, question in EXAMPLES.items()
         ]
-        self._transcript = html_pane(draw("transcript", turns=[], examples=self._examples), script=_TRANSCRIPT_SCRIPT)
+        self._transcript = html_pane(render("transcript", turns=[], examples=self._examples), script=_TRANSCRIPT_SCRIPT)
         self._camera = gr.Image(
             sources=["webcam"],
             webcam_options=gr.WebcamOptions(mirror=False),  # writing must stay readable
@@ -80,7 +80,7 @@ class ChatTab:
             self._stop = gr.Button("Stop", size="sm", variant="stop", elem_classes="while-busy")
             self._retry = gr.Button("Retry", size="sm", elem_classes=["while-idle", "once-begun"])
             self._clear = gr.Button("Clear", size="sm", elem_classes="once-begun")
-        self.insight = gr.HTML(draw("insight", turns=[]), elem_id="insight", apply_default_css=False, render=False)
+        self.insight = gr.HTML(render("insight", turns=[]), elem_id="insight", apply_default_css=False, render=False)
 
     def listen(self, settings: SettingsPanel) -> None:
         self._settings = settings
@@ -102,49 +102,49 @@ class ChatTab:
 
     async def _on_ask(self, values: Values, request: gr.Request) -> str:
         """Empties the box."""
-        visitor = visitor_of(self._visitors, request)
+        session = session_of(self._sessions, request)
         typed = values[self._box] or {"text": "", "files": []}
 
-        def ask(job: Job) -> None:
+        def ask(job: BackgroundJob) -> None:
             files = [uploaded(path) for path in typed["files"]]
-            visitor.chat.ask(job, typed["text"] or "", files, self._settings.read(values))
+            session.chat.ask(job, typed["text"] or "", files, self._settings.read(values))
 
-        visitor.chatting.start(ask, request=typed)
+        session.chatting.start(ask, request=typed)
         return ""
 
     async def _on_example(self, values: Values, request: gr.Request, chosen: gr.SelectData) -> None:
-        visitor, example = visitor_of(self._visitors, request), self._examples[chosen.index]
-        visitor.chatting.start(
-            lambda job: visitor.chat.ask(job, example.question, [example.path], self._settings.read(values)), example
+        session, example = session_of(self._sessions, request), self._examples[chosen.index]
+        session.chatting.start(
+            lambda job: session.chat.ask(job, example.question, [example.path], self._settings.read(values)), example
         )
 
     async def _on_retry(self, values: Values, request: gr.Request) -> None:
-        visitor = visitor_of(self._visitors, request)
-        visitor.chatting.start(lambda job: visitor.chat.retry(job, self._settings.read(values)))
+        session = session_of(self._sessions, request)
+        session.chatting.start(lambda job: session.chat.retry(job, self._settings.read(values)))
 
     async def _on_clear(self, request: gr.Request) -> None:
-        visitor = visitor_of(self._visitors, request)
-        visitor.chatting.start(lambda _: visitor.chat.clear())
+        session = session_of(self._sessions, request)
+        session.chatting.start(lambda _: session.chat.clear())
 
     async def _on_stop(self, request: gr.Request) -> None:
-        visitor_of(self._visitors, request).chatting.stop()
+        session_of(self._sessions, request).chatting.stop()
 
     async def _watch(self, request: gr.Request) -> AsyncIterator[Values]:
         """A question that could not be answered goes back into the box."""
-        visitor = visitor_of(self._visitors, request)
-        if (job := visitor.chatting.job) is None:
+        session = session_of(self._sessions, request)
+        if (job := session.chatting.job) is None:
             return
         frame: Values = {}
-        async for transcript, insight in job.frames(lambda: self._draw(visitor)):
+        async for transcript, insight in job.frames(lambda: self._render(session)):
             yield (frame := {self._transcript: transcript, self.insight: insight})
         if job.error and isinstance(typed := job.request, dict):
             yield frame | {self._box: typed | {"files": [path for path in typed["files"] if Path(path).is_file()]}}
 
-    def _draw(self, visitor: Visitor) -> tuple[str, str]:
-        busy, error, turns = visitor.chatting.busy, visitor.chatting.error, visitor.chat.turns
+    def _render(self, session: PageSession) -> tuple[str, str]:
+        busy, error, turns = session.chatting.busy, session.chatting.error, session.chat.turns
         status = self._host.status(turns[-1].settings.model) if busy and turns else None
-        transcript = draw("transcript", turns=turns, examples=self._examples, busy=busy, status=status, error=error)
-        return transcript, draw("insight", turns=turns)
+        transcript = render("transcript", turns=turns, examples=self._examples, busy=busy, status=status, error=error)
+        return transcript, render("insight", turns=turns)
 
 
 def _toggle(is_open: bool) -> tuple[bool, gr.Image]:

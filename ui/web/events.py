@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.ui.web.sessions import Visitor, Visitors
+from vlm_pipeline.ui.web.sessions import PageSession, SessionStore
 
 # Workers keep a visitor's requests in order, and the decoder queues those of different visitors.
 PRIVATE: dict[str, Any] = {
@@ -16,9 +16,9 @@ PRIVATE: dict[str, Any] = {
 }
 
 
-def visitor_of(visitors: Visitors, request: gr.Request) -> Visitor:
+def session_of(sessions: SessionStore, request: gr.Request) -> PageSession:
     try:
-        return visitors.find(request.session_hash)
+        return sessions.find(request.session_hash)
     except VlmError as error:
         raise gr.Error(str(error), duration=None, print_exception=False) from None
 

@@ -21,8 +21,8 @@ DOUBLE_PRESS_SECONDS = 2.0
 T = TypeVar("T")
 
 
-class Job:
-    def __init__(self, work: "Callable[[Job], None]", after: "Job | None", request: object) -> None:
+class BackgroundJob:
+    def __init__(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None", request: object) -> None:
         self.request = request
         self._started = monotonic()
         self.cancel = Event()
@@ -44,18 +44,18 @@ class Job:
         for cancel in self._cancellers:
             cancel()
 
-    async def frames(self, draw: Callable[[], T]) -> AsyncIterator[T]:
-        """What `draw` gives, each time it changes, until the work has ended."""
+    async def frames(self, render: Callable[[], T]) -> AsyncIterator[T]:
+        """What `render` gives, each time it changes, until the work has ended."""
         shown: T | None = None
         while True:
             is_last = self.finished.is_set()
-            if (frame := draw()) != shown:
+            if (frame := render()) != shown:
                 yield (shown := frame)
             if is_last:
                 return
             await asyncio.sleep(REFRESH_SECONDS)
 
-    def _run(self, work: "Callable[[Job], None]", after: "Job | None") -> None:
+    def _run(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None") -> None:
         try:
             if after:
                 after.finished.wait()
@@ -72,7 +72,7 @@ class Job:
 class Stoppable(Pipeline):
     """Stops with its job: between two pages or frames, and within an answer."""
 
-    def __init__(self, pipeline: Pipeline, job: Job) -> None:
+    def __init__(self, pipeline: Pipeline, job: BackgroundJob) -> None:
         super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
         self._job = job
 
@@ -87,11 +87,11 @@ class Stoppable(Pipeline):
         return stream
 
 
-class Worker:
+class JobQueue:
     """One job at a time. A new one stops the one before, and begins when that has ended."""
 
     def __init__(self) -> None:
-        self.job: Job | None = None
+        self.job: BackgroundJob | None = None
         self._lock = Lock()
 
     @property
@@ -102,14 +102,14 @@ class Worker:
     def error(self) -> str | None:
         return self.job.error if self.job else None
 
-    def start(self, work: Callable[[Job], None], request: object = None) -> Job:
+    def start(self, work: Callable[[BackgroundJob], None], request: object = None) -> BackgroundJob:
         """An equal `request` that follows at once is an impatient second press, and joins the first."""
         with self._lock:
             last = self.job
             if last and request and request == last.request and last.is_fresh:
                 return last
             self.stop()
-            self.job = Job(work, last, request)
+            self.job = BackgroundJob(work, last, request)
             return self.job
 
     def stop(self) -> None:

@@ -39,7 +39,7 @@ class Status:
 
 
 @dataclass
-class _Slot:
+class _LoadedModel:
     pipeline: Future[Pipeline] = field(default_factory=Future)
     status: Status = Status("Loading the model")
     users: int = 0
@@ -54,7 +54,7 @@ class ModelHost:
         self._options = {name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names())}
         self._options[self.default] = startup
         self._load = load
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # the least recently used first
+        self._slots: OrderedDict[str, _LoadedModel] = OrderedDict()  # the least recently used first
         self._changed = Condition()
 
     @property
@@ -76,7 +76,7 @@ class ModelHost:
         with self._changed:
             self._wait(lambda: name in self._slots or self._make_room(), cancel)
             if name not in self._slots:
-                self._slots[name] = _Slot()
+                self._slots[name] = _LoadedModel()
                 Thread(target=self._fill, args=(name, self._slots[name]), daemon=True).start()
             self._slots.move_to_end(name)
             slot = self._slots[name]
@@ -111,7 +111,7 @@ class ModelHost:
             self._slots.pop(idle[0]).pipeline.result().close()
         return len(self._slots) < MAX_LOADED_MODELS
 
-    def _fill(self, name: str, slot: _Slot) -> None:
+    def _fill(self, name: str, slot: _LoadedModel) -> None:
         def report(stage: str, done: float) -> None:
             slot.status = Status(stage, done)
 

@@ -18,19 +18,19 @@ _CUT_SHORT = {
 }
 
 
-def draw(part: str, **values: Any) -> str:
+def render(part: str, **values: Any) -> str:
     """`part` is a macro of parts.html."""
     html = str(getattr(_TEMPLATES.get_template("parts.html").module, part)(**values))
     return html.replace("@", "&#64;")  # Gradio gives "@children" a meaning
 
 
-def for_visitor(message: str) -> str:
+def for_page(message: str) -> str:
     """Without the server's folders, and with settings in place of flags."""
     return name_settings(re.sub(re.escape(get_upload_folder()) + r"(?:[/\\][0-9a-f]+)*[/\\]", "", message))
 
 
 def _notes(answer: Answer) -> list[str]:
-    notes = [*map(for_visitor, answer.notes), _CUT_SHORT.get(answer.finish_reason)]
+    notes = [*map(for_page, answer.notes), _CUT_SHORT.get(answer.finish_reason)]
     if answer.probability is not None:
         notes.append(f"Probability among the choices: {answer.probability:.0%}")
     return [note for note in notes if note]
@@ -44,4 +44,4 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters |= {"for_visitor": for_visitor, "notes": _notes, "asdict": asdict}
+_TEMPLATES.filters |= {"for_page": for_page, "notes": _notes, "asdict": asdict}

@@ -24,8 +24,8 @@ from vlm_pipeline.ui.web.files import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.page import build_page
 from vlm_pipeline.ui.web.rendering import HERE
-from vlm_pipeline.ui.web.sessions import Visitors
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.sessions import SessionStore
+from vlm_pipeline.ui.web.settings import PageSettings
 
 _CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SHUTDOWN_SECONDS = 3
@@ -35,26 +35,26 @@ class PageServer(uvicorn.Server):
     """`serve_page` answers until `should_exit` is set, or Ctrl-C."""
 
     def __init__(
-        self, models: ModelHost, initial: Settings, listener: socket.socket, auth: tuple[str, str] | None
+        self, models: ModelHost, initial: PageSettings, listener: socket.socket, auth: tuple[str, str] | None
     ) -> None:
         self._models, self._initial, self._listener, self._auth = models, initial, listener, auth
         self._app = FastAPI(openapi_url=None)
         self._failure: Exception | None = None
-        self.visitors = Visitors(models)
+        self.sessions = SessionStore(models)
         super().__init__(uvicorn.Config(self._app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
 
     def serve_page(self) -> None:
         """The page comes up while the model loads. If that model cannot be loaded, its error ends the server."""
-        with _confined_gradio(), closing(self._models), closing(self.visitors), ExitStack() as stack:
+        with _confined_gradio(), closing(self._models), closing(self.sessions), ExitStack() as stack:
             stack.callback((ended := Event()).set)
             Thread(target=self._load_first_model, args=(ended,), daemon=True).start()
-            self._mount(build_page(self._models, self.visitors, self._initial))
+            self._mount(build_page(self._models, self.sessions, self._initial))
             self.run([self._listener])
         if self._failure:
             raise self._failure
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.visitors.close()
+        self.sessions.close()
         self._gradio.stop_event.set()  # ends the open pages' heartbeats, which uvicorn would wait for
         await super().shutdown(sockets)
 

@@ -6,18 +6,18 @@ from threading import RLock, Timer
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.ui.web.captions import CaptionSet
 from vlm_pipeline.ui.web.chat import Chat
-from vlm_pipeline.ui.web.jobs import Worker
+from vlm_pipeline.ui.web.jobs import JobQueue
 from vlm_pipeline.ui.web.models import ModelHost
 
-MAX_VISITORS = 64
+MAX_SESSIONS = 64
 # A phone drops its connection while the camera or another app is in front.
 LINGER_SECONDS = 300.0
 
 
-class Visitor:
+class PageSession:
     def __init__(self, host: ModelHost) -> None:
         self.chat, self.captions = Chat(host), CaptionSet(host)
-        self.chatting, self.captioning, self.loading = Worker(), Worker(), Worker()
+        self.chatting, self.captioning, self.loading = JobQueue(), JobQueue(), JobQueue()
         self.leaving: Timer | None = None
 
     def stop(self) -> None:
@@ -35,51 +35,51 @@ class Visitor:
         self.captioning.start(lambda _: self.captions.clear())
 
 
-class Visitors:
+class SessionStore:
     """By Gradio's session hash, which is new for each tab and each reload."""
 
     def __init__(self, host: ModelHost) -> None:
         self._host = host
-        self._present: OrderedDict[str | None, Visitor] = OrderedDict()  # the longest silent first
+        self._present: OrderedDict[str | None, PageSession] = OrderedDict()  # the longest silent first
         self._lock = RLock()
 
-    def arrive(self, session: str | None) -> Visitor:
+    def arrive(self, key: str | None) -> PageSession:
         with self._lock:
-            if session not in self._present:
-                self._present[session] = Visitor(self._host)
-            if len(self._present) > MAX_VISITORS:
+            if key not in self._present:
+                self._present[key] = PageSession(self._host)
+            if len(self._present) > MAX_SESSIONS:
                 gone = (
                     key for key, each in self._present.items() if each.leaving and not each.leaving.finished.is_set()
                 )
                 self._forget(next(gone, next(iter(self._present))))
-            return self.find(session)
+            return self.find(key)
 
-    def find(self, session: str | None) -> Visitor:
+    def find(self, key: str | None) -> PageSession:
         """Never starts afresh: the page would still show images that the model no longer has."""
         with self._lock:
-            if session not in self._present:
+            if key not in self._present:
                 raise VlmError("This page was disconnected, and its conversation is gone. Reload it.")
-            self._present.move_to_end(session)
-            visitor = self._present[session]
-            visitor.stay()
-            return visitor
+            self._present.move_to_end(key)
+            session = self._present[key]
+            session.stay()
+            return session
 
-    def leave(self, session: str | None) -> None:
+    def leave(self, key: str | None) -> None:
         """Work stops at once. The rest is freed unless the visitor comes back."""
         with self._lock:
-            if visitor := self._present.get(session):
-                visitor.stop()
-                visitor.stay()
-                visitor.leaving = Timer(LINGER_SECONDS, self._forget, [session])
-                visitor.leaving.daemon = True
-                visitor.leaving.start()
+            if session := self._present.get(key):
+                session.stop()
+                session.stay()
+                session.leaving = Timer(LINGER_SECONDS, self._forget, [key])
+                session.leaving.daemon = True
+                session.leaving.start()
 
     def close(self) -> None:
         with self._lock:
-            for session in list(self._present):
-                self._forget(session)
+            for key in list(self._present):
+                self._forget(key)
 
-    def _forget(self, session: str | None) -> None:
+    def _forget(self, key: str | None) -> None:
         with self._lock:
-            if visitor := self._present.pop(session, None):
-                visitor.free()
+            if session := self._present.pop(key, None):
+                session.free()

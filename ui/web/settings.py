@@ -31,18 +31,18 @@ _AS_TRAINED = "as trained"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PageSettings:
     model: str
-    looking: ImageOptions = ImageOptions()
-    writing: GenerationOptions = GenerationOptions()
+    image_options: ImageOptions = ImageOptions()
+    generation: GenerationOptions = GenerationOptions()
     system: str | None = None
     pages: str | None = None
     frames: int = DEFAULT_FRAMES
 
 
 class SettingsPanel:
-    def __init__(self, initial: Settings, models: list[str]) -> None:
-        self._initial = vars(initial.looking) | vars(initial.writing)
+    def __init__(self, initial: PageSettings, models: list[str]) -> None:
+        self._initial = vars(initial.image_options) | vars(initial.generation)
         self._controls: dict[str, Component] = {}
         # A model that was given as a path is shown by its file name.
         choices = [(Path(name).name if Path(name).is_absolute() else name, name) for name in models]
@@ -50,7 +50,7 @@ class SettingsPanel:
         self._controls["model"] = self.model
         self._controls["detail"] = gr.Radio(
             list(get_args(_TYPES["detail"])),
-            value=initial.looking.detail,
+            value=initial.image_options.detail,
             label="Detail",
             info="Low is fastest. High reads small print.",
         )
@@ -72,13 +72,13 @@ class SettingsPanel:
     def controls(self) -> set[Any]:
         return set(self._controls.values())
 
-    def read(self, values: Mapping[Component, Any]) -> Settings:
+    def read(self, values: Mapping[Component, Any]) -> PageSettings:
         given = {name: values[control] for name, control in self._controls.items()}
-        looking, writing = from_keywords({name: _parse(name, given[name]) for name in _FIELDS}, *_GROUPS)
-        return Settings(
+        image_options, generation = from_keywords({name: _parse(name, given[name]) for name in _FIELDS}, *_GROUPS)
+        return PageSettings(
             model=given["model"],
-            looking=looking,
-            writing=writing,
+            image_options=image_options,
+            generation=generation,
             system=_text(given["system"]),
             pages=_text(given["pages"]),
             frames=DEFAULT_FRAMES if given["frames"] is None else given["frames"],

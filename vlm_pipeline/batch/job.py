@@ -15,8 +15,8 @@ from vlm_pipeline.batch.outputs.row_file import OutputFile
 from vlm_pipeline.batch.outputs.sidecars import Sidecars, check_sidecars
 from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
 from vlm_pipeline.batch.runners.local import in_order
-from vlm_pipeline.batch.settings import Settings, work_settings
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Row, Spool, Task, Work, encode_row
+from vlm_pipeline.batch.settings import RunSettings, workload_settings
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Row, Spool, Task, Workload, encode_row
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.storage.paths import same_file
 
@@ -24,13 +24,13 @@ from vlm_pipeline.storage.paths import same_file
 class Runner(Protocol):
     """A model, and the processes that run it."""
 
-    def settings(self) -> Settings: ...
+    def settings(self) -> RunSettings: ...
 
-    def run(self, work: Work, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
         """One outcome for each task, in any order."""
 
 
-class Watcher(Protocol):
+class ProgressReporter(Protocol):
     def note(self, text: str) -> None: ...
 
     def begin(self, total: int, finished: int) -> None:
@@ -58,19 +58,21 @@ class Targets:
         return self.resumable_file is None and (self.file is not None or not self.sidecars)
 
 
-def run_job(work: Work, source: Iterable[Task], targets: Targets, runner: Runner, watcher: Watcher) -> None:
+def run_job(
+    work: Workload, source: Iterable[Task], targets: Targets, runner: Runner, reporter: ProgressReporter
+) -> None:
     with ExitStack() as stack:
         tasks = stack.enter_context(closing(Spool(source)))
         _check(targets, tasks)
-        sidecars, journal = _open(stack, work, tasks, targets, runner, watcher)
-        watcher.begin(len(tasks), sum(map(journal.has, range(len(tasks)))) if journal else 0)
+        sidecars, journal = _open(stack, work, tasks, targets, runner, reporter)
+        reporter.begin(len(tasks), sum(map(journal.has, range(len(tasks)))) if journal else 0)
         todo = (
             (place, sidecars.settle(task) if sidecars else task)
             for place, task in enumerate(tasks)
             if not (journal and journal.has(place))
         )
         outcomes = stack.enter_context(closing(_outcomes(runner, work, todo)))
-        saved = _saved(outcomes, sidecars, journal, watcher.advance)
+        saved = _saved(outcomes, sidecars, journal, reporter.advance)
         first_rows = _drain(saved if journal else in_order(saved), targets)
     if targets.report:
         write_report(targets.report, journal.rows() if journal else first_rows, len(tasks))
@@ -101,23 +103,23 @@ def _check_file(file: Path, inputs: Iterable[str | Path]) -> None:
 
 
 def _open(
-    stack: ExitStack, work: Work, tasks: Spool, targets: Targets, runner: Runner, watcher: Watcher
+    stack: ExitStack, work: Workload, tasks: Spool, targets: Targets, runner: Runner, reporter: ProgressReporter
 ) -> tuple[Sidecars | None, Journal | None]:
     sidecars = journal = None
-    settings = work_settings(work) | runner.settings()
+    settings = workload_settings(work) | runner.settings()
     if file := targets.resumable_file:
         if file.suffix.lower() not in (".jsonl", ".ndjson", *TABLE_WRITERS):
-            watcher.note(f"{file} is written as JSON Lines. The other formats are .csv and .parquet.")
-        journal = stack.enter_context(OutputFile(file, targets.overwrite, watcher.note).open(work, tasks, settings))
+            reporter.note(f"{file} is written as JSON Lines. The other formats are .csv and .parquet.")
+        journal = stack.enter_context(OutputFile(file, targets.overwrite, reporter.note).open(work, tasks, settings))
     if targets.sidecars:
-        sidecars = Sidecars(tasks, targets.overwrite, watcher.note)
+        sidecars = Sidecars(tasks, targets.overwrite, reporter.note)
         stack.enter_context(sidecars.open(settings))
         for row in journal.rows() if journal else ():
             sidecars.write(row)
     return sidecars, journal
 
 
-def _outcomes(runner: Runner, work: Work, tasks: Iterator[Numbered]) -> Generator[Outcome, None, None]:
+def _outcomes(runner: Runner, work: Workload, tasks: Iterator[Numbered]) -> Generator[Outcome, None, None]:
     """The model is not loaded until a task needs it."""
     for place, task in tasks:
         if task.result is None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from vlm_pipeline.batch.tasks import Work
+from vlm_pipeline.batch.tasks import Workload
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.resolver import locate
 from vlm_pipeline.models.store.combinations import apply_saved
@@ -17,7 +17,7 @@ from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.paths import expand_home
 
-Settings = dict[str, Any]  # JSON values, by the name of their option
+RunSettings = dict[str, Any]  # JSON values, by the name of their option
 
 # These change where and how fast a model runs, so a job may be resumed with others.
 _PLACEMENT = {"batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory"}
@@ -26,7 +26,7 @@ _SAMPLES, _SAMPLE_BYTES = 32, 2**15
 _MAX_QUOTED_CHARACTERS = 80
 
 
-def work_settings(work: Work) -> Settings:
+def workload_settings(work: Workload) -> RunSettings:
     options = {name: value for group in vars(work).values() for name, value in asdict(group).items()}
     options.pop("pages", None)  # chooses items, and changes no answer
     if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
@@ -34,7 +34,7 @@ def work_settings(work: Work) -> Settings:
     return _as_json(options)
 
 
-def model_settings(options: ModelOptions, progress: Progress) -> Settings:
+def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
     """Names the model by what it is, not by how it was spelled. A first use downloads it, but it is not loaded."""
     options = apply_saved(options)
     settings = {name: value for name, value in asdict(options).items() if name not in _PLACEMENT}
@@ -53,7 +53,7 @@ def model_settings(options: ModelOptions, progress: Progress) -> Settings:
     return _as_json(settings)
 
 
-def difference(before: Settings, now: Settings) -> str | None:
+def difference(before: RunSettings, now: RunSettings) -> str | None:
     """The first option that changed, in words. One that only a later vlm has does not count."""
     for name in sorted(before, key=lambda name: name != "model"):
         if before[name] != now.get(name):
@@ -61,7 +61,7 @@ def difference(before: Settings, now: Settings) -> str | None:
     return None
 
 
-def raised_limits(before: Settings, now: Settings) -> Settings:
+def raised_limits(before: RunSettings, now: RunSettings) -> RunSettings:
     """Failed rows ask for these, so a job may be resumed with more of them."""
     limits = {name: now.get(name) or 0 for name in ("max_new_tokens", "max_context_len")}
     return {name: value for name, value in limits.items() if value > (before.get(name) or 0)}
@@ -88,7 +88,7 @@ def _sample(path: Path | None) -> str | None:
     return f"a file of {size} bytes ({digest.hexdigest()[:12]})"
 
 
-def _as_json(settings: Settings) -> Settings:
+def _as_json(settings: RunSettings) -> RunSettings:
     return dict(json.loads(json.dumps(settings, default=str)))
 
 

@@ -34,14 +34,14 @@ class Outcome:
     is_cut: bool = False
 
 
-class Work(Protocol):
+class Workload(Protocol):
     """What is done to each task. A dataclass of option groups, so that it can be recorded and sent to workers."""
 
     @property
-    def looking(self) -> ImageOptions: ...
+    def image_options(self) -> ImageOptions: ...
 
     @property
-    def writing(self) -> GenerationOptions: ...
+    def generation(self) -> GenerationOptions: ...
 
     def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
         """Read the task's images and put them in a prompt."""

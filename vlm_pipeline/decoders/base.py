@@ -11,7 +11,7 @@ from vlm_pipeline.answers import Chunk
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 
-Output = Literal["hidden", "logits"]
+ForwardOutput = Literal["hidden", "logits"]
 
 
 class Decoder(Protocol):
@@ -31,7 +31,7 @@ class Decoder(Protocol):
         Closing the generator frees its place too.
         """
 
-    def forward(self, prompt: RawPrompt, output: Output) -> NDArray[np.float32]:
+    def forward(self, prompt: RawPrompt, output: ForwardOutput) -> NDArray[np.float32]:
         """The last hidden layer (T, H) or the logits (T, V) of each position that the runtime reports."""
 
     def close(self) -> None: ...

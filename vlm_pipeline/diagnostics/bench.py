@@ -17,7 +17,7 @@ from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.samples import SAMPLES
 
-WRITING = GenerationOptions(max_new_tokens=32)
+GENERATION = GenerationOptions(max_new_tokens=32)
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,12 @@ class Bench:
 
     def _describe(self, options: ImageOptions) -> Answer:
         image = self._pipeline.prepare(np.roll(self._photo, next(self._serial), axis=1), options)
-        return self._pipeline.respond([Message("user", (image, "Describe this image in detail."))], WRITING).collect()
+        return self._pipeline.respond(
+            [Message("user", (image, "Describe this image in detail."))], GENERATION
+        ).collect()
 
     def _count_on(self, numbers: int) -> Answer:
         """Models carry on counting, so the answer runs to its limit."""
         first = 100 + next(self._serial)
         text = "".join(f" {number}," for number in range(first, first + numbers))
-        return self._pipeline.respond(RawPrompt(text), WRITING).collect()
+        return self._pipeline.respond(RawPrompt(text), GENERATION).collect()

@@ -12,7 +12,7 @@ from vlm_pipeline.decoders.rkllm import Images, Markers, Multimodal
 from vlm_pipeline.diagnostics.rkllm_probe import Probe
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.reading import read_image
-from vlm_pipeline.models.rockchip.encoders import FAMILIES, load_exported_vision
+from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.models.rockchip.loading import plan_rkllm
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -84,7 +84,7 @@ class SelfTest:
     def _smolvlm_markers(self) -> list[str]:
         if self._options.family != "smolvlm":
             return ["not run: this is another family"]
-        return self._images(Markers(*FAMILIES["smolvlm"].around, self._profile.markers.content))
+        return self._images(Markers(*EXPORTED_FAMILIES["smolvlm"].around, self._profile.markers.content))
 
     def _compare_encoders(self) -> list[str]:
         if self._other_encoder is None:
@@ -105,5 +105,5 @@ class SelfTest:
 def _encode(options: ModelOptions, photos: tuple[str, ...]) -> list[Images]:
     vision = load_exported_vision(options, None)
     with closing(vision.encoder) as encoder:
-        views = [vision.viewer.view(read_image(SAMPLES / name), ImageOptions()).pixels[0] for name in photos]
-        return [Images(encoder.encode(view, vision.viewer.norm)[None], view.shape[:2]) for view in views]
+        views = [vision.processor.view(read_image(SAMPLES / name), ImageOptions()).pixels[0] for name in photos]
+        return [Images(encoder.encode(view, vision.processor.norm)[None], view.shape[:2]) for view in views]

@@ -1,6 +1,6 @@
 """Causal grouped-query attention in float32, over a cache that it appends to in place.
 
-Keys are taken a block at a time, and what has been summed is rescaled whenever a higher score turns up.
+Online softmax, as in FlashAttention: keys come a block at a time, and the sums are rescaled when a score is higher.
 """
 
 from dataclasses import replace

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from vlm_pipeline.kernels.jit.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Operand, Value, Variable
-from vlm_pipeline.kernels.jit.context import Task
+from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_HEAD_SIZE
 
@@ -41,7 +41,7 @@ class Step:
         return (self.settings + 4 * index).load(F32)
 
 
-class GroupTask(Task):
+class GroupTask(ParallelTask):
     """A part of the work of one group of one sequence."""
 
     def __init__(self, module: Any, name: str) -> None:

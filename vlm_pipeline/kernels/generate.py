@@ -6,17 +6,17 @@ from vlm_pipeline.kernels.attention import write_attention
 from vlm_pipeline.kernels.jit.assembler import assemble
 from vlm_pipeline.kernels.jit.code import new_module
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
-from vlm_pipeline.kernels.matmul.float16 import write_half_product
-from vlm_pipeline.kernels.matmul.quantised import write_products
-from vlm_pipeline.kernels.operators import ATTENTION, GATE, HALF_PRODUCTS, OPERATORS, PRODUCTS
-from vlm_pipeline.kernels.swiglu import write_gate
+from vlm_pipeline.kernels.matmul.float16 import write_float16_matmul
+from vlm_pipeline.kernels.matmul.quantised import write_matmuls
+from vlm_pipeline.kernels.operators import ATTENTION, FLOAT16_MATMULS, MATMULS, OPERATORS, SWIGLU
+from vlm_pipeline.kernels.swiglu import write_swiglu
 
 
 def machine_code(instructions: InstructionSet) -> bytes:
     module = new_module(instructions)
-    functions = dict(zip(PRODUCTS.values(), write_products(module, PRODUCTS), strict=True))
-    functions |= {operator: write_half_product(module, kind) for kind, operator in HALF_PRODUCTS.items()}
-    functions |= {ATTENTION: write_attention(module), GATE: write_gate(module)}
+    functions = dict(zip(MATMULS.values(), write_matmuls(module, MATMULS), strict=True))
+    functions |= {operator: write_float16_matmul(module, kind) for kind, operator in FLOAT16_MATMULS.items()}
+    functions |= {ATTENTION: write_attention(module), SWIGLU: write_swiglu(module)}
     return assemble(module, [functions[operator] for operator in OPERATORS])
 
 

@@ -1,15 +1,15 @@
-"""The feed-forward layer's gate: the SiLU of a row's first half, times its second."""
+"""SwiGLU: the SiLU of a row's first half, times its second."""
 
 from typing import Any
 
 from vlm_pipeline.kernels.jit.code import FLOATS, VECTOR_BYTES
-from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.x86 import exponential
 
 
-def write_gate(module: Any) -> Any:
+def write_swiglu(module: Any) -> Any:
     """Takes (batch, tokens, 2 * inner) floats, where `inner` is a whole number of vectors."""
-    task = Task(module, "gate_row", 3)
+    task = ParallelTask(module, "gate_row", 3)
     source, target, half_bytes = task.shared
     gates = source + half_bytes * 2 * task.index
     with task.loop(0, half_bytes, VECTOR_BYTES) as at:

@@ -15,7 +15,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.documents import count_pages, read_pages
 from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.loading import load_parts
-from vlm_pipeline.models.rockchip.encoders import FAMILIES, load_exported_vision
+from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -32,9 +32,9 @@ def embed_images(
         count_pages(source)  # a bad file fails before the slow load
     rows = []
     with _open_vision(apply_saved(model), progress) as vision:
-        norm = choose_preset(options, vision.viewer.norm)
+        norm = choose_preset(options, vision.processor.norm)
         for page in chain.from_iterable(map(read_pages, sources)):
-            views = vision.viewer.view(page.rgb, options)
+            views = vision.processor.view(page.rgb, options)
             embedded = vision.embed(views, norm, fingerprint(views, norm), Event())
             assert embedded is not None  # nothing cancels it
             rows.append(embedded)
@@ -55,7 +55,7 @@ def save_embeddings(rows: Embeddings, path: Path) -> None:
 @contextmanager
 def _open_vision(options: ModelOptions, progress: Progress) -> Iterator[Vision]:
     if options.family and options.vision_encoder:  # these say everything, so no decoder is loaded
-        width = options.embedding_width and options.embedding_width * FAMILIES[options.family].outputs
+        width = options.embedding_width and options.embedding_width * EXPORTED_FAMILIES[options.family].outputs
         exported = load_exported_vision(options, width)
         with closing(exported.encoder):
             yield exported

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vlm_pipeline.decoders.base import Decoder
-from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
@@ -76,7 +76,7 @@ def _load_vision(family: Family | None, decoder: GgufFile, options: ModelOptions
         from vlm_pipeline.models.rockchip.encoders import EXPORTED_ENCODER_OPTIONS, load_exported_vision
 
         _refuse(set(options.changed(RockchipOptions)) - set(EXPORTED_ENCODER_OPTIONS), "an .rkllm model")
-        return load_exported_vision(options, Shape.of(decoder).row_width, family)
+        return load_exported_vision(options, DecoderConfig.of(decoder).row_width, family)
     _refuse(set(options.changed(RockchipOptions)), "an .rkllm model or an .onnx or .rknn encoder")
     if family is None:
         _refuse({"precision", "encoder_provider", "encoder_threads"} & set(options.changed()), "a vision model")

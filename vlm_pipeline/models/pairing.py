@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import SUPPORTED, family_of
@@ -18,7 +18,7 @@ def is_mmproj_name(name: str) -> bool:
 
 
 def check_pair(family: Family, decoder: GgufFile) -> None:
-    width, marker = Shape.of(decoder).row_width, _opening_marker(family)
+    width, marker = DecoderConfig.of(decoder).row_width, _opening_marker(family)
     if decoder.architecture not in family.architectures or family.row_width != width:
         flaw = f"{width} wide"
     elif marker not in decoder.metadata.get("tokenizer.ggml.tokens", ()):

@@ -45,7 +45,7 @@ class RecordOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Options):
+class BatchOptions(Options):
     output_file: Path | None = option(
         None, "A .jsonl, .csv or .parquet file, which a later run resumes.", flags=("--output-file", "-o")
     )

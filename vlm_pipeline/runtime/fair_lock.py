@@ -1,10 +1,10 @@
-"""Encoder and decoder each use every core, so they take turns and do not fight."""
+"""Encoder and decoder each use every core, so they share one first-in, first-out lock."""
 
 from collections import deque
 from threading import Condition
 
 
-class Turns:
+class FairLock:
     """A lock served in order of arrival. A plain one would let a busy decoder starve the encoder."""
 
     def __init__(self) -> None:
@@ -28,4 +28,4 @@ class Turns:
             self._changed.notify_all()
 
 
-CPU_TURNS = Turns()
+CPU_LOCK = FairLock()

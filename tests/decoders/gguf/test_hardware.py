@@ -162,7 +162,7 @@ def test_the_plug_in_without_a_gpu(run_vlm, lavapipe, tmp_path, with_driver):
 
 def multiply_extremes(folder):
     """The largest weights by the largest activations, through each kernel: one row, a few and many."""
-    from vlm_pipeline.decoders.gguf.graph.matmul import _block_product
+    from vlm_pipeline.decoders.gguf.graph.matmul import _nbits_matmul
     from vlm_pipeline.decoders.gguf.graph.repack import Blocks
     from vlm_pipeline.runtime.graph import Graph
     from vlm_pipeline.runtime.saturation import signed_products_are_exact
@@ -174,7 +174,7 @@ def multiply_extremes(folder):
         blocks = Blocks(np.tile(codes[:, None, None], (1, 256 // size, size)), bits, scales)
         with Graph(folder / "product.onnx", single_file=True) as graph:
             x = graph.input("x", np.float32, [1, "rows", 256])
-            graph.output(_block_product(graph, x, blocks), "y", [1, "rows", 19])
+            graph.output(_nbits_matmul(graph, x, blocks), "y", [1, "rows", 19])
         session = open_session(folder / "product.onnx", threads=1)
         for rows in (1, 3, 33):
             x = np.resize(np.float32([1, -1]), (1, rows, 1)).repeat(256, axis=2)

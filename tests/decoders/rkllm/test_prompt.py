@@ -4,13 +4,13 @@ from vlm_pipeline.decoders.rkllm.profile import Profile
 from vlm_pipeline.decoders.rkllm.prompt import write_script
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Message
-from vlm_pipeline.models.rockchip.encoders import FAMILIES
+from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES
 from vlm_pipeline.options.generation import GenerationOptions
 
 
 def script(*turns, family="qwen3-vl"):
     messages = [Message(role, tuple(parts)) for role, *parts in turns]
-    return write_script(messages, GenerationOptions(), Profile(template=FAMILIES[family].template), True)
+    return write_script(messages, GenerationOptions(), Profile(template=EXPORTED_FAMILIES[family].template), True)
 
 
 @pytest.mark.parametrize("tag", ["<image>", "<video>", "<audio>", "<|im_end|>", "<end_of_utterance>", "<｜▁pad▁｜>"])
@@ -39,7 +39,7 @@ def test_a_tools_result_is_tagged_only_when_replayed():
 
 
 def test_thinking_survives_a_system_prompt_where_it_is_only_markup():
-    assert FAMILIES["qwen3.5"].template.parts("S", think=True)[2].endswith("assistant\n<think>\n")
+    assert EXPORTED_FAMILIES["qwen3.5"].template.parts("S", think=True)[2].endswith("assistant\n<think>\n")
 
 
 @pytest.mark.parametrize("turns", [(), (("system", "S"),), (("user", "a"), ("assistant", "b"))])

@@ -11,7 +11,7 @@ from PIL import Image
 from tests import oracles
 from tests.models.families.references import BUILDERS, QWEN3_5_TEXT, TEXT, edit_json
 from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
-from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.messages import Message, RawPrompt
 from vlm_pipeline.models.loading import export_encoder, open_family
@@ -120,7 +120,7 @@ def compare(reference, model_path, pictures):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
         prompt = [Message("user", (*images, QUESTION))]
-        tokens = Prompter(engine.file.metadata, engine.tokenizer).tokenize(prompt, enable_thinking=False)
+        tokens = PromptBuilder(engine.file.metadata, engine.tokenizer).tokenize(prompt, enable_thinking=False)
         assert (
             np.where(tokens == IMAGE_ROW, model.config.image_token_id, tokens).tolist()
             == inputs["input_ids"][0].tolist()
@@ -161,12 +161,12 @@ def test_llama_cpps_conversion_matches_transformers(references, pairs, family, p
 @pytest.mark.parametrize("family", BUILDERS)
 def test_views_have_the_publishers_shape_for_any_image(references, family):
     reference, random = references[family], np.random.default_rng(0)
-    viewer = open_family(locate(ModelOptions(model=reference.folder, quant="f32"), silent).mmproj, ModelOptions())
+    processor = open_family(locate(ModelOptions(model=reference.folder, quant="f32"), silent).mmproj, ModelOptions())
     sizes = [(84, 84), (119, 119), (168, 336), (42, 70), (10, 900), *random.integers(20, 500, (25, 2))]
     for size in sizes:
         picture = np.zeros((*size, 3), np.uint8)
         theirs = [view.shape[1:] for view in their_pixels(their_inputs(reference, [picture]))]
-        assert [view.shape[:2] for view in viewer.view(picture, HIGH).pixels] == theirs, size
+        assert [view.shape[:2] for view in processor.view(picture, HIGH).pixels] == theirs, size
 
 
 @pytest.mark.parametrize("family", BUILDERS)
@@ -190,7 +190,7 @@ def test_an_export_takes_only_pixels_and_gives_the_same_rows(references, family,
     (pixel,) = session.get_inputs()
     picture = read_image(SAMPLES / "astronaut.png")[: pixel.shape[2], : pixel.shape[3]]
     with load(references[family].folder) as pipeline:
-        norm = pipeline.vision.viewer.norm
+        norm = pipeline.vision.processor.norm
         rows = pipeline.vision.encoder.encode(picture, norm)
     assert_close(session.run(None, {"pixel": norm.normalise(picture)[None]})[0], rows)
 

@@ -91,7 +91,7 @@ def test_text_after_an_image_goes_on_from_its_longer_side():
 
 def test_any_shape_is_tiled_whole_and_within_the_limit(tiled, model):
     chance = np.random.default_rng(0)
-    for family in (tiled, model.pipeline.vision.viewer):
+    for family in (tiled, model.pipeline.vision.processor):
         for _ in range(20):
             height, width = np.exp(chance.uniform(0, 7.5, 2)).astype(int)
             limit = int(chance.integers(1, 14)) * family.view_tokens

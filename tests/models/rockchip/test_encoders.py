@@ -11,7 +11,7 @@ from vlm_pipeline.encoders.exported_encoder import join_outputs
 from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.vision import fingerprint
 from vlm_pipeline.errors import InputError, ModelError, VlmError
-from vlm_pipeline.models.rockchip.encoders import FAMILIES, load_exported_vision
+from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.options.rockchip import MAX_ENCODER_SIDE, FamilyName
@@ -19,13 +19,13 @@ from vlm_pipeline.options.rockchip import MAX_ENCODER_SIDE, FamilyName
 WIDE_RED = np.full((30, 60, 3), (255, 0, 0), np.uint8)
 
 
-def load(path, width=None, viewer=None, **options):
-    return load_exported_vision(ModelOptions(vision_encoder=path, **options), width, viewer)
+def load(path, width=None, processor=None, **options):
+    return load_exported_vision(ModelOptions(vision_encoder=path, **options), width, processor)
 
 
 def embed(vision, rgb=WIDE_RED):
-    views = vision.viewer.view(rgb, ImageOptions())
-    return vision.embed(views, vision.viewer.norm, fingerprint(views, vision.viewer.norm), Event())
+    views = vision.processor.view(rgb, ImageOptions())
+    return vision.embed(views, vision.processor.norm, fingerprint(views, vision.processor.norm), Event())
 
 
 DOCUMENTED = {
@@ -43,7 +43,7 @@ DOCUMENTED = {
 @pytest.mark.parametrize("name", get_args(FamilyName))
 def test_each_family_pads_with_grey_to_its_documented_size(name):
     side, tokens, norm, content = DOCUMENTED[name]
-    family = FAMILIES[name]
+    family = EXPORTED_FAMILIES[name]
     views = family.view(WIDE_RED, ImageOptions())
     [pixels] = views.pixels
     assert (pixels.shape, views.tokens) == ((side, side, 3), tokens)
@@ -54,7 +54,7 @@ def test_each_family_pads_with_grey_to_its_documented_size(name):
 @pytest.mark.parametrize("options", [{"detail": "high"}, {"max_image_tokens": 63}])
 def test_image_options_that_cannot_be_met_are_refused(options):
     with pytest.raises(InputError, match=r"--detail|--max-image-tokens"):
-        FAMILIES["smolvlm"].view(WIDE_RED, ImageOptions(**options))
+        EXPORTED_FAMILIES["smolvlm"].view(WIDE_RED, ImageOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -67,14 +67,14 @@ def test_image_options_that_cannot_be_met_are_refused(options):
     ],
 )
 def test_a_models_width_is_known_from_its_name(tmp_path, family, file, widths):
-    assert FAMILIES[family].widths_of(tmp_path / "2b" / file) == widths
+    assert EXPORTED_FAMILIES[family].widths_of(tmp_path / "2b" / file) == widths
 
 
 def test_deepstack_outputs_are_joined_per_token_in_graph_order(tmp_path):
     path = write_encoder(tmp_path / "v.onnx", size=None, cell=32, outputs=4, grid=True)
     vision = load(path, 32, family="qwen3-vl", encoder_input_shape="64x128")
     rows = embed(vision)
-    assert vision.viewer.view(WIDE_RED, ImageOptions()).token_grid == (2, 4)
+    assert vision.processor.view(WIDE_RED, ImageOptions()).token_grid == (2, 4)
     red = np.array([1, -1, -1] * 3)[:8]
     np.testing.assert_allclose(rows, np.tile(np.concatenate([red + k for k in range(4)]), (8, 1)), atol=1e-4)
 
@@ -83,21 +83,21 @@ def test_a_fixed_file_gives_its_own_size_and_token_count(tmp_path):
     path = write_encoder(tmp_path / "v.onnx", size=(48, 48), cell=16, rank=3, name="onnx::Conv_0")
     vision = load(path, 8, family="smolvlm", img_end_token="")
     assert embed(vision).shape == (9, 8)
-    assert vision.viewer.view(WIDE_RED, ImageOptions()).layout == ("<fake_token_around_image><global-img>", 9)
+    assert vision.processor.view(WIDE_RED, ImageOptions()).layout == ("<fake_token_around_image><global-img>", 9)
 
 
 def test_the_models_own_viewer_serves_when_no_family_is_named(tmp_path):
     path = write_encoder(tmp_path / "v.onnx", size=(512, 512), cell=64)
-    assert embed(load(path, 8, FAMILIES["smolvlm"])).shape == (64, 8)
+    assert embed(load(path, 8, EXPORTED_FAMILIES["smolvlm"])).shape == (64, 8)
     with pytest.raises(ModelError, match="Give its --family"):
-        embed(load(path, 8, FAMILIES["internvl3"]))
+        embed(load(path, 8, EXPORTED_FAMILIES["internvl3"]))
 
 
 @pytest.mark.parametrize(
     ("file", "options", "message"),
     [
         ({}, {}, "Give --family"),
-        ({}, {"viewer": FAMILIES["smolvlm"], "img_start_token": "x"}, "Give --family too"),
+        ({}, {"viewer": EXPORTED_FAMILIES["smolvlm"], "img_start_token": "x"}, "Give --family too"),
         ({}, {"family": "qwen2-vl", "width": 16}, "8 wide but the decoder takes 16"),
         ({"cell": 32}, {"family": "qwen3-vl", "width": 32}, "8 wide but the decoder takes 32"),
         ({"size": (56, 56)}, {"family": "qwen2-vl", "encoder_input_shape": "84x84"}, "takes 56x56"),

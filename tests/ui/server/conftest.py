@@ -2,12 +2,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.scripted import ScriptedViewer, scripted_pipeline
+from tests.scripted import ScriptedProcessor, scripted_pipeline
 from tests.ui.server.serving import running
 from vlm_pipeline.errors import InputError
 
 
-class TilingViewer(ScriptedViewer):
+class TilingViewer(ScriptedProcessor):
     """Refuses a token limit, as SmolVLM does one that is below a whole view."""
 
     def view(self, rgb, options):
@@ -20,7 +20,7 @@ class TilingViewer(ScriptedViewer):
 def server():
     """Answers with each image's colour, then the prompt's words."""
     pipeline = scripted_pipeline()
-    pipeline.vision.viewer = TilingViewer()
+    pipeline.vision.processor = TilingViewer()
     with running(pipeline, alias=("llava",)) as served:
         yield served
 

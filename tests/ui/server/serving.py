@@ -59,9 +59,9 @@ class Served:
 
 
 @contextmanager
-def running(pipeline, looking=None, writing=None, on_loopback=True, **flags):
+def running(pipeline, image_options=None, generation=None, on_loopback=True, **flags):
     options = ServerOptions(port=0, **flags)
-    service = Service(pipeline, options, looking or ImageOptions(), writing or GenerationOptions())
+    service = Service(pipeline, options, image_options or ImageOptions(), generation or GenerationOptions())
     with bind(options) as listener, closing(service):
         listener.listen()
         server, served = make_server(service, on_loopback), Served(url_of(listener), service)

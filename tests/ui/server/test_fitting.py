@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.scripted import ScriptedViewer, scripted_pipeline
+from tests.scripted import ScriptedProcessor, scripted_pipeline
 from tests.ui.server.serving import RED, error_of, image, picture, running
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import images_in
@@ -12,7 +12,7 @@ from vlm_pipeline.ui.server.fitting import ANSWER_ROOM, MIN_IMAGE_TOKENS
 CONTEXT = 4096
 
 
-class ElasticViewer(ScriptedViewer):
+class ElasticViewer(ScriptedProcessor):
     """A token for each column of pixels, up to the limit, as with models of any resolution."""
 
     def view(self, rgb, options):
@@ -24,7 +24,7 @@ class ElasticViewer(ScriptedViewer):
 @pytest.fixture(scope="module")
 def elastic():
     pipeline = scripted_pipeline(lambda prompt, options: ["ok"], context_length=CONTEXT)
-    pipeline.vision.viewer, pipeline.encode = ElasticViewer(), lambda image, cancel: None
+    pipeline.vision.processor, pipeline.encode = ElasticViewer(), lambda image, cancel: None
     with running(pipeline) as server:
         yield server
 
@@ -63,15 +63,15 @@ def test_the_last_image_is_seen_by_a_decoder_that_skips_earlier_turns(serve, mon
 
 
 def test_an_encoder_that_cannot_tile(serve):
-    class OneView(ScriptedViewer):
+    class OneView(ScriptedProcessor):
         def view(self, rgb, options):
             if options.detail == "high":
                 raise InputError("It cannot tile.")
             return super().view(rgb, options)
 
     pipeline = scripted_pipeline()
-    pipeline.vision.viewer = OneView()
+    pipeline.vision.processor = OneView()
     (note,) = serve(pipeline).chat(*[image(picture(RED), detail="high")] * 2).json()["notes"]
     assert "High detail was not applied" in note
     with pytest.raises(InputError, match="cannot tile"):
-        serve(pipeline, looking=ImageOptions(detail="high"))
+        serve(pipeline, image_options=ImageOptions(detail="high"))

@@ -76,10 +76,10 @@ def test_failures_before_and_after_the_first_chunk(serve):
 
 
 def test_flags_are_defaults_that_requests_override(serve):
-    writing = GenerationOptions(temperature=0.7, seed=3, stop=("x",), choices=("a",), max_new_tokens=9)
-    server = serve(looking=ImageOptions(detail="low"), writing=writing)
+    generation = GenerationOptions(temperature=0.7, seed=3, stop=("x",), choices=("a",), max_new_tokens=9)
+    server = serve(image_options=ImageOptions(detail="low"), generation=generation)
     assert server.chat(image(picture(RED), detail="auto"), seed=None).json()["usage"]["prompt_tokens"] == VIEW_TOKENS
-    assert server.asked[1] == writing
+    assert server.asked[1] == generation
     sent = {"temperature": 0, "top_p": 0.5, "frequency_penalty": 1, "stop": "END"}
     special = {"seed": -1, "top_k": -1, "max_tokens": -1, "response_format": {"type": "json_object"}}
     reply = server.chat(image(picture(RED), detail="high"), **sent, **special)

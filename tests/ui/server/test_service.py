@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.scripted import ScriptedViewer, echo, scripted_pipeline, texts_in
+from tests.scripted import ScriptedProcessor, echo, scripted_pipeline, texts_in
 from tests.ui.server.serving import (
     CHAT,
     PATIENCE,
@@ -38,7 +38,7 @@ def endless_on_request(prompt, options):
 def single(serve):
     """One answer at a time, as on RKLLM."""
     pipeline = scripted_pipeline(endless_on_request, batch_size=1, context_length=ENDLESS)
-    return serve(pipeline, writing=GenerationOptions(max_new_tokens=ENDLESS), max_queue=1)
+    return serve(pipeline, generation=GenerationOptions(max_new_tokens=ENDLESS), max_queue=1)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -69,8 +69,8 @@ def test_the_queue_is_bounded_and_leaving_it_frees_the_place(single):
 
 
 def test_leaving_stops_the_reading_of_images(single):
-    viewer, seen, proceed = single.service.pipeline.vision.viewer, [], threading.Event()
-    viewer.view = lambda *given: (seen.append(1), proceed.wait(PATIENCE), ScriptedViewer().view(*given))[-1]
+    processor, seen, proceed = single.service.pipeline.vision.processor, [], threading.Event()
+    processor.view = lambda *given: (seen.append(1), proceed.wait(PATIENCE), ScriptedProcessor().view(*given))[-1]
     with single.begin(question(*[image(picture(RED))] * 5)):
         wait_until(lambda: seen)
     wait_until(lambda: single.metric("vlm_requests_total", status="499") == 1)
@@ -84,7 +84,9 @@ def test_a_whole_batch_runs_at_once_while_images_are_opened_one_by_one(serve):
     together, readers = threading.Barrier(count), set()
     pipeline = scripted_pipeline(lambda *asked: (together.wait(PATIENCE), echo(*asked))[1], batch_size=count)
     server = serve(pipeline, max_queue=0)
-    pipeline.vision.viewer.view = lambda *given: readers.add(threading.get_ident()) or ScriptedViewer().view(*given)
+    pipeline.vision.processor.view = lambda *given: (
+        readers.add(threading.get_ident()) or ScriptedProcessor().view(*given)
+    )
     with ThreadPoolExecutor(count) as pool:
         answers = list(pool.map(lambda n: text_of(server.chat(str(n), image(picture((n, 0, 0))))), range(count)))
     assert answers == [f"{n},0,0 {n}" for n in range(count)]
@@ -129,7 +131,7 @@ def test_no_request_waits_for_the_garbage_collector(single):
         error_of(single.chat(image(b"damaged")))
         error_of(single.chat("hi", n="two"))
         error_of(single.chat("hi", seed="two"))
-        wait_until(lambda: not any(type(each) is service.Visit for each in gc.get_objects()))
+        wait_until(lambda: not any(type(each) is service.AdmittedRequest for each in gc.get_objects()))
 
 
 def test_shutting_down_ends_an_answer_that_takes_too_long(monkeypatch):

@@ -11,7 +11,7 @@ from tests.scripted import echo, scripted_pipeline
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.server import PageServer
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.settings import PageSettings
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
@@ -74,7 +74,7 @@ class Models:
 @contextmanager
 def serving(models, auth=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = PageServer(models.host(), Settings(model="scripted", **settings), listener, auth)
+        server = PageServer(models.host(), PageSettings(model="scripted", **settings), listener, auth)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.serve_page, daemon=True)
         thread.start()

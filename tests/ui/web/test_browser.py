@@ -33,7 +33,7 @@ CHROMIUM_FLAGS = [
     "--use-fake-ui-for-media-stream",
 ]
 LOOKING = ImageOptions(detail="low", norm_mean=(0.1, 0.2, 0.3), norm_std=(0.4, 0.5, 0.6))
-WRITING = GenerationOptions(max_new_tokens=5000, temperature=0.123, seed=2**60 + 1, stop=("\n\n", "a,b"))
+GENERATION = GenerationOptions(max_new_tokens=5000, temperature=0.123, seed=2**60 + 1, stop=("\n\n", "a,b"))
 # Fires a paste or a drop of one file.
 SEND_FILE = """(target, [kind, content]) => {
     const data = new DataTransfer();
@@ -68,12 +68,12 @@ def models():
 
 @pytest.fixture(scope="module")
 def site(models):
-    with serving(models, looking=LOOKING, writing=WRITING) as url:
+    with serving(models, image_options=LOOKING, generation=GENERATION) as url:
         yield url
 
 
 @pytest.fixture
-def visit(browser):
+def admitted(browser):
     contexts, faults = [], []
 
     def block(route):
@@ -118,12 +118,12 @@ def answered(page, text):
     expect(page.locator(".transcript.busy")).to_have_count(0)
 
 
-def test_upload_follow_up_retry_and_clear(visit, site, models, tmp_path):
-    page = visit(site)
+def test_upload_follow_up_retry_and_clear(admitted, site, models, tmp_path):
+    page = admitted(site)
     ask(page, "first", picture(tmp_path / "red.png", RED), picture(tmp_path / "blue.png", BLUE))
     answered(page, "255,0,0 0,0,255 first")
     prompt, options = models.last_request
-    assert options == WRITING
+    assert options == GENERATION
     assert prompt[0].parts[0].norm.mean == LOOKING.norm_mean
     expect(page.locator(".insight figcaption")).to_have_text(["one 16x16 view, 4 tokens"] * 2)
     expect(page.locator(".stages li")).to_contain_text(["read", "encode", "prefill", "decode"])
@@ -143,8 +143,8 @@ def test_upload_follow_up_retry_and_clear(visit, site, models, tmp_path):
     answered(page, re.compile(r"^\d+,\d+,\d+ What animal is this\?$"))
 
 
-def test_two_visitors_stream_stop_and_leave(visit, site, models, tmp_path, monkeypatch):
-    one, two = visit(site), visit(site)
+def test_two_visitors_stream_stop_and_leave(admitted, site, models, tmp_path, monkeypatch):
+    one, two = admitted(site), admitted(site)
     ask(one, "forever", picture(tmp_path / "private.png", RED))
     expect(one.locator(".transcript.busy .reply .text")).to_contain_text("on on")
     expect(one.locator("#question .thumbnail-item")).to_have_count(0)
@@ -170,8 +170,8 @@ def test_two_visitors_stream_stop_and_leave(visit, site, models, tmp_path, monke
     wait_until(lambda: models.endless == 0 and not preview.exists())
 
 
-def test_a_bad_file_keeps_the_conversation_and_text_stays_text(visit, site, tmp_path):
-    page = visit(site)
+def test_a_bad_file_keeps_the_conversation_and_text_stays_text(admitted, site, tmp_path):
+    page = admitted(site)
     markup = "<img src=x onerror=alert(1)> <b>**b**</b> ![a](a.png) {{value}} ${1+1} `x` @children $& \\n"
     ask(page, markup)
     answered(page, markup)
@@ -191,11 +191,11 @@ def test_a_bad_file_keeps_the_conversation_and_text_stays_text(visit, site, tmp_
     expect(page.locator(".problem")).to_have_count(0)
 
 
-def test_documents_video_and_heic_at_phone_width(visit, site, models, tmp_path):
+def test_documents_video_and_heic_at_phone_width(admitted, site, models, tmp_path):
     import pillow_heif
 
     pillow_heif.from_pillow(Image.new("RGB", (64, 64), "white")).save(tmp_path / "photo.heic")
-    page = visit(site, viewport={"width": 360, "height": 740}, color_scheme="dark")
+    page = admitted(site, viewport={"width": 360, "height": 740}, color_scheme="dark")
     press(page, "Documents and video")
     page.get_by_label("Pages").fill("2-3")
     page.get_by_label("Video frames").fill("2")
@@ -207,8 +207,8 @@ def test_documents_video_and_heic_at_phone_width(visit, site, models, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_paste_drop_and_webcam(visit, site, tmp_path):
-    page = visit(site)
+def test_paste_drop_and_webcam(admitted, site, tmp_path):
+    page = admitted(site)
     ways = ("paste", "#question textarea", RED), ("drop", ".transcript", BLUE)
     for count, (kind, target, colour) in enumerate(ways, 1):
         content = base64.b64encode(picture(tmp_path / "sent.png", colour).read_bytes()).decode()
@@ -223,8 +223,8 @@ def test_paste_drop_and_webcam(visit, site, tmp_path):
     answered(page, re.compile(r"^255,0,0 0,0,255 \d+,\d+,\d+ three$"))
 
 
-def test_a_question_waits_for_its_upload_and_is_sent_once(visit, site, tmp_path):
-    page, held = visit(site), []
+def test_a_question_waits_for_its_upload_and_is_sent_once(admitted, site, tmp_path):
+    page, held = admitted(site), []
     page.route(re.compile(r"/upload\?"), lambda route: held.append(route))
     with page.expect_request(re.compile(r"/upload\?")):
         page.locator("#question input[type=file]").set_input_files(picture(tmp_path / "slow.png", RED))
@@ -237,7 +237,7 @@ def test_a_question_waits_for_its_upload_and_is_sent_once(visit, site, tmp_path)
     answered(page, "255,0,0 hasty 255,0,0 hasty end")
 
 
-def test_caption_many(visit, site, models, tmp_path):
+def test_caption_many(admitted, site, models, tmp_path):
     def download(button):
         with page.expect_download() as saved:
             press(page, button)
@@ -245,7 +245,7 @@ def test_caption_many(visit, site, models, tmp_path):
 
     (tmp_path / "bad.jpg").write_text("no")
     files = [picture(tmp_path / "Café (1) & co.png", RED), tmp_path / "bad.jpg", document(tmp_path / "doc.pdf", 0, 100)]
-    page = visit(site)
+    page = admitted(site)
     page.get_by_role("tab", name="Caption many").click()
     page.locator("#caption-files input[type=file]").set_input_files(files)
     expect(page.locator("#caption-files .file")).to_have_count(3)
@@ -278,11 +278,11 @@ def test_caption_many(visit, site, models, tmp_path):
         assert archive.read("Café (1) & co.txt").decode() == "Édité"
 
 
-def test_login_and_progress_while_the_model_loads(visit):
+def test_login_and_progress_while_the_model_loads(admitted):
     slow = Models()
     slow.gate.clear()
     with serving(slow, auth=("ann", "se:cret")) as url:
-        page = visit(url)
+        page = admitted(url)
         page.locator("input[type=text]").fill("ann")
         page.locator("input[type=password]").fill("se:cret")
         press(page, "Login")
@@ -308,13 +308,13 @@ main()
 """
 
 
-def test_the_command_on_real_weights(visit, vlm_home, samples, tmp_path):
+def test_the_command_on_real_weights(admitted, vlm_home, samples, tmp_path):
     flags = ["-m", "smolvlm-256m", "--port", "0", "--threads", "1", "--detail", "low", "--max-new-tokens", "16"]
     command = [sys.executable, "-c", WATCHED_VLM, "ui", *flags]
     env = os.environ | {"GRADIO_TEMP_DIR": str(tmp_path), "GRADIO_ANALYTICS_ENABLED": "True"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, env=env) as server:
         try:
-            page = visit(re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0])
+            page = admitted(re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0])
             page.get_by_role("button", name="What animal is this?").click()
             answered(page, re.compile("cat", re.IGNORECASE))
             expect(page.locator(".insight figcaption")).to_have_text("one 512x512 view, 64 tokens")

@@ -14,7 +14,7 @@ from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web import server
 from vlm_pipeline.ui.web.files import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.settings import PageSettings
 
 MAX_UPLOAD_BYTES = 10_000
 
@@ -23,7 +23,7 @@ MAX_UPLOAD_BYTES = 10_000
 def site():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server, "MAX_FILE_BYTES", MAX_UPLOAD_BYTES)
-        with serving(Models(), looking=ImageOptions(detail="low"), system="Brief.") as url:
+        with serving(Models(), image_options=ImageOptions(detail="low"), system="Brief.") as url:
             yield url
 
 
@@ -78,7 +78,7 @@ def test_login(tmp_path):
 def test_a_start_up_model_that_cannot_load_ends_the_server():
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(ModelError, match="Unknown model"):
         server.PageServer(
-            ModelHost(ModelOptions(model="nothing")), Settings(model="nothing"), listener, None
+            ModelHost(ModelOptions(model="nothing")), PageSettings(model="nothing"), listener, None
         ).serve_page()
 
 

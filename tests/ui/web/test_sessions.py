@@ -7,7 +7,7 @@ from zipfile import ZipFile
 import pytest
 
 from tests.images.test_video import film
-from tests.scripted import ScriptedViewer
+from tests.scripted import ScriptedProcessor
 from tests.ui.web.served import BLUE, RED, Models, document, picture, wait_until
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import VlmError
@@ -16,12 +16,12 @@ from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.ui.web import jobs
 from vlm_pipeline.ui.web import sessions as visitors_module
 from vlm_pipeline.ui.web.captions import MAX_CAPTIONS
-from vlm_pipeline.ui.web.chat import DEFAULT_QUESTION, MAX_QUESTION_FILES, Turn
-from vlm_pipeline.ui.web.rendering import draw
-from vlm_pipeline.ui.web.sessions import MAX_VISITORS, Visitors
-from vlm_pipeline.ui.web.settings import Settings
+from vlm_pipeline.ui.web.chat import DEFAULT_QUESTION, MAX_QUESTION_FILES, ChatTurn
+from vlm_pipeline.ui.web.rendering import render
+from vlm_pipeline.ui.web.sessions import MAX_SESSIONS, SessionStore
+from vlm_pipeline.ui.web.settings import PageSettings
 
-LOW = Settings(model="scripted", looking=ImageOptions(detail="low"))
+LOW = PageSettings(model="scripted", image_options=ImageOptions(detail="low"))
 
 
 @pytest.fixture
@@ -30,13 +30,13 @@ def models():
 
 
 @pytest.fixture
-def visitors(models, uploads):
-    return Visitors(models.host())
+def sessions(models, uploads):
+    return SessionStore(models.host())
 
 
 @pytest.fixture
-def visitor(visitors):
-    return visitors.arrive("one")
+def session(sessions):
+    return sessions.arrive("one")
 
 
 def finish(job):
@@ -44,65 +44,65 @@ def finish(job):
     return job.error
 
 
-def start(visitor, text, *files, **settings):
-    return visitor.chatting.start(lambda job: visitor.chat.ask(job, text, files, replace(LOW, **settings)))
+def start(session, text, *files, **settings):
+    return session.chatting.start(lambda job: session.chat.ask(job, text, files, replace(LOW, **settings)))
 
 
-def ask(visitor, text, *files, **settings):
-    return finish(start(visitor, text, *files, **settings)) or visitor.chat.turns[-1].reply
+def ask(session, text, *files, **settings):
+    return finish(start(session, text, *files, **settings)) or session.chat.turns[-1].reply
 
 
-def caption(visitor, *files, **settings):
+def caption(session, *files, **settings):
     named = [(file, file.name) for file in files]
     return finish(
-        visitor.captioning.start(lambda job: visitor.captions.fill(job, named, "short", "", replace(LOW, **settings)))
+        session.captioning.start(lambda job: session.captions.fill(job, named, "short", "", replace(LOW, **settings)))
     )
 
 
-def test_another_model_sees_earlier_images_after_their_upload_has_gone(visitor, models, uploads):
+def test_another_model_sees_earlier_images_after_their_upload_has_gone(session, models, uploads):
     red = picture(uploads / "red.png", RED)
-    assert ask(visitor, "", red) == f"255,0,0 {DEFAULT_QUESTION}"
+    assert ask(session, "", red) == f"255,0,0 {DEFAULT_QUESTION}"
     red.unlink()
-    assert ask(visitor, "more", model="smolvlm-256m", system="Brief.").startswith("255,0,0 Brief. ")
+    assert ask(session, "more", model="smolvlm-256m", system="Brief.").startswith("255,0,0 Brief. ")
     assert models.loaded["smolvlm-256m"].vision.encoder.calls == 1
 
 
-def test_a_question_stopped_before_its_answer_joins_the_next(visitor, models, uploads):
+def test_a_question_stopped_before_its_answer_joins_the_next(session, models, uploads):
     models.gate.clear()
-    job = start(visitor, "first", picture(uploads / "red.png", RED))
+    job = start(session, "first", picture(uploads / "red.png", RED))
     job.stop()
     assert finish(job) is None
     models.gate.set()
-    assert ask(visitor, "next") == "255,0,0 first next"
+    assert ask(session, "next") == "255,0,0 first next"
 
 
-def test_stop_ends_the_reading_of_a_document(visitor, uploads, monkeypatch):
-    read, view = [], ScriptedViewer.view
+def test_stop_ends_the_reading_of_a_document(session, uploads, monkeypatch):
+    read, view = [], ScriptedProcessor.view
 
     def stopping(*arguments):
-        read.append(wait_until(lambda: visitor.chatting.job))
-        visitor.chatting.stop()
+        read.append(wait_until(lambda: session.chatting.job))
+        session.chatting.stop()
         return view(*arguments)
 
-    monkeypatch.setattr(ScriptedViewer, "view", stopping)
-    assert finish(start(visitor, "q", document(uploads / "a.tif", 10, 20, 30))) is None
+    monkeypatch.setattr(ScriptedProcessor, "view", stopping)
+    assert finish(start(session, "q", document(uploads / "a.tif", 10, 20, 30))) is None
     assert len(read) == 1
 
 
-def test_captions_outlast_their_uploads_and_a_refused_run(visitor, models, uploads):
+def test_captions_outlast_their_uploads_and_a_refused_run(session, models, uploads):
     red = picture(uploads / "red.png", RED)
     models.script = lambda *_: red.unlink(missing_ok=True) or ["Red."]
-    assert caption(visitor, red) is None
+    assert caption(session, red) is None
     barred = ImageOptions(fit="stretch", image_background=(0, 0, 0))
-    assert "background" in caption(visitor, picture(uploads / "blue.png", BLUE), looking=barred)
-    assert [card.row["caption"] for card in visitor.captions.cards if card.cover] == ["Red."]
+    assert "background" in caption(session, picture(uploads / "blue.png", BLUE), image_options=barred)
+    assert [card.row["caption"] for card in session.captions.cards if card.cover] == ["Red."]
 
 
-def test_a_new_question_stops_the_running_answer(visitor, models):
-    start(visitor, "forever")
-    wait_until(lambda: visitor.chat.turns and visitor.chat.turns[0].reply)
-    assert ask(visitor, "enough").endswith("on enough")
-    assert (visitor.chat.turns[0].answer.finish_reason, models.endless) == ("cancelled", 0)
+def test_a_new_question_stops_the_running_answer(session, models):
+    start(session, "forever")
+    wait_until(lambda: session.chat.turns and session.chat.turns[0].reply)
+    assert ask(session, "enough").endswith("on enough")
+    assert (session.chat.turns[0].answer.finish_reason, models.endless) == ("cancelled", 0)
 
 
 def test_a_double_press_starts_one_job(monkeypatch):
@@ -115,69 +115,69 @@ def test_a_double_press_starts_one_job(monkeypatch):
     assert start() is not start()
 
 
-def test_a_failed_retry_keeps_the_answer(visitor, uploads):
-    assert ask(visitor, "q", document(uploads / "a.tif", 10, 20), pages="2") == "20,20,20 q"
-    retry = visitor.chatting.start(lambda job: visitor.chat.retry(job, replace(LOW, pages="3")))
+def test_a_failed_retry_keeps_the_answer(session, uploads):
+    assert ask(session, "q", document(uploads / "a.tif", 10, 20), pages="2") == "20,20,20 q"
+    retry = session.chatting.start(lambda job: session.chat.retry(job, replace(LOW, pages="3")))
     assert "There is no page 3" in finish(retry)
-    assert [turn.reply for turn in visitor.chat.turns] == ["20,20,20 q"]
+    assert [turn.reply for turn in session.chat.turns] == ["20,20,20 q"]
 
 
-def test_a_video_is_known_by_its_content(visitor, uploads):
+def test_a_video_is_known_by_its_content(session, uploads):
     clip = film(uploads / "clip.mp4", 10)
-    assert "Frame at 0.5 s" in ask(visitor, "q", clip.rename(uploads / "clip.png"), frames=1)
+    assert "Frame at 0.5 s" in ask(session, "q", clip.rename(uploads / "clip.png"), frames=1)
     clip.write_bytes((uploads / "clip.png").read_bytes()[:300])
-    assert "cut off" in ask(visitor, "q", clip)
+    assert "cut off" in ask(session, "q", clip)
 
 
-def test_limits_on_files(visitor, uploads):
+def test_limits_on_files(session, uploads):
     red = picture(uploads / "red.png", RED)
-    assert ask(visitor, "q", *[red] * MAX_QUESTION_FILES).count("255,0,0") == MAX_QUESTION_FILES
-    assert f"up to {MAX_QUESTION_FILES} files" in ask(visitor, "q", *[red] * (MAX_QUESTION_FILES + 1))
-    assert caption(visitor, red) is None
-    assert f"up to {MAX_CAPTIONS} captions" in caption(visitor, *[red] * (MAX_CAPTIONS + 1))
-    assert len(visitor.captions.cards) == 1
+    assert ask(session, "q", *[red] * MAX_QUESTION_FILES).count("255,0,0") == MAX_QUESTION_FILES
+    assert f"up to {MAX_QUESTION_FILES} files" in ask(session, "q", *[red] * (MAX_QUESTION_FILES + 1))
+    assert caption(session, red) is None
+    assert f"up to {MAX_CAPTIONS} captions" in caption(session, *[red] * (MAX_CAPTIONS + 1))
+    assert len(session.captions.cards) == 1
 
 
-def test_sidecars_of_one_name_are_all_kept_and_pages_leave_photos_alone(visitor, uploads):
+def test_sidecars_of_one_name_are_all_kept_and_pages_leave_photos_alone(session, uploads):
     files = picture(uploads / "a.png", RED), picture(uploads / "a.bmp", BLUE), document(uploads / "b.pdf", 0, 100)
-    assert caption(visitor, *files, pages="2") is None
-    with ZipFile(visitor.captions.write_sidecars()) as archive:
+    assert caption(session, *files, pages="2") is None
+    with ZipFile(session.captions.write_sidecars()) as archive:
         colours = {name: archive.read(name).split()[0] for name in archive.namelist()}
     assert colours == {"a.txt": b"255,0,0", "2/a.txt": b"0,0,255", "b-page2.txt": b"100,100,100"}
 
 
-def test_an_edit_reaches_the_fields_of_a_structured_caption(visitor, models, uploads):
+def test_an_edit_reaches_the_fields_of_a_structured_caption(session, models, uploads):
     models.script = lambda *_: ['{"name": "cat"}']
-    assert caption(visitor, picture(uploads / "a.png", RED), writing=GenerationOptions(schema="name")) is None
-    visitor.captions.edit({0: '{"name": "dog"}'})
-    assert json.loads(visitor.captions.write_jsonl().read_bytes())["fields"] == {"name": "dog"}
+    assert caption(session, picture(uploads / "a.png", RED), generation=GenerationOptions(schema="name")) is None
+    session.captions.edit({0: '{"name": "dog"}'})
+    assert json.loads(session.captions.write_jsonl().read_bytes())["fields"] == {"name": "dog"}
 
 
 def test_notes_are_shown():
     answer = Answer(text="a", finish_reason="length", prompt_tokens=1, completion_tokens=1, notes=("No --seed <here>",))
-    html = draw("transcript", turns=[Turn("q", [], LOW, "a", answer, is_open=False)], examples=[])
+    html = render("transcript", turns=[ChatTurn("q", [], LOW, "a", answer, is_open=False)], examples=[])
     assert "No “Seed” &lt;here&gt;" in html
     assert "Cut off by the token limit" in html
 
 
-def test_a_visitor_may_come_back_and_is_otherwise_freed(visitors, visitor, uploads, monkeypatch):
-    ask(visitor, "q", red := picture(uploads / "red.png", RED))
-    visitors.leave("one")
-    assert visitors.find("one").chat.turns
-    assert visitor.leaving.finished.is_set()
+def test_a_visitor_may_come_back_and_is_otherwise_freed(sessions, session, uploads, monkeypatch):
+    ask(session, "q", red := picture(uploads / "red.png", RED))
+    sessions.leave("one")
+    assert sessions.find("one").chat.turns
+    assert session.leaving.finished.is_set()
     monkeypatch.setattr(visitors_module, "LINGER_SECONDS", 0)
-    visitors.leave("one")
+    sessions.leave("one")
     wait_until(lambda: list(uploads.iterdir()) == [red])
     with pytest.raises(VlmError, match="Reload it"):
-        visitors.find("one")
+        sessions.find("one")
 
 
-def test_too_many_visitors_push_out_those_who_left_and_then_the_longest_silent(visitors):
-    for session in range(MAX_VISITORS):
-        visitors.arrive(session)
-    visitors.leave(5)
+def test_too_many_visitors_push_out_those_who_left_and_then_the_longest_silent(sessions):
+    for session in range(MAX_SESSIONS):
+        sessions.arrive(session)
+    sessions.leave(5)
     for newcomer, pushed_out in (("a", 5), ("b", 0)):
-        visitors.arrive(newcomer)
+        sessions.arrive(newcomer)
         with pytest.raises(VlmError):
-            visitors.find(pushed_out)
-    visitors.find(1)
+            sessions.find(pushed_out)
+    sessions.find(1)

@@ -4,12 +4,12 @@ import pytest
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web.settings import Settings, SettingsPanel, name_settings
+from vlm_pipeline.ui.web.settings import PageSettings, SettingsPanel, name_settings
 
 
 def read(initial=None, typed=None):
     with gr.Blocks(analytics_enabled=False):
-        panel = SettingsPanel(initial or Settings(model="m"), ["m"])
+        panel = SettingsPanel(initial or PageSettings(model="m"), ["m"])
     return panel.read({control: (typed or {}).get(control.label, control.value) for control in panel.controls})
 
 
@@ -27,8 +27,10 @@ def read(initial=None, typed=None):
         ),
     ],
 )
-def test_flags_come_back_from_the_controls_unchanged(looking, writing):
-    initial = Settings(model="m", looking=ImageOptions(**looking), writing=GenerationOptions(**writing), system="Hi.")
+def test_flags_come_back_from_the_controls_unchanged(image_options, generation):
+    initial = PageSettings(
+        model="m", image_options=ImageOptions(**image_options), generation=GenerationOptions(**generation), system="Hi."
+    )
     assert read(initial) == initial
 
 
@@ -38,7 +40,7 @@ def test_the_schema_box_is_never_a_file(tmp_path, monkeypatch):
     for text in ("schema.json", f" {tmp_path}/schema.json\n", "./missing"):
         with pytest.raises(InputError, match="Paste the schema itself"):
             read(typed={"JSON schema": text})
-    assert read(typed={"JSON schema": '{"const": "a/b.json"}'}).writing.schema == {"const": "a/b.json"}
+    assert read(typed={"JSON schema": '{"const": "a/b.json"}'}).generation.schema == {"const": "a/b.json"}
 
 
 @pytest.mark.parametrize(("label", "value"), [("Seed", "soon"), ("Top p", 7), ("Max new tokens", 1.5)])

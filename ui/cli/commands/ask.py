@@ -31,9 +31,9 @@ System = Annotated[str | None, typer.Option("--system", help="A system prompt.")
 @expand_options
 def ask(
     model: ModelOptions,
-    looking: ImageOptions,
+    image_options: ImageOptions,
     attached: AttachmentOptions,
-    writing: GenerationOptions,
+    generation: GenerationOptions,
     question: Annotated[str | None, typer.Argument(help=f"Default with an image: {DEFAULT_QUESTION}")] = None,
     images: Images = None,
     prompt: PromptFlag = None,
@@ -49,7 +49,7 @@ def ask(
     if text is None and not images and not attached.video:
         raise InputError('There is nothing to answer. Try: vlm ask --image photo.jpg "What is this?"')
     sources = _sources(images or [], attached)
-    keywords = asdict(looking) | asdict(attached) | asdict(writing)
+    keywords = asdict(image_options) | asdict(attached) | asdict(generation)
     with open_pipeline(model) as pipeline:
         stream = Conversation(pipeline, system).stream(DEFAULT_QUESTION if text is None else text, sources, **keywords)
         print_answer(stream, as_json=as_json, hide_stats=hide_stats)
@@ -59,9 +59,9 @@ def ask(
 @expand_options
 def chat(
     model: ModelOptions,
-    looking: ImageOptions,
+    image_options: ImageOptions,
     attached: AttachmentOptions,
-    writing: GenerationOptions,
+    generation: GenerationOptions,
     images: Images = None,
     system: System = None,
     hide_stats: HideStats = False,
@@ -73,7 +73,7 @@ def chat(
         raise InputError("vlm chat reads questions from stdin, so --image - cannot be used. Name a file.")
     sources = _sources(images or [], attached)
     with open_pipeline(model) as pipeline:
-        session = TerminalChat(pipeline, system, asdict(looking) | asdict(writing), hide_stats)
+        session = TerminalChat(pipeline, system, asdict(image_options) | asdict(generation), hide_stats)
         session.run(sources, attached)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vlm_pipeline.options.batch import CaptionOptions, RecordOptions, RunOptions
+from vlm_pipeline.options.batch import BatchOptions, CaptionOptions, RecordOptions
 from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
@@ -19,7 +19,7 @@ from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
     from vlm_pipeline.batch.job import Targets
-    from vlm_pipeline.batch.tasks import Task, Work
+    from vlm_pipeline.batch.tasks import Task, Workload
 
 app = typer.Typer()
 
@@ -46,10 +46,10 @@ class OutputTokenOptions(GenerationOptions):
 def caption(
     paths: Annotated[list[str], typer.Argument(help="Pictures, PDFs, folders and globs.", metavar="PATH...")],
     captions: CaptionOptions,
-    run: RunOptions,
+    run: BatchOptions,
     model: ModelOptions,
-    looking: ImageOptions,
-    writing: GenerationOptions,
+    image_options: ImageOptions,
+    generation: GenerationOptions,
     prompt_file: PromptFile = None,
     sidecar: Annotated[bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt.")] = False,
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
@@ -58,7 +58,9 @@ def caption(
     from vlm_pipeline.batch.job import Targets
     from vlm_pipeline.batch.workloads.captions import Captioning
 
-    work = Captioning(replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), looking, writing)
+    work = Captioning(
+        replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
+    )
     targets = Targets(
         file=run.output_file,
         sidecars=sidecar,
@@ -74,27 +76,27 @@ def caption(
 def batch(
     input_file: Annotated[Path, typer.Option(help="JSONL or a JSON array of records; - is stdin.")],
     records: RecordOptions,
-    run: RunOptions,
+    run: BatchOptions,
     model: CheckpointOptions,
-    looking: ImageOptions,
-    writing: OutputTokenOptions,
+    image_options: ImageOptions,
+    generation: OutputTokenOptions,
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
     from vlm_pipeline.batch.job import Targets
     from vlm_pipeline.batch.workloads.records import Answering
 
-    work, source = Answering(records, looking, writing), expand_home(input_file)
+    work, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
     targets = Targets(file=run.output_file, overwrite=run.overwrite, protected=(protected,))
     _run(work, work.tasks(source, say), targets, model, run)
 
 
-def _run(work: "Work", tasks: "Iterable[Task]", targets: "Targets", model: ModelOptions, run: RunOptions) -> None:
+def _run(work: "Workload", tasks: "Iterable[Task]", targets: "Targets", model: ModelOptions, run: BatchOptions) -> None:
     from vlm_pipeline.batch.job import run_job
-    from vlm_pipeline.batch.runners.dispatch import ModelRunner
+    from vlm_pipeline.batch.runners.dispatch import Dispatcher
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with BatchProgress(targets.prints) as progress:
-        run_job(work, tasks, targets, ModelRunner(model, run, say), progress)
+        run_job(work, tasks, targets, Dispatcher(model, run, say), progress)
     if progress.failed:
         raise typer.Exit(1)

@@ -36,7 +36,7 @@ Text = Annotated[str | None, typer.Argument(help="The prompt.")]
 @expand_options
 def generate(
     model: ModelOptions,
-    writing: GenerationOptions,
+    generation: GenerationOptions,
     text: Text = None,
     prompt: PromptFlag = None,
     prompt_file: PromptFile = None,
@@ -67,11 +67,11 @@ def generate(
         raise InputError("--output-file saves hidden states or logits. Add --mode, or redirect stdout.")
     if output_file:
         check_array_target(output_file)
-    if mode != "generate" and (unused := next(writing.changed(), None)):
+    if mode != "generate" and (unused := next(generation.changed(), None)):
         raise InputError(f"{flag(unused)} has no effect with --mode {mode}. Drop it.")
     with open_pipeline(model) as pipeline:
         if mode == "generate":
-            print_answer(pipeline.respond(RawPrompt(contents[0]), writing), as_json=as_json, hide_stats=hide_stats)
+            print_answer(pipeline.respond(RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats)
         else:
             write_array(pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
 

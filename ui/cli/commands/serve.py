@@ -20,7 +20,9 @@ app = typer.Typer()
 
 @app.command()
 @expand_options
-def serve(options: ServerOptions, model: ModelOptions, looking: ImageOptions, writing: GenerationOptions) -> None:
+def serve(
+    options: ServerOptions, model: ModelOptions, image_options: ImageOptions, generation: GenerationOptions
+) -> None:
     """Serve an OpenAI- and Ollama-compatible API. Image and generation flags are the defaults for requests."""
     import logging
 
@@ -36,7 +38,10 @@ def serve(options: ServerOptions, model: ModelOptions, looking: ImageOptions, wr
     with bind(options) as listener:
         if not is_loopback(listener) and options.api_key is None:
             say(f"Warning: anyone who can reach {url_of(listener)} can use this server. Add --api-key.")
-        with open_pipeline(model) as pipeline, closing(Service(pipeline, options, looking, writing)) as service:
+        with (
+            open_pipeline(model) as pipeline,
+            closing(Service(pipeline, options, image_options, generation)) as service,
+        ):
             server = make_server(service, is_loopback(listener))
             listener.listen()
             say(f"Serving {service.name} at {url_of(listener)} (OpenAI clients: {url_of(listener)}/v1)")

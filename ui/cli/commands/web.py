@@ -21,8 +21,8 @@ app = typer.Typer()
 @expand_options
 def ui(
     model: ModelOptions,
-    looking: ImageOptions,
-    writing: GenerationOptions,
+    image_options: ImageOptions,
+    generation: GenerationOptions,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 7860,
     auth: Annotated[
@@ -35,9 +35,9 @@ def ui(
     from vlm_pipeline.ui.server.app import bind, is_loopback, url_of
     from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer
-    from vlm_pipeline.ui.web.settings import Settings
+    from vlm_pipeline.ui.web.settings import PageSettings
 
-    initial = Settings(model=model.model, looking=looking, writing=writing, system=system)
+    initial = PageSettings(model=model.model, image_options=image_options, generation=generation, system=system)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # by default it would leave the uploads behind
     with bind(ServerOptions(host=host, port=port)) as listener:
         if not is_loopback(listener) and not login:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from time import monotonic
 
-from vlm_pipeline.batch.tasks import Outcome, Row, Task, Work, encode_row
+from vlm_pipeline.batch.tasks import Outcome, Row, Task, Workload, encode_row
 from vlm_pipeline.storage.atomic import replacing, writing
 
 SYNC_SECONDS = 1.0  # the most that a power cut loses; a kill loses no finished row
@@ -19,7 +19,7 @@ _MISSING = -1
 
 
 @dataclass
-class Survey:
+class ResumeScan:
     """How the lines of a file stand to the tasks of a run. A line is known by its offset."""
 
     offsets: "array[int]" = field(default_factory=lambda: array("q"))  # of each task's finished row
@@ -33,9 +33,9 @@ class Survey:
         return len(self.offsets) - self.offsets.count(_MISSING)
 
 
-def survey(path: Path | None, work: Work, tasks: Iterable[Task], old_stamps: Iterable[str]) -> Survey:
+def scan_rows(path: Path | None, work: Workload, tasks: Iterable[Task], old_stamps: Iterable[str]) -> ResumeScan:
     """Rows are matched by what they say of their item, so a caption that was corrected in the file is kept."""
-    found, unchanged = Survey(), set(old_stamps)
+    found, unchanged = ResumeScan(), set(old_stamps)
     lines = _finished_lines(path, work, found) if path and path.exists() else {}
     for task in tasks:
         key = _key(work, task.fields)
@@ -47,7 +47,7 @@ def survey(path: Path | None, work: Work, tasks: Iterable[Task], old_stamps: Ite
     return found
 
 
-def _finished_lines(path: Path, work: Work, found: Survey) -> dict[bytes, list[int]]:
+def _finished_lines(path: Path, work: Workload, found: ResumeScan) -> dict[bytes, list[int]]:
     lines: dict[bytes, list[int]] = {}
     offset = 0
     with path.open("rb") as file:
@@ -90,7 +90,7 @@ def _is_torn(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not line.endswith((b"}\n", b"}\r\n"))
 
 
-def _key(work: Work, row: Row) -> bytes:
+def _key(work: Workload, row: Row) -> bytes:
     return hashlib.blake2b(json.dumps(work.identity(row), sort_keys=True).encode(), digest_size=16).digest()
 
 
@@ -106,7 +106,7 @@ def _stamp(key: bytes, images: Iterable[str]) -> str:
 class Journal:
     """At every moment the file holds each item at most once."""
 
-    def __init__(self, path: Path, found: Survey) -> None:
+    def __init__(self, path: Path, found: ResumeScan) -> None:
         """Keeps the finished rows of `found`, and nothing else."""
         self._path = path
         self._offsets = found.offsets

@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from vlm_pipeline.batch.outputs.journal import Journal, Survey, has_answers, read_lines, survey
-from vlm_pipeline.batch.outputs.state import STATE, State
+from vlm_pipeline.batch.outputs.journal import Journal, ResumeScan, has_answers, read_lines, scan_rows
+from vlm_pipeline.batch.outputs.state import STATE, RunState
 from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
-from vlm_pipeline.batch.settings import Settings, difference, raised_limits
-from vlm_pipeline.batch.tasks import Spool, Work
+from vlm_pipeline.batch.settings import RunSettings, difference, raised_limits
+from vlm_pipeline.batch.tasks import Spool, Workload
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 
@@ -31,19 +31,19 @@ class OutputFile:
         self._note = note
 
     @contextmanager
-    def open(self, work: Work, tasks: Spool, settings: Settings) -> Iterator[Journal]:
+    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[Journal]:
         with claimed(self._folder, self._path), ExitStack() as stack:
-            before = State.read(self._folder)
+            before = RunState.read(self._folder)
             if self._overwrite and not (
                 before and before.overwriting_since and not difference(before.settings, settings)
             ):
-                found = survey(None, work, tasks, ())
+                found = scan_rows(None, work, tasks, ())
                 stack.enter_context(self._undone_if_fruitless(before))
             else:
                 found = self._resume(before, work, tasks, settings)
             # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
             journal = Journal(self._journal_path, found)
-            state = State(settings=settings, stamps=found.stamps)
+            state = RunState(settings=settings, stamps=found.stamps)
             state.overwriting_since = time.time_ns() if self._overwrite else None
             if self._write_table:
                 state.table_digest = _digest(self._path)
@@ -60,7 +60,7 @@ class OutputFile:
             self._finish(journal, state)
 
     @contextmanager
-    def _undone_if_fruitless(self, before: State | None) -> Iterator[None]:
+    def _undone_if_fruitless(self, before: RunState | None) -> Iterator[None]:
         """A run that gets no answer, as with a bad option, does not cost the answers that it was to replace."""
         earlier = self._folder / "earlier.jsonl"
         if not has_answers(self._journal_path):
@@ -84,12 +84,12 @@ class OutputFile:
             aside = earlier.rename(_unused(self._path, ".jsonl"))
             self._note(f"Every item failed, so the earlier rows were moved to {aside}.")
 
-    def _resume(self, before: State | None, work: Work, tasks: Spool, settings: Settings) -> Survey:
+    def _resume(self, before: RunState | None, work: Workload, tasks: Spool, settings: RunSettings) -> ResumeScan:
         if before is None:
             if any(path.exists() and path.stat().st_size for path in (self._path, self._journal_path)):
                 raise InputError(f"{self._path} exists, and there is no record of a run that wrote it. {_REMEDY}")
-            return survey(None, work, tasks, ())
-        found = survey(self._journal_path, work, tasks, before.stamps)
+            return scan_rows(None, work, tasks, ())
+        found = scan_rows(self._journal_path, work, tasks, before.stamps)
         raised = raised_limits(before.settings, settings) if found.failed else {}
         if (found.finished or found.strays) and (changed := difference(before.settings | raised, settings)):
             raise InputError(f"{self._path} was written with {changed}. Change it back to resume. {_REMEDY}")
@@ -110,7 +110,7 @@ class OutputFile:
             self._note(f"{self._path} was changed after it was written, so it was moved to {aside}.")
         return found
 
-    def _finish(self, journal: Journal, state: State) -> None:
+    def _finish(self, journal: Journal, state: RunState) -> None:
         journal.sort()
         if self._write_table:
             with replacing(self._path) as file:

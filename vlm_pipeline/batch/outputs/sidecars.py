@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vlm_pipeline.batch.outputs.state import State
-from vlm_pipeline.batch.settings import Settings, difference
+from vlm_pipeline.batch.outputs.state import RunState
+from vlm_pipeline.batch.settings import RunSettings, difference
 from vlm_pipeline.batch.tasks import Row, Spool, Task, failure
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.sources import is_url
@@ -55,10 +55,10 @@ class Sidecars:
         self._keep_since = self._written = self.unwritten = 0
 
     @contextmanager
-    def open(self, settings: Settings) -> Iterator[None]:
+    def open(self, settings: RunSettings) -> Iterator[None]:
         with claimed(self._folder, self._root):
             self._refuse_overlap()
-            before = State.read(self._folder)
+            before = RunState.read(self._folder)
             changed = difference(before.settings, settings) if before else None
             unfinished = before.overwriting_since if before and not changed else None
             self._keep_since = unfinished or (self._now() if self._overwrite else 0)
@@ -66,17 +66,17 @@ class Sidecars:
                 self._remark(changed)
             elif unfinished:
                 self._note("Carrying on with an unfinished --overwrite. Sidecars written since it began are kept.")
-            State(settings=settings, overwriting_since=self._keep_since or None).write(self._folder)
+            RunState(settings=settings, overwriting_since=self._keep_since or None).write(self._folder)
             try:
                 yield
             except BaseException:
                 if not self._written:  # as with a bad option
-                    (before or State(settings=settings)).write(self._folder)
+                    (before or RunState(settings=settings)).write(self._folder)
                 raise
             if left := self._count_unreplaced():
                 self._note(f"Sidecars that an --overwrite run has not replaced: {left:,}. Give it again to do those.")
             else:
-                State(settings=settings).write(self._folder)
+                RunState(settings=settings).write(self._folder)
 
     def settle(self, task: Task) -> Task:
         """A task whose sidecar is kept needs no model."""

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vlm_pipeline.batch.settings import Settings
+from vlm_pipeline.batch.settings import RunSettings
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.storage.atomic import replacing
 
@@ -13,8 +13,8 @@ STATE = "state.json"
 
 
 @dataclass(kw_only=True)
-class State:
-    settings: Settings
+class RunState:
+    settings: RunSettings
     overwriting_since: int | None = None  # the file system's time in ns, while an --overwrite run is unfinished
     table_digest: str | None = None  # of the CSV or Parquet file as it was last written
     stamps: list[str] = field(default_factory=list)  # a digest of each item with its images' sizes and times
@@ -24,7 +24,7 @@ class State:
             file.write(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}).encode() + b"\n")
 
     @classmethod
-    def read(cls, folder: Path) -> "State | None":
+    def read(cls, folder: Path) -> "RunState | None":
         """None if it is missing or damaged."""
         try:
             record = json.loads((folder / STATE).read_bytes())

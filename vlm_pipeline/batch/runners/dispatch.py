@@ -8,18 +8,18 @@ from functools import partial
 from importlib.util import find_spec
 
 from vlm_pipeline.batch.runners.local import run_local
-from vlm_pipeline.batch.settings import Settings, model_settings
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Work
+from vlm_pipeline.batch.settings import RunSettings, model_settings
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import RunOptions
+from vlm_pipeline.options.batch import BatchOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.devices import CUDA, choose_provider
 from vlm_pipeline.runtime.progress import terminal_progress
 
 
-class ModelRunner:
-    def __init__(self, model: ModelOptions, options: RunOptions, note: Callable[[str], None]) -> None:
+class Dispatcher:
+    def __init__(self, model: ModelOptions, options: BatchOptions, note: Callable[[str], None]) -> None:
         if options.runner == "ray" and not (find_spec("ray") and find_spec("pyarrow")):
             raise InputError("--runner ray needs Ray Data. Install this package's `ray` extra.")
         if options.cuda_visible_devices is not None:
@@ -28,11 +28,11 @@ class ModelRunner:
         self._options = options
         self._note = note
 
-    def settings(self) -> Settings:
+    def settings(self) -> RunSettings:
         with terminal_progress() as progress:
             return model_settings(self._model, progress)
 
-    def run(self, work: Work, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
         if self._options.runner == "ray":
             from vlm_pipeline.batch.runners.ray_data import run_on_ray
 

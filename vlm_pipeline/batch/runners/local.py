@@ -7,33 +7,33 @@ from threading import Lock
 import numpy as np
 
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Task, Work, failure
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Task, Workload, failure
 from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.pipeline import Pipeline
 
 READERS = 2  # so at most this many full-size images are in memory
 
 
-def run_local(pipeline: Pipeline, work: Work, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
     """Outcomes as they finish. Closing the generator cancels what is in flight."""
     window = pipeline.decoder.batch_size + READERS
     running: set[Future[Outcome]] = set()
-    crew = _Crew(pipeline, work, window)
-    is_rehearsed = False
+    pool = _RequestPool(pipeline, work, window)
+    is_checked = False
     try:
         for place, task in tasks:
             if task.result is not None:
                 yield Outcome(place, task.fields | task.result)
                 continue
-            if not is_rehearsed:
-                rehearse(pipeline, work, task)
-                is_rehearsed = True
-            running.add(crew.start(place, task))
+            if not is_checked:
+                check_options(pipeline, work, task)
+                is_checked = True
+            running.add(pool.start(place, task))
             yield from _finished(running, block=len(running) == window)
         while running:
             yield from _finished(running, block=True)
     finally:
-        crew.stop()
+        pool.stop()
 
 
 def in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
@@ -47,11 +47,11 @@ def in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
             place += 1
 
 
-def rehearse(pipeline: Pipeline, work: Work, task: Task) -> None:
+def check_options(pipeline: Pipeline, work: Workload, task: Task) -> None:
     """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
     if task.images:
-        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.looking)
-    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.writing).close()
+        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.image_options)
+    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.generation).close()
 
 
 def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
@@ -60,20 +60,20 @@ def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
         yield future.result()
 
 
-class _Crew:
+class _RequestPool:
     """A thread for each request in flight, and a few that read images for them."""
 
-    def __init__(self, pipeline: Pipeline, work: Work, size: int) -> None:
+    def __init__(self, pipeline: Pipeline, work: Workload, size: int) -> None:
         self._pipeline = pipeline
         self._work = work
-        self._askers = ThreadPoolExecutor(size, "vlm-ask")
+        self._requests = ThreadPoolExecutor(size, "vlm-ask")
         self._readers = ThreadPoolExecutor(READERS, "vlm-read")
         self._streams: set[Stream] = set()
         self._stopped = False
         self._lock = Lock()
 
     def start(self, place: int, task: Task) -> Future[Outcome]:
-        return self._askers.submit(self._attempt, place, task)
+        return self._requests.submit(self._attempt, place, task)
 
     def stop(self) -> None:
         with self._lock:
@@ -81,7 +81,7 @@ class _Crew:
             for stream in self._streams:
                 stream.close()
         self._readers.shutdown(wait=False, cancel_futures=True)
-        self._askers.shutdown(cancel_futures=True)
+        self._requests.shutdown(cancel_futures=True)
 
     def _attempt(self, place: int, task: Task) -> Outcome:
         try:
@@ -96,7 +96,7 @@ class _Crew:
 
     def _ask(self, task: Task) -> Answer:
         prompt = self._readers.submit(self._work.prompt, self._pipeline, task).result()
-        stream = self._pipeline.respond(prompt, self._work.writing)
+        stream = self._pipeline.respond(prompt, self._work.generation)
         with self._lock:
             self._streams.add(stream)
             if self._stopped:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from vlm_pipeline.batch.runners.local import run_local
 from vlm_pipeline.batch.runners.ray_session import ray_session
-from vlm_pipeline.batch.settings import Settings, difference, model_settings
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Work
+from vlm_pipeline.batch.settings import RunSettings, difference, model_settings
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError, ModelError, VlmError
-from vlm_pipeline.options.batch import RunOptions
+from vlm_pipeline.options.batch import BatchOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.devices import core_count
@@ -35,9 +35,9 @@ class Pool(NamedTuple):
 
 def run_on_ray(
     model: ModelOptions,
-    settings: Settings,
-    options: RunOptions,
-    work: Work,
+    settings: RunSettings,
+    options: BatchOptions,
+    work: Workload,
     tasks: Iterable[Numbered],
     note: Callable[[str], None],
 ) -> Generator[Outcome, None, None]:
@@ -90,7 +90,7 @@ def _round(chunks: dict[int, bytes], pool: Pool, arguments: tuple[Any, ...]) -> 
     items = [{"number": number, "data": data} for number, data in chunks.items()]
     actors = min(pool.actors, len(items))
     answered = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
-        _Worker,
+        _Actor,
         fn_constructor_args=(*arguments, pool.cpus),
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -121,10 +121,10 @@ def _with_absolute_paths(model: ModelOptions) -> ModelOptions:
     return replace(model, **paths)
 
 
-class _Worker:
+class _Actor:
     """Errors for the user travel as values, since Ray would wrap them in its tracebacks."""
 
-    def __init__(self, model: ModelOptions, settings: Settings, work: Work, cpus: int) -> None:
+    def __init__(self, model: ModelOptions, settings: RunSettings, work: Workload, cpus: int) -> None:
         self._work = work
         self._loaded: Pipeline | VlmError
         try:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, wait
 from threading import Thread
 
 from vlm_pipeline.batch.runners.local import run_local
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Work
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.pipeline import Pipeline
 
@@ -17,7 +17,7 @@ _MORE, _DONE = "more", "done"
 
 
 def run_replicas(
-    load: Callable[[], Pipeline], gpus: Sequence[str], work: Work, tasks: Iterable[Numbered]
+    load: Callable[[], Pipeline], gpus: Sequence[str], work: Workload, tasks: Iterable[Numbered]
 ) -> Generator[Outcome, None, None]:
     """Each replica asks for a task whenever it has room for one."""
     context, pending = multiprocessing.get_context("spawn"), iter(tasks)
@@ -59,7 +59,7 @@ def _receive(connection: Connection, gpu: str) -> Outcome | str:
     return message
 
 
-def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], work: Work) -> None:
+def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], work: Workload) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
     Thread(target=_exit_with_parent, daemon=True).start()

@@ -34,11 +34,11 @@ _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 @dataclass(frozen=True)
 class Captioning:
     options: CaptionOptions
-    looking: ImageOptions
-    writing: GenerationOptions
+    image_options: ImageOptions
+    generation: GenerationOptions
 
     def __post_init__(self) -> None:
-        if self.writing.schema is not None and (self.options.prefix or self.options.suffix):
+        if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
             raise InputError("--prefix and --suffix would break the JSON of --schema. Drop them, or it.")
 
     def tasks(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Task]:
@@ -50,16 +50,20 @@ class Captioning:
         return (task for path in pictures for task in self._tasks_of(path, wanted))
 
     def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
-        images = [pipeline.prepare(_read(source, task.fields.get("page")), self.looking) for source in task.images]
+        images = [
+            pipeline.prepare(_read(source, task.fields.get("page")), self.image_options) for source in task.images
+        ]
         return [*system_turns(self.options.system), Message("user", (*images, task.prompt))]
 
     def result(self, answer: Answer) -> Row:
         row: Row
-        if self.writing.schema is not None:
+        if self.generation.schema is not None:
             row = {"caption": answer.text, "fields": json.loads(answer.text)}
         else:
             row = {
-                "caption": self._affixed(answer.text if self.writing.choices else finish_caption(answer, self._style))
+                "caption": self._affixed(
+                    answer.text if self.generation.choices else finish_caption(answer, self._style)
+                )
             }
         if answer.probability is not None:
             row["probability"] = answer.probability

@@ -25,8 +25,8 @@ _USUAL_IMAGE_KEYS = {"image", "images", "image_path", "image_paths", "image_url"
 @dataclass(frozen=True)
 class Answering:
     options: RecordOptions
-    looking: ImageOptions
-    writing: GenerationOptions
+    image_options: ImageOptions
+    generation: GenerationOptions
 
     def tasks(self, path: Path, note: Callable[[str], None]) -> Iterator[Task]:
         folder, image_key = str(path.absolute().parent), self.options.image_key
@@ -47,7 +47,7 @@ class Answering:
         if self.options.raw:
             return RawPrompt(task.prompt)
         system = system_turns(self.options.system)
-        return [*system, user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.looking)]
+        return [*system, user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.image_options)]
 
     def result(self, answer: Answer) -> Row:
         tagged = f"<s>{answer.text}{'</s>' if answer.finish_reason == 'stop' else ''}"
@@ -59,7 +59,7 @@ class Answering:
 
     @property
     def _result_keys(self) -> tuple[str, ...]:
-        return ("output", "error", "probability") if self.writing.choices else ("output", "error")
+        return ("output", "error", "probability") if self.generation.choices else ("output", "error")
 
     def _task(self, record: Row, line: int, folder: str) -> Task:
         fields = {_free_name(key, record) if key in self._result_keys else key: value for key, value in record.items()}

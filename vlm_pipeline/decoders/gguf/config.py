@@ -1,4 +1,4 @@
-"""A decoder's sizes, from its file."""
+"""A decoder's hyperparameters, from its file."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ MAX_SIZE = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class DecoderConfig:
     layers: int
     width: int
     heads: int
@@ -26,12 +26,12 @@ class Shape:
         return self.width * (1 + self.deepstack)
 
     @classmethod
-    def of(cls, file: GgufFile) -> "Shape":
+    def of(cls, file: GgufFile) -> "DecoderConfig":
         if size(file, "expert_count", 0, least=0):
             raise ModelError(f"{file.path} is a mixture of experts, which is not supported. Use a dense model.")
         width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
         head_size = size(file, "attention.key_length", width // heads)
-        shape = cls(
+        config = cls(
             # Multi-token prediction layers only serve speculation.
             layers=size(file, "block_count") - size(file, "nextn_predict_layers", 0, least=0),
             width=width,
@@ -43,18 +43,18 @@ class Shape:
             epsilon=float(file.get(f"{file.architecture}.attention.layer_norm_rms_epsilon", float)),
             deepstack=size(file, "n_deepstack_layers", 0, least=0),
         )
-        if not 0 < shape.layers >= shape.deepstack or not 0 <= shape.epsilon < 1:
+        if not 0 < config.layers >= config.deepstack or not 0 <= config.epsilon < 1:
             raise ModelError(
-                f"{file.path} has {shape.layers} layers, {shape.deepstack} deepstack layers and an epsilon of "
-                f"{shape.epsilon}, which is absurd. Download or convert it again."
+                f"{file.path} has {config.layers} layers, {config.deepstack} deepstack layers and an epsilon of "
+                f"{config.epsilon}, which is absurd. Download or convert it again."
             )
-        if heads % shape.kv_heads or head_size % 16 or shape.rotary_size % 16 or shape.rotary_size > head_size:
+        if heads % config.kv_heads or head_size % 16 or config.rotary_size % 16 or config.rotary_size > head_size:
             raise ModelError(
-                f"{file.path} has attention that cannot be run: {heads} heads on {shape.kv_heads}, of size "
-                f"{head_size}, {shape.rotary_size} rotated. Use a model whose head sizes are multiples of 16."
+                f"{file.path} has attention that cannot be run: {heads} heads on {config.kv_heads}, of size "
+                f"{head_size}, {config.rotary_size} rotated. Use a model whose head sizes are multiples of 16."
             )
-        file.tensor(f"blk.{shape.layers - 1}.attn_norm.weight", width)  # before anything is sized by these counts
-        return shape
+        file.tensor(f"blk.{config.layers - 1}.attn_norm.weight", width)  # before anything is sized by these counts
+        return config
 
 
 def size(file: GgufFile, key: str, default: int | None = None, least: int = 1) -> int:

@@ -10,20 +10,20 @@ from threading import Event
 import numpy as np
 
 from vlm_pipeline.answers import Chunk
-from vlm_pipeline.decoders.base import Output
-from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.base import ForwardOutput
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs, from_embeddings, from_tokens
 from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
-from vlm_pipeline.decoders.gguf.execution.model_runner import Runner
+from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES
-from vlm_pipeline.decoders.gguf.execution.requests import Forward, Generation
+from vlm_pipeline.decoders.gguf.execution.requests import ForwardRequest, GenerationRequest
 from vlm_pipeline.decoders.gguf.execution.scheduler import Scheduler
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.placement import cpu_scopes, gpu_layer_count
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
-from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, Prompter
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
@@ -42,22 +42,22 @@ DEFAULT_BATCH_SIZE = 16
 class GgufEngine:
     def __init__(self, file: GgufFile, options: ModelOptions, progress: Progress = silent) -> None:
         architecture_of(file)
-        self.shape = Shape.of(file)
+        self.config = DecoderConfig.of(file)
         self.batch_size = options.batch_size or DEFAULT_BATCH_SIZE
-        self.context_length = options.max_context_len or min(self.shape.context, DEFAULT_CONTEXT)
-        if self.context_length > self.shape.context:
-            raise InputError(f"This model's context is {self.shape.context} tokens. Lower --max-context-len.")
+        self.context_length = options.max_context_len or min(self.config.context, DEFAULT_CONTEXT)
+        if self.context_length > self.config.context:
+            raise InputError(f"This model's context is {self.config.context} tokens. Lower --max-context-len.")
         if options.lora is None and options.lora_scale != 1:
             raise InputError("--lora-scale needs an adapter. Add --lora, or drop it.")
         provider = choose_provider(options.device)
-        self.gpu_layers = gpu_layer_count(file, self.shape.layers, provider, options)
+        self.gpu_layers = gpu_layer_count(file, self.config.layers, provider, options)
         self.provider = provider if self.gpu_layers else CPU
         self.graph_path, session, self.tokenizer = self._open(file, options, progress)
-        if self.tokenizer.size > file.tensor("token_embd.weight", None, self.shape.width).shape[0]:
+        if self.tokenizer.size > file.tensor("token_embd.weight", None, self.config.width).shape[0]:
             raise ModelError(f"{file.path} has more tokens than embeddings. Convert or download it again.")
-        self._prompter = Prompter(file.metadata, self.tokenizer)
+        self._prompts = PromptBuilder(file.metadata, self.tokenizer)
         self.file = file.without_merges()
-        self.runner = Runner(file, session, self.batch_size, self.context_length, options.lora_scale)
+        self.runner = ModelRunner(file, session, self.batch_size, self.context_length, options.lora_scale)
         # Larger models have larger tokens, and users with more memory.
         self.scheduler = Scheduler(self.runner, max(PREFIX_BYTES, file.nbytes // 2))
         return_free_memory()
@@ -70,17 +70,17 @@ class GgufEngine:
         completion = Completion(self.tokenizer, options, tokens, room, raw=isinstance(prompt, RawPrompt))
 
         def run() -> Generator[Chunk, None, None]:
-            job = Generation(make_inputs(), completion, cancel)
-            self.scheduler.submit(job)
-            yield from job.results()
+            request = GenerationRequest(make_inputs(), completion, cancel)
+            self.scheduler.submit(request)
+            yield from request.results()
 
         return run()
 
-    def forward(self, prompt: RawPrompt, output: Output) -> Floats:
+    def forward(self, prompt: RawPrompt, output: ForwardOutput) -> Floats:
         _, make_inputs = self._read(prompt, enable_thinking=False, answer_room=0)
-        job = Forward(replace(make_inputs(), history=None), output)
-        self.scheduler.submit(job)
-        return np.concatenate(list(job.results()))
+        request = ForwardRequest(replace(make_inputs(), history=None), output)
+        self.scheduler.submit(request)
+        return np.concatenate(list(request.results()))
 
     def close(self) -> None:
         self._stop()
@@ -96,7 +96,7 @@ class GgufEngine:
                 progress(stage, share)
 
             path = compile_decoder(file, adapter, compiling, for_gpu=self.provider != CPU)
-            on_cpu = cpu_scopes(self.shape.layers, self.gpu_layers)
+            on_cpu = cpu_scopes(self.config.layers, self.gpu_layers)
             operators = own_kernels().library if self.provider == CPU else None
             session = open_session(path, self.provider, options.threads, cpu_scopes=on_cpu, operators=operators)
             return path, session, tokenizer.result()
@@ -109,7 +109,7 @@ class GgufEngine:
             given = from_embeddings(self.runner, prompt.content)
             tokens = np.full(len(given.rows), IMAGE_ROW, np.int32)
         else:
-            given, tokens = None, self._prompter.tokenize(prompt, enable_thinking=enable_thinking)
+            given, tokens = None, self._prompts.tokenize(prompt, enable_thinking=enable_thinking)
         if not len(tokens):
             raise InputError("The prompt is empty. Give at least one token.")
         if len(tokens) + answer_room > self.context_length:

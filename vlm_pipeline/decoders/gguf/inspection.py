@@ -22,7 +22,7 @@ def describe(engine: GgufEngine) -> dict[str, Any]:
         "architecture": file.architecture,
         "tensors": ", ".join(f"{count} {name}" for name, count in types.most_common()),
         "vocabulary": engine.tokenizer.size,
-        **asdict(engine.shape),
+        **asdict(engine.config),
         "context": engine.context_length,
         "batch_size": engine.batch_size,
         "provider": engine.provider,
@@ -42,7 +42,7 @@ def describe(engine: GgufEngine) -> dict[str, Any]:
 def _activation_bytes(engine: GgufEngine) -> int:
     """An estimate of the largest step: a prefill chunk's feed-forward values, and a full batch's logits."""
     inner = engine.file.tensor("blk.0.ffn_up.weight").shape[0]
-    return 4 * (PREFILL_CHUNK * (4 * inner + 3 * engine.shape.width) + 2 * engine.batch_size * engine.tokenizer.size)
+    return 4 * (PREFILL_CHUNK * (4 * inner + 3 * engine.config.width) + 2 * engine.batch_size * engine.tokenizer.size)
 
 
 def to_dot(graph_path: Path) -> str:

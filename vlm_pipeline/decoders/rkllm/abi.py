@@ -22,7 +22,7 @@ from enum import IntEnum
 from typing import Any
 
 
-class State(IntEnum):
+class CallbackState(IntEnum):
     NORMAL = 0
     WAITING = 1
     FINISH = 2

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.answers import Chunk
-from vlm_pipeline.decoders.base import Output
+from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.rkllm.profile import Profile
-from vlm_pipeline.decoders.rkllm.prompt import Script, Turn, estimate_tokens, with_answer, write_script
+from vlm_pipeline.decoders.rkllm.prompt import RunInput, Script, estimate_tokens, with_answer, write_script
 from vlm_pipeline.decoders.rkllm.reply import Reply, sampling_for
 from vlm_pipeline.decoders.rkllm.run import POLL_SECONDS
-from vlm_pipeline.decoders.rkllm.session import Session, TemplateParts
+from vlm_pipeline.decoders.rkllm.session import ChildSession, TemplateParts
 from vlm_pipeline.decoders.rkllm.values import Images, Input, Multimodal, RunOptions, Token
 from vlm_pipeline.decoders.rkllm.worker import Setup
 from vlm_pipeline.errors import ContextOverflowError, InputError, VlmError
@@ -60,7 +60,7 @@ class RkllmDecoder:
         self._role = role
         self._keep_history = keep_history
         self._closed = self._busy = self._width_noted = False
-        self._session = Session(setup)
+        self._session = ChildSession(setup)
         self._setup = setup
         self._turns = ThreadPoolExecutor(1, "rkllm")
         self.context_length = min(filter(None, (setup.settings.max_context_len, self._session.context_limit)))
@@ -76,7 +76,7 @@ class RkllmDecoder:
         reply = Reply(options, limit, tokens, raw=isinstance(source, RawPrompt))
         return self._stream(_Job(source, options, reply, SimpleQueue(), cancel))
 
-    def forward(self, prompt: RawPrompt, output: Output) -> NDArray[np.float32]:
+    def forward(self, prompt: RawPrompt, output: ForwardOutput) -> NDArray[np.float32]:
         self._check_raw(prompt)
 
         def work() -> NDArray[np.float32] | None:
@@ -186,7 +186,7 @@ class RkllmDecoder:
             session.history = with_answer(source.seen, answer.text)
         return Chunk(rest, answer)
 
-    def _prepare(self, job: _Job) -> tuple[Session, Input, RunOptions]:
+    def _prepare(self, job: _Job) -> tuple[ChildSession, Input, RunOptions]:
         """Bring the runtime to the state that this request starts from."""
         source, options, reply = job.source, job.options, job.reply
         run = RunOptions(role=self._role, enable_thinking=options.enable_thinking)
@@ -230,11 +230,11 @@ class RkllmDecoder:
             )
         return replace(current, settings=settings)
 
-    def _ready(self, setup: Setup, afresh: bool = False) -> Session:
+    def _ready(self, setup: Setup, afresh: bool = False) -> ChildSession:
         self._check_open()
         if afresh or setup != self._session.setup or not self._session.alive:
             self._session.close()  # first, since the NPU may not have room for two
-            self._session = Session(setup)
+            self._session = ChildSession(setup)
             self._check_open()
         return self._session
 
@@ -249,7 +249,7 @@ class RkllmDecoder:
             reply.notes.append("--enable-thinking was not applied: setting a chat template turns it off.")
         return known.parts(script.system, options.enable_thinking)
 
-    def _input(self, turn: Turn, reply: Reply) -> Input:
+    def _input(self, turn: RunInput, reply: Reply) -> Input:
         if not turn.images:
             return turn.text
         rows = [image.embeddings for image in turn.images if image.embeddings is not None]

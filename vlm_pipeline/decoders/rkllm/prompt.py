@@ -28,7 +28,7 @@ History = tuple[tuple[str, tuple[str | bytes, ...]], ...]
 
 
 @dataclass(frozen=True)
-class Turn:
+class RunInput:
     text: str
     images: tuple[PromptImage, ...]
 
@@ -42,8 +42,8 @@ class Script:
     """Two ways to send one request: all of it, or its last message if the runtime holds `earlier`."""
 
     system: str
-    whole: Turn
-    last: Turn
+    whole: RunInput
+    last: RunInput
     last_is_tool: bool
     earlier: History
     seen: History
@@ -87,8 +87,8 @@ def write_script(
     seen = _history([*systems, *turns])
     return Script(
         system=system,
-        whole=Turn(whole, tuple(images_in(turns))),
-        last=Turn(_text(turns[-1]), tuple(images_in(turns[-1:]))),
+        whole=RunInput(whole, tuple(images_in(turns))),
+        last=RunInput(_text(turns[-1]), tuple(images_in(turns[-1:]))),
         last_is_tool=turns[-1].role == "tool",
         earlier=seen[:-1],
         seen=seen,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.decoders.rkllm.abi import CARRY_ON, PAUSE, State
+from vlm_pipeline.decoders.rkllm.abi import CARRY_ON, PAUSE, CallbackState
 from vlm_pipeline.decoders.rkllm.values import Mode, Performance, Result, Token
 from vlm_pipeline.errors import VlmError
 
@@ -142,15 +142,15 @@ class Run:
     def _receive(self, results: Any, state: int) -> int:
         """The result callback. It may come on any thread, and no exception may escape into C."""
         try:
-            self.states.append((State(state).name, results[0].text if results else None))
-            if state == State.ERROR and self._ended != "aborted":
+            self.states.append((CallbackState(state).name, results[0].text if results else None))
+            if state == CallbackState.ERROR and self._ended != "aborted":
                 self._fail(VlmError(f"The RKLLM runtime reported an error. {_REMEDY}"))
             for index in range(len(self._slots) if results else 0):
                 self._copy(index, results[index], state)
         except BaseException as error:
             self._fail(error)
             self.abort()
-        if state in (State.FINISH, State.ERROR):
+        if state in (CallbackState.FINISH, CallbackState.ERROR):
             self._last_callback.set()
         elif self._pause_asked and self._ended == "finished":
             self._ended = "paused"
@@ -159,16 +159,16 @@ class Run:
 
     def _copy(self, index: int, result: Any, state: int) -> None:
         slot = self._slots[index]
-        if state == State.FINISH:
+        if state == CallbackState.FINISH:
             slot.performance = Performance(*(getattr(result.perf, each.name) for each in fields(Performance)))
-        if state == State.ERROR or self._ended == "aborted":
+        if state == CallbackState.ERROR or self._ended == "aborted":
             return
         if self._mode != "generate":
-            if (state == State.NORMAL or not slot.arrays) and (rows := _rows(result, self._mode)) is not None:
+            if (state == CallbackState.NORMAL or not slot.arrays) and (rows := _rows(result, self._mode)) is not None:
                 slot.arrays.append(rows)
-        elif state != State.FINISH and (result.text or result.token_id >= 0):
+        elif state != CallbackState.FINISH and (result.text or result.token_id >= 0):
             # Rockchip's own clients ignore WAITING's text: the next NORMAL holds the whole character.
-            text = slot.utf8.decode(result.text or b"") if state == State.NORMAL else ""
+            text = slot.utf8.decode(result.text or b"") if state == CallbackState.NORMAL else ""
             slot.ids.append(result.token_id)
             self._emit(slot, Token(text, result.token_id, index))
 

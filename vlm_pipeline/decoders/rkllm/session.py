@@ -11,7 +11,7 @@ from vlm_pipeline.runtime.child import Child
 TemplateParts = tuple[str, str, str]
 
 
-class Session:
+class ChildSession:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.template: TemplateParts | None = None  # None is the template stored in the model

@@ -12,7 +12,7 @@ WORD = 8
 
 
 @dataclass(frozen=True)
-class Input:
+class TensorInput:
     data: Value
     shape: list[Value]
 
@@ -24,11 +24,11 @@ class Compute(Code):
         super().__init__(module, name, 2)
         self._api, self._context = self.arguments  # an operator's only state is the runtime's table of functions
 
-    def input(self, index: int, rank: int) -> Input:
+    def input(self, index: int, rank: int) -> TensorInput:
         tensor = self._fetch(Api.KERNEL_CONTEXT_GET_INPUT, self._context, index)
         element, shape, count = (self.scratch(WORD) for _ in range(3))
         self._ask(Api.GET_TENSOR_ELEMENT_TYPE_AND_SHAPE_DATA_REFERENCE, tensor, element, shape, count)
-        return Input(self._fetch(Api.GET_TENSOR_MUTABLE_DATA, tensor), _read_words(shape.load(), rank))
+        return TensorInput(self._fetch(Api.GET_TENSOR_MUTABLE_DATA, tensor), _read_words(shape.load(), rank))
 
     def output(self, index: int, shape: Sequence[Operand]) -> Value:
         tensor = self._fetch(Api.KERNEL_CONTEXT_GET_OUTPUT, self._context, index, self._words(shape), len(shape))
@@ -45,7 +45,7 @@ class Compute(Code):
         self._call(Api.RELEASE_ALLOCATOR, allocator)
 
     def in_parallel(self, task: Any, count: Operand, shared: Sequence[Operand]) -> None:
-        """Run a `Task` for each index below `count`."""
+        """Run a `ParallelTask` for each index below `count`."""
         self._ask(Api.KERNEL_CONTEXT_PARALLEL_FOR, self._context, self.address_of(task), count, 0, self._words(shared))
 
     def _call(self, function: Api, *arguments: Operand) -> Value:
@@ -68,7 +68,7 @@ class Compute(Code):
         return address
 
 
-class Task(Code):
+class ParallelTask(Code):
     """One piece of an operator's work, given its `index` and the values that all pieces share."""
 
     def __init__(self, module: Any, name: str, shared: int) -> None:

@@ -1,4 +1,4 @@
-"""Rounds a product's input to 16 bits, with one scale for each token."""
+"""Quantises a matmul's activations to 16 bits, with one scale for each token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
-from vlm_pipeline.kernels.jit.context import Task
+from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.x86 import folded, magnitude, multiply_pairs, narrowed, rounded, square_root
 from vlm_pipeline.kernels.matmul.packing import LARGEST, LONGEST
 
@@ -47,7 +47,7 @@ def finest_unit(floats: Value, width: Value) -> Value:
     return _magnitudes(floats, width)[0] / LARGEST_CODE
 
 
-def prompt_unit(floats: Value, width: Value) -> Value:
+def prefill_unit(floats: Value, width: Value) -> Value:
     """Coarser, so that a whole row's product fits 32 bits."""
     largest, length = _magnitudes(floats, width)
     return (largest / LARGEST).at_least(length / LONGEST)
@@ -73,7 +73,7 @@ def whole_numbers(floats: Value, at: Value, factor: Value) -> tuple[Value, Value
 
 def write_rounding(module: Any, unit: Callable[[Value, Value], Value]) -> Any:
     """A task for each row. It shares the floats, the `Rows` and their width."""
-    code = Task(module, f"round_to_{unit.__name__}", 3)
+    code = ParallelTask(module, f"round_to_{unit.__name__}", 3)
     floats, start, width = code.shared
     rows, source = Rows(start, width), floats + width * 4 * code.index
     scale = unit(source, width)

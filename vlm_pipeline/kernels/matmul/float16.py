@@ -5,7 +5,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from vlm_pipeline.kernels.jit.code import F16, F32, I16, Value, Variable, vector
-from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.x86 import multiply_add
 from vlm_pipeline.kernels.matmul.microkernel import TILE_ROWS
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS
@@ -14,10 +14,10 @@ from vlm_pipeline.kernels.matmul.weights import AHEAD, PANEL_ROW, in_rows, parts
 INPUT_BYTES = 2 * OUTPUTS  # of a panel
 
 
-def write_half_product(module: Any, kind: Type) -> Any:
+def write_float16_matmul(module: Any, kind: Type) -> Any:
     """Takes (batch, tokens, inputs) floats and (panels, bytes) weights."""
     task = _panel_task(module, kind)
-    code = Compute(module, f"product_{kind.name}")
+    code = Compute(module, f"matmul_{kind.name}")
     x, weights = code.input(0, 3), code.input(1, 2)
     (batch, length, width), panels = x.shape, weights.shape[0]
     output = code.output(0, [batch, length, panels * OUTPUTS])
@@ -26,7 +26,7 @@ def write_half_product(module: Any, kind: Type) -> Any:
 
 
 def _panel_task(module: Any, kind: Type) -> Any:
-    code = Task(module, f"panel_{kind.name}", 6)
+    code = ParallelTask(module, f"panel_{kind.name}", 6)
     floats, width, tokens, weights, output, output_stride = code.shared
     panel, output = weights + width * INPUT_BYTES * code.index, in_rows(output, code.index)
     with code.loop(0, tokens, TILE_ROWS) as first:

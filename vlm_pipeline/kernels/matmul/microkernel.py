@@ -1,11 +1,11 @@
-"""The inner loop for several tokens: a few of them times weights that have been widened to 16 bits."""
+"""The GEMM microkernel for a small batch: a few of them times weights that have been widened to 16 bits."""
 
 from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Value
 from vlm_pipeline.kernels.jit.x86 import multiply_add, multiply_pairs, pair_at
-from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, Block, in_rows, parts
+from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, in_rows, parts
 
 TILE_ROWS = 6  # their 12 sums, 2 weights, an input and a product fill AVX2's 16 registers
 PREFETCHED = 9  # bytes for each input of a tile: two tiles cover as many inputs of the widest format
@@ -17,7 +17,7 @@ def widened_bytes(format: Format) -> int:
     return (PAIRS + format.block // 2) * PANEL_ROW
 
 
-def widen(block: Block, target: Value) -> None:
+def widen(block: WeightBlock, target: Value) -> None:
     for part in parts(target.code):
         for pair in range(block.format.block // 2):
             in_rows(target, PAIRS + pair, part).store(block.codes(pair, part))

@@ -1,4 +1,4 @@
-"""How the product kernels want their weights: 16 outputs side by side, in as many bits as the file has.
+"""Weight packing for the matmul kernels: 16 outputs side by side, in as many bits as the file has.
 
 A panel is a run of groups. Each holds its scales, minima and their multipliers, and then its blocks' codes.
 A vector has a pair of 16-bit lanes for each of 8 or 16 outputs: one for even inputs and one for odd. The codes of a

@@ -1,6 +1,6 @@
-"""The product for many tokens with AVX2: whole rows of 16-bit integers, with no scale inside a row.
+"""The prefill GEMM with AVX2: whole rows of 16-bit integers, with no scale inside a row.
 
-Weights are widened on the fly to whole multiples of their row's unit, within the bounds in `panels`.
+Weights are widened on the fly to whole multiples of their row's unit, within the bounds in `packing`.
 """
 
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, FLOATS, I32, INTS, LANES, Operand, Value, Variable
-from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.x86 import multiply_pairs
 from vlm_pipeline.kernels.matmul import strassen
-from vlm_pipeline.kernels.matmul.activations import STEP, prompt_unit, whole_numbers
+from vlm_pipeline.kernels.matmul.activations import STEP, prefill_unit, whole_numbers
 from vlm_pipeline.kernels.matmul.packing import TOGETHER
 from vlm_pipeline.kernels.matmul.strassen import PRODUCTS, TILE_COUPLES
-from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, Block, each_block, in_rows, parts
+from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, each_block, in_rows, parts
 
 CHUNK = 1024  # inputs for which one factor of the weights stays in the first-level cache
 FACTOR_BYTES = CHUNK // 4 * PANEL_ROW
@@ -59,7 +59,7 @@ class Factors:
         return (couple * 2 + member).at_most(self.tokens - 1)
 
 
-class Prompts:
+class Avx2Prefill:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._input_factors, self._tile = _input_factors(module), strassen.write_tile(module)
@@ -78,11 +78,11 @@ class Prompts:
 
 def _input_factors(module: Any) -> Any:
     """A task for each couple. It shares the floats and the `Factors`."""
-    code = Task(module, "input_factors", 4)
+    code = ParallelTask(module, "input_factors", 4)
     floats, factors, couple = code.shared[0], Factors(*code.shared[1:]), code.index
     sources, inverses = [floats + factors.width * 4 * factors.token(couple, member) for member in (0, 1)], []
     for member, source in enumerate(sources):
-        unit = prompt_unit(source, factors.width)
+        unit = prefill_unit(source, factors.width)
         factors.unit(couple, member).store(unit.lane(0))
         inverses.append(unit.like(1.0) / unit)
     surpluses = [Variable(code.value(0, INTS)) for _ in range(PRODUCTS)]
@@ -107,7 +107,7 @@ def _halves(floats: Value, at: Value, per_unit: Value) -> list[Value]:
 
 def _two_panels(module: Any, format: Format, tile: Any) -> Any:
     """A task for each two panels."""
-    code = Task(module, f"prompt_{format.name}", 8)
+    code = ParallelTask(module, f"prefill_{format.name}", 8)
     weights, panel_bytes, all_units, output, output_stride, *rest = code.shared
     factors, first_panel = Factors(*rest), weights + panel_bytes * TOGETHER * code.index
     units, output = (start + code.index * (TOGETHER * PANEL_ROW) for start in (all_units, output))
@@ -147,7 +147,7 @@ def _two_panels(module: Any, format: Format, tile: Any) -> Any:
     return code.finish()
 
 
-def _widen(blocks: list[Block], units: Value, target: Value, surpluses: Value) -> None:
+def _widen(blocks: list[WeightBlock], units: Value, target: Value, surpluses: Value) -> None:
     """Writes the weights' factors for one block of each panel."""
     for part in parts(target.code):
         codes = [block.in_units(part, in_rows(units, panel, part)) for panel, block in enumerate(blocks)]

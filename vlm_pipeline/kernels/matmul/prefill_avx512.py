@@ -1,6 +1,6 @@
-"""The product for many tokens with AVX-512 VNNI. It multiplies and adds in one instruction, so the plain way is best.
+"""The prefill GEMM with AVX-512 VNNI. It multiplies and adds in one instruction, so the plain way is best.
 
-It rounds as `prompts_avx2` does, within the bounds in `panels`, and gives the same bits.
+It rounds as `prefill_avx2` does, within the bounds in `packing`, and gives the same bits.
 """
 
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, Code, Value, Variable
-from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
-from vlm_pipeline.kernels.matmul.activations import Rows, prompt_unit, row_bytes, write_rounding
+from vlm_pipeline.kernels.matmul.activations import Rows, prefill_unit, row_bytes, write_rounding
 from vlm_pipeline.kernels.matmul.packing import TOGETHER
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, each_block, in_rows
 
@@ -23,10 +23,10 @@ PANELS = range(TOGETHER)
 ROW = TOGETHER * PANEL_ROW
 
 
-class Prompts:
+class Avx512Prefill:
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._round_row, self._tile = write_rounding(module, prompt_unit), _write_tile(module)
+        self._round_row, self._tile = write_rounding(module, prefill_unit), _write_tile(module)
 
     @contextmanager
     def inputs(self, code: Compute, floats: Value, width: Value, tokens: Value) -> Iterator[Value]:
@@ -38,7 +38,7 @@ class Prompts:
 
     def write_task(self, format: Format) -> Any:
         """A task for each two panels."""
-        code = Task(self._module, f"prompt_{format.name}", 8)
+        code = ParallelTask(self._module, f"prefill_{format.name}", 8)
         weights, panel_bytes, all_units, output, output_stride, start, width, tokens = code.shared
         rows, first_panel = Rows(start, width), weights + panel_bytes * TOGETHER * code.index
         units, output = (table + code.index * ROW for table in (all_units, output))

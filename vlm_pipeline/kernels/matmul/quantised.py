@@ -1,6 +1,6 @@
-"""Tokens times block-quantised weights. `prompts_avx2` and `prompts_avx512` have the kernels for many tokens.
+"""Matrix multiplication with block-quantised weights, for decoding. Prefill has its own modules.
 
-In the two here, a block's integer products are exact and the blocks are added in the same order. So a token's
+In both kernels here, a block's integer products are exact and the blocks are added in the same order. So a token's
 result does not depend on how many others, or how many threads, there are.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import F32, Variable
-from vlm_pipeline.kernels.jit.context import Compute, Task
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2
 from vlm_pipeline.kernels.jit.x86 import multiply_add, multiply_pairs, pair_at
 from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
@@ -17,45 +17,45 @@ from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes
 from vlm_pipeline.kernels.matmul.microkernel import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS, TOGETHER
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, each_block, group_at, in_rows, parts
-from vlm_pipeline.kernels.operators import PROMPT_TOKENS
+from vlm_pipeline.kernels.operators import PREFILL_TOKENS
 
 CHUNK = 512  # inputs whose widened weights stay in the first-level cache
 SHARED = 7  # values that both kinds of task are given
 
 
-def write_products(module: Any, formats: Iterable[Format]) -> list[Any]:
+def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
     """Each takes (batch, tokens, inputs) floats, (panels, bytes) weights and their rows' units."""
     round_row = write_rounding(module, finest_unit)
-    prompts = prefill_avx2.Prompts(module) if module.instructions == AVX2 else prefill_avx512.Prompts(module)
-    return [_product(module, format, round_row, prompts) for format in formats]
+    prefill = prefill_avx2.Avx2Prefill(module) if module.instructions == AVX2 else prefill_avx512.Avx512Prefill(module)
+    return [_matmul(module, format, round_row, prefill) for format in formats]
 
 
-def _product(
-    module: Any, format: Format, round_row: Any, prompts: prefill_avx2.Prompts | prefill_avx512.Prompts
+def _matmul(
+    module: Any, format: Format, round_row: Any, prefill: prefill_avx2.Avx2Prefill | prefill_avx512.Avx512Prefill
 ) -> Any:
     one_token, few_tokens = _one_token(module, format), _few_tokens(module, format)
-    prompt = prompts.write_task(format)
-    code = Compute(module, f"product_{format.name}")
+    prefill_task = prefill.write_task(format)
+    code = Compute(module, f"matmul_{format.name}")
     x, weights, units = code.input(0, 3), code.input(1, 2), code.input(2, 0)
     (batch, length, width), (panels, panel_bytes) = x.shape, weights.shape
     tokens, output_stride = batch * length, panels * PANEL_ROW
     output = code.output(0, [batch, length, panels * OUTPUTS])
-    with code.when(tokens.compare("<", PROMPT_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
+    with code.when(tokens.compare("<", PREFILL_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
         code.in_parallel(round_row, tokens, [x.data, rows, width])
         shared = [rows, width, tokens, weights.data, panel_bytes, output, output_stride]
         with code.when(tokens.compare("==", 1)):
             code.in_parallel(one_token, panels, shared)
         with code.when(tokens.compare(">", 1)):
             code.in_parallel(few_tokens, panels, shared)
-    with code.when(tokens.compare(">=", PROMPT_TOKENS)), prompts.inputs(code, x.data, width, tokens) as start:
+    with code.when(tokens.compare(">=", PREFILL_TOKENS)), prefill.inputs(code, x.data, width, tokens) as start:
         shared = [weights.data, panel_bytes, units.data, output, output_stride, start, width, tokens]
-        code.in_parallel(prompt, panels // TOGETHER, shared)
+        code.in_parallel(prefill_task, panels // TOGETHER, shared)
     return code.finish()
 
 
 def _one_token(module: Any, format: Format) -> Any:
     """Memory sets the pace, so codes go straight from it to the multipliers."""
-    code = Task(module, f"one_token_{format.name}", SHARED)
+    code = ParallelTask(module, f"one_token_{format.name}", SHARED)
     start, width, _, weights, panel_bytes, output, _ = code.shared
     rows = Rows(start, width)
     totals = [Variable(code.value(0.0, code.wide.floats)) for _ in parts(code)]
@@ -78,11 +78,11 @@ def _one_token(module: Any, format: Format) -> Any:
 def _few_tokens(module: Any, format: Format) -> Any:
     """Each chunk of the panel is widened once for all tokens."""
     tiles = {count: write_tile(module, format, count) for count in range(1, TILE_ROWS + 1)}
-    code = Task(module, f"few_tokens_{format.name}", SHARED)
+    code = ParallelTask(module, f"few_tokens_{format.name}", SHARED)
     start, width, tokens, weights, panel_bytes, output, output_stride = code.shared
     rows, panel = Rows(start, width), weights + panel_bytes * code.index
     widened = code.scratch(CHUNK // format.block * widened_bytes(format))
-    totals = code.scratch(PROMPT_TOKENS * PANEL_ROW)
+    totals = code.scratch(PREFILL_TOKENS * PANEL_ROW)
     code.clear(totals, tokens * PANEL_ROW)
     with code.loop(0, width, CHUNK) as first:
         stop = (first + CHUNK).at_most(width)

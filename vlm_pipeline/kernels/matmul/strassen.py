@@ -1,4 +1,4 @@
-"""The integer arithmetic of `prompts_avx2`, which is exact: sums may wrap around on the way, but no result does.
+"""The integer arithmetic of `prefill_avx2`, which is exact: sums may wrap around on the way, but no result does.
 
 Strassen's scheme gets a product of 2 x 2 halves from seven products, not eight. The halves are the two tokens of a
 couple, the first and last eight of every sixteen inputs, and two panels.

@@ -1,4 +1,4 @@
-"""Reads weights in the layout of `panels`."""
+"""Reads weights in the layout of `packing`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ AHEAD = 2048  # bytes by which prefetching leads
 
 
 @dataclass(frozen=True)
-class Block:
+class WeightBlock:
     """One block of a panel."""
 
     format: Format
@@ -52,7 +52,7 @@ class Block:
         centre = doubled(rounded((self.minima(part) + reach) * per_unit))
         return lambda pair: multiply_fractions((self.codes(pair, part) - middle) << shift, whole_reach) + centre
 
-    def in_panel_after(self, panel_bytes: Value) -> "Block":
+    def in_panel_after(self, panel_bytes: Value) -> "WeightBlock":
         return replace(self, group=self.group + panel_bytes)
 
     def prefetch_ahead(self) -> None:
@@ -84,13 +84,13 @@ def group_at(format: Format, panel: Value, first_input: Value) -> Value:
 
 
 @contextmanager
-def each_block(format: Format, panel: Value, start: Value, stop: Value) -> Iterator[Block]:
+def each_block(format: Format, panel: Value, start: Value, stop: Value) -> Iterator[WeightBlock]:
     """A loop over the blocks of these inputs."""
     code = panel.code
     with code.loop(start // format.group, stop // format.group) as group:
         address, first = panel + group * Offsets.of(format).group_bytes, group * format.group
         if format.blocks == 1:
-            yield Block(format, address, code.value(0), first)
+            yield WeightBlock(format, address, code.value(0), first)
         else:
             with code.loop(0, format.blocks) as index:
-                yield Block(format, address, index, first + index * format.block)
+                yield WeightBlock(format, address, index, first + index * format.block)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vlm_pipeline.decoders.rkllm.profile import Template
 from vlm_pipeline.decoders.rkllm.values import Markers
-from vlm_pipeline.encoders.base import Embeddings, Encoder, Viewer, Views
+from vlm_pipeline.encoders.base import Embeddings, Encoder, ImageProcessor, Views
 from vlm_pipeline.encoders.exported_encoder import ExportedEncoder
 from vlm_pipeline.encoders.geometry import fit
 from vlm_pipeline.encoders.normalise import PRESETS, Preset
@@ -26,8 +26,8 @@ EXPORTED_ENCODER_OPTIONS = ("family", "encoder_input_shape", "img_start_token", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
-    """A `Viewer` that shows one padded view, as Rockchip's demo does."""
+class ExportedFamily:
+    """A `ImageProcessor` that shows one padded view, as Rockchip's demo does."""
 
     size: tuple[int, int]  # height and width of the encoder's input
     norm: Preset
@@ -73,7 +73,7 @@ _CHATML = Template(
     next_turn="<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n<|im_start|>user\n",
 )
 _HELPFUL_CHATML = replace(_CHATML, default_system="You are a helpful assistant.")
-_QWEN2 = Family(
+_QWEN2 = ExportedFamily(
     size=(392, 392),
     norm=PRESETS["clip"],
     cell=28,
@@ -86,8 +86,8 @@ _QWEN2 = Family(
 )
 _QWEN3 = replace(_QWEN2, size=(448, 448), norm=PRESETS["siglip"], cell=32, template=_CHATML)
 
-FAMILIES: dict[FamilyName, Family] = {
-    "smolvlm": Family(
+EXPORTED_FAMILIES: dict[FamilyName, ExportedFamily] = {
+    "smolvlm": ExportedFamily(
         size=(512, 512),
         norm=PRESETS["siglip"],
         cell=64,
@@ -110,7 +110,7 @@ FAMILIES: dict[FamilyName, Family] = {
         widths={"0.8b": 1024, "2b": 2048, "4b": 2560, "9b": 4096},
         template=replace(_CHATML, thinking=("<think>\n\n</think>\n\n", "<think>\n")),
     ),
-    "internvl3": Family(
+    "internvl3": ExportedFamily(
         size=(448, 448),
         norm=PRESETS["imagenet"],
         cell=28,
@@ -119,7 +119,7 @@ FAMILIES: dict[FamilyName, Family] = {
         template=_CHATML,
         around=("<img>", "</img>"),
     ),
-    "minicpm-v": Family(
+    "minicpm-v": ExportedFamily(
         size=(448, 448),
         norm=PRESETS["siglip"],
         cell=14,
@@ -129,7 +129,7 @@ FAMILIES: dict[FamilyName, Family] = {
         template=_HELPFUL_CHATML,
         around=("<image>", "</image>\n"),
     ),
-    "deepseek-ocr": Family(
+    "deepseek-ocr": ExportedFamily(
         size=(448, 448),
         norm=PRESETS["siglip"],
         cell=64,
@@ -142,26 +142,28 @@ FAMILIES: dict[FamilyName, Family] = {
 }
 
 
-def load_exported_vision(options: ModelOptions, width: int | None, viewer: Viewer | None = None) -> Vision:
-    """`width` is that of a whole row, if known. `viewer` is the model's own, used if no family is named."""
+def load_exported_vision(options: ModelOptions, width: int | None, processor: ImageProcessor | None = None) -> Vision:
+    """`width` is that of a whole row, if known. `processor` is the model's own, used if no family is named."""
     path = check_encoder_options(options)
-    family = FAMILIES[options.family] if options.family else None
-    viewer = family or viewer
-    if viewer is None:
-        raise InputError(f"{path.name} does not say how images are prepared. Give --family: {', '.join(FAMILIES)}.")
+    family = EXPORTED_FAMILIES[options.family] if options.family else None
+    processor = family or processor
+    if processor is None:
+        raise InputError(
+            f"{path.name} does not say how images are prepared. Give --family: {', '.join(EXPORTED_FAMILIES)}."
+        )
     if family is None and (
         name := next((each for each in options.changed() if each in EXPORTED_ENCODER_OPTIONS), None)
     ):
         raise InputError(f"{flag(name)} adjusts a family's settings. Give --family too.")
     if path.suffix.lower() == ".rknn":
-        viewer = _adjust(family, options, None) if family else viewer
-        encoder: Encoder = RknnEncoder(path, viewer.norm)
+        processor = _adjust(family, options, None) if family else processor
+        encoder: Encoder = RknnEncoder(path, processor.norm)
     else:
         encoder = onnx = _open_onnx(path, options, family)
-        viewer = _adjust(family, options, onnx) if family else viewer
+        processor = _adjust(family, options, onnx) if family else processor
     if width is not None:
         encoder = _WidthCheck(encoder, width)
-    return Vision(viewer, encoder)
+    return Vision(processor, encoder)
 
 
 def check_encoder_options(options: ModelOptions) -> Path:
@@ -180,7 +182,7 @@ def check_encoder_options(options: ModelOptions) -> Path:
     return path
 
 
-def _open_onnx(path: Path, options: ModelOptions, family: Family | None) -> ExportedEncoder:
+def _open_onnx(path: Path, options: ModelOptions, family: ExportedFamily | None) -> ExportedEncoder:
     from vlm_pipeline.runtime.devices import choose_provider
     from vlm_pipeline.runtime.sessions import open_session
 
@@ -193,7 +195,7 @@ def _open_onnx(path: Path, options: ModelOptions, family: Family | None) -> Expo
     return ExportedEncoder(session, path, patch)
 
 
-def _adjust(family: Family, options: ModelOptions, onnx: ExportedEncoder | None) -> Family:
+def _adjust(family: ExportedFamily, options: ModelOptions, onnx: ExportedEncoder | None) -> ExportedFamily:
     """The family, with what the file and the flags say in place of its defaults."""
     stated, given = onnx.size if onnx else None, options.encoder_input_shape
     if stated and given and stated != given:

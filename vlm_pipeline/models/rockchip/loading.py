@@ -12,7 +12,7 @@ from vlm_pipeline.decoders.rkllm.values import Markers, Settings
 from vlm_pipeline.decoders.rkllm.worker import Setup
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.rockchip.encoders import FAMILIES, check_encoder_options, load_exported_vision
+from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, check_encoder_options, load_exported_vision
 from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -97,14 +97,14 @@ def _refuse_unusable(options: ModelOptions) -> None:
     if options.vision_encoder:
         check_encoder_options(options)
         if options.family is None:
-            raise InputError(f"An .rkllm model with an encoder needs --family: {', '.join(FAMILIES)}.")
+            raise InputError(f"An .rkllm model with an encoder needs --family: {', '.join(EXPORTED_FAMILIES)}.")
 
 
 def _profile(options: ModelOptions, model: Path) -> Profile:
     stated = (options.embedding_width,) if options.embedding_width else ()
     if options.family is None:
         return Profile(widths=stated)
-    family = FAMILIES[options.family]
+    family = EXPORTED_FAMILIES[options.family]
     markers = {
         part: default if (given := getattr(options, f"img_{part}_token")) is None else given
         for part, default in asdict(family.markers).items()

@@ -13,7 +13,7 @@ from tests.tiny_gguf import open_engine, relative_error, stepwise_logits, tiny_g
 from vlm_pipeline.decoders.gguf.engine import DEFAULT_CONTEXT
 from vlm_pipeline.decoders.gguf.execution import scheduler
 from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
-from vlm_pipeline.decoders.gguf.execution.requests import Job
+from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import ContextOverflowError, InputError, VlmError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
@@ -22,7 +22,7 @@ FLOAT32_ERROR = 1e-4
 both_kinds = pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 
 
-class Script(Job):
+class Script(Request):
     """Feeds given tokens after its prompt and keeps the logits. `actions[n]` runs after the nth of them."""
 
     def __init__(self, engine, prompt, answer, actions=None):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.decoders.gguf.vocabularies import CHATML, CONTROL, byte_level, small_tokenizer, token_of
 from tests.llama_cpp_source import llama_cpp_source
-from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, MAX_PARTS, Prompter
+from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, MAX_PARTS, PromptBuilder
 from vlm_pipeline.decoders.gguf.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.errors import InputError, ModelError
@@ -30,7 +30,7 @@ def user(*parts):
 
 def tokenize(prompt, template=CHATML, enable_thinking=False, **overrides):
     metadata = byte_level(template, **overrides)
-    return Prompter(metadata, Tokenizer(metadata)).tokenize(prompt, enable_thinking=enable_thinking).tolist()
+    return PromptBuilder(metadata, Tokenizer(metadata)).tokenize(prompt, enable_thinking=enable_thinking).tolist()
 
 
 def shown(tokens):
@@ -60,10 +60,10 @@ def test_typed_markers_stay_text(template):
     rng = random.Random(0)
     markers = [*CONTROL, "<think>", "</think>"]
     structure = {IMAGE_ROW, *map(token_of, markers)}
-    prompter = Prompter(byte_level(template), small_tokenizer())
+    builder = PromptBuilder(byte_level(template), small_tokenizer())
 
     def skeleton(role, *parts):
-        tokens = prompter.tokenize([Message(role, (*parts, image(2))), user("a")], enable_thinking=False)
+        tokens = builder.tokenize([Message(role, (*parts, image(2))), user("a")], enable_thinking=False)
         return [token for token in tokens if token in structure]
 
     for _ in range(150):
@@ -173,11 +173,11 @@ def test_ids_are_those_of_transformers(name):
     # AutoTokenizer would drop the digit rule of tokenizer.json, which llama.cpp follows too.
     reference = PreTrainedTokenizerFast.from_pretrained(f"HuggingFaceTB/{name}")
     metadata = published_metadata(f"HuggingFaceTB/{name}", reference)
-    prompter, rng = Prompter(metadata, Tokenizer(metadata)), random.Random(0)
+    builder, rng = PromptBuilder(metadata, Tokenizer(metadata)), random.Random(0)
     words = [*" \n\t<>.,'é猫🙂²\0", "  ", "\n\n", "12345", " 7", "What's", " the", "e\u0301"]
     for _ in range(200):
         roles = ["system", "user", "assistant", "user"][rng.randrange(2) :]
         turns = [{"role": role, "content": "".join(rng.choices(words, k=8))} for role in roles]
         messages = [Message(turn["role"], (turn["content"],)) for turn in turns]
         expected = reference.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-        assert prompter.tokenize(messages, enable_thinking=False).tolist() == expected, turns
+        assert builder.tokenize(messages, enable_thinking=False).tolist() == expected, turns

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
-from vlm_pipeline.decoders.gguf.execution.model_runner import Runner
+from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW
 from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.messages import PromptImage
@@ -20,15 +20,15 @@ class Inputs:
     history: list[int] | None  # what identifies each token to the prefix cache, if anything does
 
 
-def from_tokens(runner: Runner, tokens: NDArray[np.int32], images: Sequence[PromptImage]) -> Inputs:
+def from_tokens(runner: ModelRunner, tokens: NDArray[np.int32], images: Sequence[PromptImage]) -> Inputs:
     """The one place where image rows are spliced among the text's."""
     rows, history = runner.embed(np.maximum(tokens, 0)), tokens.astype(np.int64)
     free, grids = np.flatnonzero(tokens == IMAGE_ROW), {}
     for image in images:
         assert image.embeddings is not None, "images are encoded before the stream is read"
-        if (width := image.embeddings.shape[1]) != runner.shape.row_width:
+        if (width := image.embeddings.shape[1]) != runner.config.row_width:
             raise ModelError(
-                f"The encoder gives {width}-wide embeddings but the decoder takes {runner.shape.row_width}. "
+                f"The encoder gives {width}-wide embeddings but the decoder takes {runner.config.row_width}. "
                 "Use two files made from the same model."
             )
         places, free = np.split(free, [image.views.tokens])
@@ -39,17 +39,17 @@ def from_tokens(runner: Runner, tokens: NDArray[np.int32], images: Sequence[Prom
     return Inputs(rows, positions(len(tokens), grids), history.tolist())
 
 
-def from_embeddings(runner: Runner, embeddings: Floats) -> Inputs:
+def from_embeddings(runner: ModelRunner, embeddings: Floats) -> Inputs:
     rows = embeddings[0] if embeddings.ndim == 3 and len(embeddings) == 1 else embeddings
-    shape = runner.shape
-    if rows.ndim != 2 or rows.shape[1] not in (shape.width, shape.row_width) or rows.dtype.kind != "f":
+    config = runner.config
+    if rows.ndim != 2 or rows.shape[1] not in (config.width, config.row_width) or rows.dtype.kind != "f":
         raise InputError(
-            f"Embeddings must be floats of shape (tokens, {shape.width}), not {embeddings.dtype} "
+            f"Embeddings must be floats of shape (tokens, {config.width}), not {embeddings.dtype} "
             f"{embeddings.shape}. Use embeddings made for this model."
         )
     if not np.isfinite(rows).all():
         raise InputError("The embeddings hold NaN or infinity. Make them again.")
-    rows = np.pad(rows.astype(np.float32), ((0, 0), (0, shape.row_width - rows.shape[1])))
+    rows = np.pad(rows.astype(np.float32), ((0, 0), (0, config.row_width - rows.shape[1])))
     return Inputs(rows, positions(len(rows), {}), None)
 
 

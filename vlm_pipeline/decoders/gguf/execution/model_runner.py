@@ -6,39 +6,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.execution.embedding import EmbeddingTable
 from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats, KvCache
 from vlm_pipeline.decoders.gguf.graph.builder import KV, LORA_SCALE, NEXT, STATE
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
 from vlm_pipeline.gguf_format.reader import GgufFile
-from vlm_pipeline.runtime.fair_lock import CPU_TURNS
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import Session, runtime_errors
 
 
-class Runner:
+class ModelRunner:
     """For one thread at a time, except `embed`."""
 
     def __init__(self, file: GgufFile, session: Session, slots: int, context: int, lora_scale: float = 1.0) -> None:
-        self.shape = shape = Shape.of(file)
-        self.rope = Rope(file, shape, context)
+        self.config = config = DecoderConfig.of(file)
+        self.rope = Rope(file, config, context)
         self.session = session
         inputs = {each.name: each.shape for each in session.get_inputs()}
         self._kv_names = [name for name in inputs if name.startswith(KV)]
         states = {name: tuple(size[1:]) for name, size in inputs.items() if name.startswith(STATE)}
-        self.kv = KvCache(len(self._kv_names), slots, shape.kv_heads, context, shape.head_size, states)
+        self.kv = KvCache(len(self._kv_names), slots, config.kv_heads, context, config.head_size, states)
         # Each step writes its own tokens' angles at the top, which serves M-RoPE and plain RoPE alike.
         # The kernel insists on a table as long as the context.
-        self._angles = np.zeros((2, max(context, slots), shape.rotary_size // 2), np.float32)
+        self._angles = np.zeros((2, max(context, slots), config.rotary_size // 2), np.float32)
         self._constants = {"cos": self._angles[0], "sin": self._angles[1]}
         if LORA_SCALE in inputs:
             self._constants[LORA_SCALE] = np.array([lora_scale], np.float32)
         self._bound = lru_cache(maxsize=2 * slots)(self._bind_caches)
-        self._table = EmbeddingTable(file.tensor("token_embd.weight", None, shape.width))
+        self._table = EmbeddingTable(file.tensor("token_embd.weight", None, config.width))
 
     def embed(self, tokens: NDArray[np.integer[Any]]) -> Floats:
-        rows = np.zeros((len(tokens), self.shape.row_width), np.float32)
-        rows[:, : self.shape.width] = self._table.rows(tokens.tolist())
+        rows = np.zeros((len(tokens), self.config.row_width), np.float32)
+        rows[:, : self.config.width] = self._table.rows(tokens.tolist())
         return rows
 
     def step(
@@ -61,9 +61,9 @@ class Runner:
         }
         hidden, logits = (
             np.empty((batch, len(inputs["wanted"]), width), np.float32)
-            for width in (self.shape.width, len(self._table))
+            for width in (self.config.width, len(self._table))
         )
-        with CPU_TURNS, runtime_errors("decoding"):
+        with CPU_LOCK, runtime_errors("decoding"):
             binding = self._bound(first, batch)
             for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)

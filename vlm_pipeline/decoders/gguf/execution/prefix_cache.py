@@ -1,4 +1,4 @@
-"""Blocks of earlier prompts and answers, so that a prefix seen before is copied and not computed."""
+"""Prefix caching: KV blocks of earlier prompts and answers, so that a prefix seen before is copied and not computed."""
 
 import hashlib
 from collections import OrderedDict

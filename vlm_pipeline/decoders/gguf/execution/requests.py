@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Generic, TypeVar
 
 from vlm_pipeline.answers import Answer, Chunk, FinishReason, Timings
-from vlm_pipeline.decoders.base import Output
+from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs
 from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
@@ -16,7 +16,7 @@ from vlm_pipeline.decoders.gguf.sampling.completion import Completion
 T = TypeVar("T")
 
 
-class Job(ABC, Generic[T]):
+class Request(ABC, Generic[T]):
     """The scheduler's thread calls `accept` and `end`; the caller's thread reads `results`."""
 
     wants_every_position = False
@@ -55,10 +55,10 @@ class Job(ABC, Generic[T]):
                 self.cancel.set()
 
 
-class Forward(Job[Floats]):
+class ForwardRequest(Request[Floats]):
     wants_every_position = True
 
-    def __init__(self, inputs: Inputs, output: Output) -> None:
+    def __init__(self, inputs: Inputs, output: ForwardOutput) -> None:
         super().__init__(inputs, Event())
         self._output = output
 
@@ -67,7 +67,7 @@ class Forward(Job[Floats]):
         self.done = prompt_done
 
 
-class Generation(Job[Chunk]):
+class GenerationRequest(Request[Chunk]):
     def __init__(self, inputs: Inputs, completion: Completion, cancel: Event) -> None:
         super().__init__(inputs, cancel)
         self._completion = completion

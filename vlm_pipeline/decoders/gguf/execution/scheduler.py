@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, Floats
-from vlm_pipeline.decoders.gguf.execution.model_runner import Runner
+from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, PrefixCache
-from vlm_pipeline.decoders.gguf.execution.requests import Job
+from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.runtime.sessions import return_free_memory
 
@@ -20,12 +20,12 @@ PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
 class Scheduler:
     """`_running[i]` owns KV slot i. Only the last may still be reading its prompt, so the rest are one batch."""
 
-    def __init__(self, runner: Runner, prefix_bytes: int = PREFIX_BYTES) -> None:
+    def __init__(self, runner: ModelRunner, prefix_bytes: int = PREFIX_BYTES) -> None:
         self.prefixes = PrefixCache(runner.kv, prefix_bytes)
         self._runner = runner
         self._kv = runner.kv
-        self._waiting: deque[Job[Any]] = deque()
-        self._running: list[Job[Any]] = []
+        self._waiting: deque[Request[Any]] = deque()
+        self._running: list[Request[Any]] = []
         self._changed = Condition()
         self._closed = False
         self._refusal = CLOSED
@@ -33,11 +33,11 @@ class Scheduler:
         self._thread = Thread(target=self._serve, name="vlm-scheduler", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job[Any]) -> None:
+    def submit(self, request: Request[Any]) -> None:
         with self._changed:
             if self._closed:
                 raise VlmError(self._refusal)
-            self._waiting.append(job)
+            self._waiting.append(request)
             self._changed.notify()
 
     def close(self) -> None:
@@ -57,9 +57,9 @@ class Scheduler:
         finally:
             with self._changed:
                 self._closed = True
-            for job in (*self._running, *self._waiting):
-                job.failure = VlmError(self._refusal)
-                job.end()
+            for request in (*self._running, *self._waiting):
+                request.failure = VlmError(self._refusal)
+                request.end()
             self._running.clear()
             self._waiting.clear()
             self.prefixes.clear()
@@ -81,9 +81,9 @@ class Scheduler:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            for job in [job for job in self._waiting if job.cancel.is_set()]:
-                self._waiting.remove(job)
-                job.end()
+            for request in [request for request in self._waiting if request.cancel.is_set()]:
+                self._waiting.remove(request)
+                request.end()
             self._changed.wait_for(lambda: self._closed or self._waiting or self._running)
             return not self._closed
 
@@ -94,61 +94,61 @@ class Scheduler:
     def _can_admit(self) -> bool:
         return bool(self._waiting) and len(self._running) < len(self._kv.lengths) and not self._is_prefilling()
 
-    def _restore(self, jobs: list[Job[Any]]) -> None:
-        (job,) = jobs
+    def _restore(self, requests: list[Request[Any]]) -> None:
+        (request,) = requests
         # The last token is always computed: its logits start the answer.
-        job.cached_tokens = self.prefixes.restore(len(self._running) - 1, job.history[:-1])
+        request.cached_tokens = self.prefixes.restore(len(self._running) - 1, request.history[:-1])
 
-    def _step(self, run: Callable[[list[Job[Any]]], None], jobs: list[Job[Any]]) -> None:
+    def _step(self, run: Callable[[list[Request[Any]]], None], requests: list[Request[Any]]) -> None:
         try:
-            if jobs:
-                run(jobs)
+            if requests:
+                run(requests)
         except Exception as error:
-            for job in jobs:
-                job.failure = error
-        for slot, job in reversed(list(enumerate(self._running))):
-            if job.failure or job.done or job.starts_over or job.cancel.is_set():
+            for request in requests:
+                request.failure = error
+        for slot, request in reversed(list(enumerate(self._running))):
+            if request.failure or request.done or request.starts_over or request.cancel.is_set():
                 self._retire(slot)
 
-    def _prefill(self, jobs: list[Job[Any]]) -> None:
-        (job,), slot = jobs, len(self._running) - 1
-        start, total = int(self._kv.lengths[slot]), len(job.inputs.rows)
+    def _prefill(self, requests: list[Request[Any]]) -> None:
+        (request,), slot = requests, len(self._running) - 1
+        start, total = int(self._kv.lengths[slot]), len(request.inputs.rows)
         stop = min(start + PREFILL_CHUNK, total)
-        if self._kv.states and job.history:
-            stop = _snapshot_stop(job.history, start, stop)
-        rows, positions = job.inputs.rows[None, start:stop], job.inputs.positions[None, start:stop]
-        hidden, logits = self._runner.step(slot, rows, positions, job.wants_every_position)
-        _deliver(job, hidden[0], logits[0], stop == total)
-        self.prefixes.save(slot, job.history)
+        if self._kv.states and request.history:
+            stop = _snapshot_stop(request.history, start, stop)
+        rows, positions = request.inputs.rows[None, start:stop], request.inputs.positions[None, start:stop]
+        hidden, logits = self._runner.step(slot, rows, positions, request.wants_every_position)
+        _deliver(request, hidden[0], logits[0], stop == total)
+        self.prefixes.save(slot, request.history)
 
-    def _decode(self, jobs: list[Job[Any]]) -> None:
-        rows = self._runner.embed(np.array([job.next_token for job in jobs]))
-        positions = np.array([[[job.next_position] * 3] for job in jobs])
+    def _decode(self, requests: list[Request[Any]]) -> None:
+        rows = self._runner.embed(np.array([request.next_token for request in requests]))
+        positions = np.array([[[request.next_position] * 3] for request in requests])
         hidden, logits = self._runner.step(0, rows[:, None], positions)
-        for slot, job in enumerate(jobs):
-            job.next_position += 1
-            if job.history:
-                job.history.append(job.next_token)
-            _deliver(job, hidden[slot], logits[slot], True)
+        for slot, request in enumerate(requests):
+            request.next_position += 1
+            if request.history:
+                request.history.append(request.next_token)
+            _deliver(request, hidden[slot], logits[slot], True)
 
     def _retire(self, slot: int) -> None:
-        job, last = self._running[slot], len(self._running) - 1
-        # The hole is filled by the last decoding job, and that one's place by the prefilling job.
+        request, last = self._running[slot], len(self._running) - 1
+        # The hole is filled by the last decoding request, and that one's place by the prefilling request.
         movers = [last - 1, last] if self._is_prefilling() else [last]
-        if job.failure is None:
-            self.prefixes.save(slot, job.history)
+        if request.failure is None:
+            self.prefixes.save(slot, request.history)
         self._kv.release(slot)
         for source in movers:
             if source > slot:
                 self._kv.move(source, slot)
                 self._running[slot], slot = self._running[source], source
         self._running.pop()
-        if job.starts_over:
-            job.rewind()
+        if request.starts_over:
+            request.rewind()
             with self._changed:
-                self._waiting.appendleft(job)
+                self._waiting.appendleft(request)
         else:
-            job.end()
+            request.end()
 
 
 def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
@@ -161,8 +161,8 @@ def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
     return next((edge for edge in edges if edge > start), stop)
 
 
-def _deliver(job: Job[Any], hidden: Floats, logits: Floats, prompt_done: bool) -> None:
+def _deliver(request: Request[Any], hidden: Floats, logits: Floats, prompt_done: bool) -> None:
     try:
-        job.accept(hidden, logits, prompt_done)
+        request.accept(hidden, logits, prompt_done)
     except Exception as error:  # one request's failure must not harm its neighbours
-        job.failure = error
+        request.failure = error

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.config import Shape
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.matmul import Target, join, matmul
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile, Tensor
 from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import ATTENTION, GATE, GATE_MULTIPLE, MAX_HEAD_SIZE
+from vlm_pipeline.kernels.operators import ATTENTION, MAX_HEAD_SIZE, SWIGLU, SWIGLU_MULTIPLE
 from vlm_pipeline.runtime.graph import CONTRIB, Graph, Operand, Value
 
 HOST = "host/"  # scope of the nodes that touch the caches, which live in main memory
@@ -18,20 +18,20 @@ KV, STATE, NEXT = "kv.", "state.", "next."  # prefixes of the caches' inputs, an
 LORA_SCALE = "lora_scale"  # an input, so that one compiled graph serves every strength
 
 
-class Builder:
+class GraphBuilder:
     """Values are (batch, tokens, features)."""
 
     def __init__(self, graph: Graph, file: GgufFile, adapter: Adapter | None, target: Target) -> None:
         self.graph = graph
         self.file = file
-        self.shape = Shape.of(file)
+        self.config = DecoderConfig.of(file)
         self._adapter = adapter
         self._target = target
         self._caches = 0
         self._unused = set(file.tensors)
         if adapter:
             graph.input(LORA_SCALE, np.float32, [1])
-        table = ("rotary_rows", self.shape.rotary_size // 2)
+        table = ("rotary_rows", self.config.rotary_size // 2)
         self._attention_inputs = [
             graph.input("last_positions", np.int32, ["batch"]),
             graph.input("longest", np.int32, [1]),
@@ -58,11 +58,11 @@ class Builder:
 
     def norm(self, x: Value, name: str, width: int | None = None) -> Value:
         """RMS normalisation of the last axis."""
-        weight = self.tensor(f"{name}.weight", width or self.shape.width).floats()
-        return self.graph.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self.shape.epsilon)
+        weight = self.tensor(f"{name}.weight", width or self.config.width).floats()
+        return self.graph.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self.config.epsilon)
 
     def linear(self, x: Value, inputs: int, outputs: dict[str, int]) -> Value:
-        """The named layers of these sizes, joined on the last axis: one product where their types agree."""
+        """The named layers of these sizes, joined on the last axis: one matmul where their types agree."""
         weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         if self._adapter and any(map(self._adapter.covers, weights)):
             y = join(self.graph, [self._adapted(x, weight, self._adapter) for weight in weights])
@@ -80,11 +80,11 @@ class Builder:
 
         With `norms_of`, that layer's weights first normalise each head's query and key.
         """
-        shape = self.shape
-        dimensions: list[int | str] = ["batch", shape.kv_heads, "context", shape.head_size]
+        config = self.config
+        dimensions: list[int | str] = ["batch", config.kv_heads, "context", config.head_size]
         caches = [self._cache(KV, dimensions) for _ in "kv"]
         norms = [f"{norms_of}.attn_{kind}_norm" for kind in "qk"] if norms_of else []
-        is_own = self._target == Target.OWN and shape.head_size <= MAX_HEAD_SIZE
+        is_own = self._target == Target.OWN and config.head_size <= MAX_HEAD_SIZE
         attended, *updated = (self._own_attention if is_own else self._attention)(qkv, caches, norms, interleaved)
         for cache, value in zip(caches, updated, strict=True):
             self.graph.output(value, NEXT + cache, dimensions)
@@ -98,20 +98,20 @@ class Builder:
         self.graph.output(value, NEXT + state, ["batch", *dimensions])
 
     def feed_forward(self, x: Value, block: str) -> Value:
-        width, inner = self.shape.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
+        width, inner = self.config.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
         both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner})
-        if self._target == Target.OWN and inner % GATE_MULTIPLE == 0:
-            gated = self.graph.op(GATE.name, both, domain=domain())
+        if self._target == Target.OWN and inner % SWIGLU_MULTIPLE == 0:
+            gated = self.graph.op(SWIGLU.name, both, domain=domain())
         else:
             gate, up = self.split(both, [inner, inner])
             gated = self.graph.op("Mul", self.graph.contrib("QuickGelu", gate, alpha=1.0), up)
         return self.linear(gated, inner, {f"{block}.ffn_down": width})
 
     def _attention(self, qkv: Value, caches: list[Value], norms: list[str], interleaved: bool) -> list[Value]:
-        shape = self.shape
+        config = self.config
         parts: list[Value | None] = [qkv, None, None]
         if norms:
-            sizes = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+            sizes = [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]
             queries, keys, values = self.split(qkv, sizes)
             parts = [*map(self._head_norm, (queries, keys), norms), values]
         with self.graph.scoped(HOST):
@@ -120,22 +120,22 @@ class Builder:
                 [*parts, *caches, *self._attention_inputs],
                 3,
                 domain=CONTRIB,
-                num_heads=shape.heads,
-                kv_num_heads=shape.kv_heads,
+                num_heads=config.heads,
+                kv_num_heads=config.kv_heads,
                 do_rotary=1,
                 rotary_interleaved=int(interleaved),
             )
 
     def _own_attention(self, qkv: Value, caches: list[Value], norms: list[str], interleaved: bool) -> list[Value]:
-        size, (last_positions, _, cos, sin, _) = self.shape.head_size, self._attention_inputs
+        size, (last_positions, _, cos, sin, _) = self.config.head_size, self._attention_inputs
         weights = [self.tensor(f"{name}.weight", size).floats() for name in norms] or [np.ones(size, np.float32)] * 2
-        settings = np.array([self.shape.epsilon, bool(norms), interleaved], np.float32)
+        settings = np.array([self.config.epsilon, bool(norms), interleaved], np.float32)
         inputs: list[Operand] = [qkv, *caches, last_positions, cos, sin, np.stack(weights), settings]
         return self.graph.node(ATTENTION.name, inputs, 3, domain=domain())
 
     def _head_norm(self, x: Value, name: str) -> Value:
-        heads = self.graph.op("Reshape", x, [0, 0, -1, self.shape.head_size])
-        return self.graph.op("Reshape", self.norm(heads, name, self.shape.head_size), [0, 0, -1])
+        heads = self.graph.op("Reshape", x, [0, 0, -1, self.config.head_size])
+        return self.graph.op("Reshape", self.norm(heads, name, self.config.head_size), [0, 0, -1])
 
     def _cache(self, prefix: str, dimensions: Sequence[int | str]) -> Value:
         self._caches += 1

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from vlm_pipeline import __version__
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
-from vlm_pipeline.decoders.gguf.graph.builder import Builder
+from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.matmul import Target
 from vlm_pipeline.gguf_format.blocks import HALF_TYPES
@@ -18,7 +18,7 @@ from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import checked, derived_root, digest
 
-RECIPE = 3  # raise when the graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 3  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
 HEAD = "head/"
 
@@ -32,7 +32,7 @@ def compile_decoder(
 ) -> Path:
     def build(folder: Path) -> None:
         with Graph(folder / GRAPH) as graph:
-            _build(Builder(graph, file, adapter, target), progress)
+            _build(GraphBuilder(graph, file, adapter, target), progress)
         if adapter:
             adapter.check_all_applied()
 
@@ -40,7 +40,7 @@ def compile_decoder(
     target = _target(file, for_gpu)
     name = f"decoder-{target.value}" + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
     kernels = (ort.__version__, target == Target.OWN and source_digest())
-    key = digest(RECIPE, __version__, kernels, file.identity, adapter and adapter.file.identity)
+    key = digest(GRAPH_VERSION, __version__, kernels, file.identity, adapter and adapter.file.identity)
     return checked(derived_root(file.path) / name, key, build, _checksum) / GRAPH
 
 
@@ -56,17 +56,17 @@ def _checksum(folder: Path) -> bytes:
     return hashlib.sha256(graph.read_bytes() + sampled_digest(graph.with_suffix(".data")).encode()).digest()
 
 
-def _build(net: Builder, progress: Progress) -> None:
-    graph, shape, architecture = net.graph, net.shape, architecture_of(net.file)
-    x = graph.input("rows", np.float32, ["batch", "tokens", shape.row_width])
+def _build(net: GraphBuilder, progress: Progress) -> None:
+    graph, config, architecture = net.graph, net.config, architecture_of(net.file)
+    x = graph.input("rows", np.float32, ["batch", "tokens", config.row_width])
     wanted = graph.input("wanted", np.int64, ["kept"])
     graph.scope = layer_scope(0)
-    x, *deepstack = net.split(x, [shape.width] * (1 + shape.deepstack)) if shape.deepstack else [x]
-    for layer in range(shape.layers):
-        progress("Compiling the decoder", layer / shape.layers)
+    x, *deepstack = net.split(x, [config.width] * (1 + config.deepstack)) if config.deepstack else [x]
+    for layer in range(config.layers):
+        progress("Compiling the decoder", layer / config.layers)
         block, graph.scope = f"blk.{layer}", layer_scope(layer)
         x = graph.op("Add", x, architecture.mixer(net, net.norm(x, f"{block}.attn_norm"), block))
-        if layer == shape.layers - 1:
+        if layer == config.layers - 1:
             # Tokens no longer mix, so the rest is only computed where logits are wanted.
             x, *deepstack = [graph.op("Gather", value, wanted, axis=1) for value in (x, *deepstack[:1])]
         x = graph.op("Add", x, net.feed_forward(net.norm(x, f"{block}.{architecture.feed_forward_norm}"), block))
@@ -76,7 +76,7 @@ def _build(net: Builder, progress: Progress) -> None:
     graph.scope = HEAD
     hidden = net.norm(x, "output_norm")
     head = "output" if "output.weight" in net.file.tensors else "token_embd"
-    vocabulary = net.file.tensor("token_embd.weight", None, shape.width).shape[0]
-    graph.output(net.linear(hidden, shape.width, {head: vocabulary}), "logits", ["batch", "kept", vocabulary])
+    vocabulary = net.file.tensor("token_embd.weight", None, config.width).shape[0]
+    graph.output(net.linear(hidden, config.width, {head: vocabulary}), "logits", ["batch", "kept", vocabulary])
     net.check_all_used("output")
-    graph.output(graph.op("Identity", hidden), "hidden", ["batch", "kept", shape.width])
+    graph.output(graph.op("Identity", hidden), "hidden", ["batch", "kept", config.width])

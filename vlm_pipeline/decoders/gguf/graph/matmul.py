@@ -1,4 +1,4 @@
-"""Products with GGUF weights, which stay in their stored precision."""
+"""Matrix multiplication with GGUF weights, which stay in their stored precision."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from vlm_pipeline.gguf_format.blocks import HALF_TYPES, Bytes, format_of, unpack
 from vlm_pipeline.gguf_format.reader import Tensor
 from vlm_pipeline.kernels.library import domain
 from vlm_pipeline.kernels.matmul import packing
-from vlm_pipeline.kernels.operators import HALF_PRODUCTS, PRODUCTS
+from vlm_pipeline.kernels.operators import FLOAT16_MATMULS, MATMULS
 from vlm_pipeline.runtime.graph import Graph, Value
 
 FLOAT_TYPES = (Type.F32, *HALF_TYPES)
@@ -35,7 +35,7 @@ class Target(Enum):
 def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) -> Value:
     """x (B, S, inputs) times each (outputs, inputs) tensor, joined on the last axis."""
     products = [
-        _product(graph, x, like, raw, target)
+        _matmul(graph, x, like, raw, target)
         for _, run in groupby(tensors, key=lambda tensor: tensor.type)
         for like, raw in _pieces(list(run), target)
     ]
@@ -67,11 +67,11 @@ def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Byt
             yield tensor, tensor.raw(start, start + step)
 
 
-def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
+def _matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -> Value:
     if like.type != Type.F32 and target == Target.OWN:
-        return _panel_product(graph, x, like, raw)
+        return _packed_matmul(graph, x, like, raw)
     if like.type not in FLOAT_TYPES:
-        return _block_product(graph, x, repack(like, raw).widened())
+        return _nbits_matmul(graph, x, repack(like, raw).widened())
     # Not every GPU reads 16-bit floats, and widening on the CPU would send the weights across at every step.
     if like.type == Type.F32 or target == Target.GPU:
         return graph.op("MatMul", x, like.dequantise(raw).T)
@@ -81,19 +81,19 @@ def _product(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) -
     return graph.contrib("FusedMatMul", x, graph.cast(weights, np.float32), transB=1)
 
 
-def _panel_product(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
+def _packed_matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
     rows = len(raw)
     if like.type in HALF_TYPES:
         weights = packing.pack_halves(raw)
-        product = graph.op(HALF_PRODUCTS[like.type].name, x, weights, domain=domain())
+        product = graph.op(FLOAT16_MATMULS[like.type].name, x, weights, domain=domain())
     else:
         format, groups = format_of(like), unpack(like, raw)
         weights = packing.pack(format, groups, rows)
-        product = graph.op(PRODUCTS[format].name, x, weights, packing.units(format, groups, rows), domain=domain())
+        product = graph.op(MATMULS[format].name, x, weights, packing.units(format, groups, rows), domain=domain())
     return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(weights) * packing.OUTPUTS else product
 
 
-def _block_product(graph: Graph, x: Value, blocks: Blocks) -> Value:
+def _nbits_matmul(graph: Graph, x: Value, blocks: Blocks) -> Value:
     rows, count, size = blocks.codes.shape
     shape = {"K": count * size, "N": rows, "bits": blocks.bits, "block_size": size}
     product = graph.contrib("MatMulNBits", x, blocks.packed(), blocks.scales, accuracy_level=INT8_ACTIVATIONS, **shape)

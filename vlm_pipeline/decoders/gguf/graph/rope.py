@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.decoders.gguf.config import Shape, size
+from vlm_pipeline.decoders.gguf.config import DecoderConfig, size
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
@@ -14,8 +14,8 @@ Floats = NDArray[np.float32]
 
 
 class Rope:
-    def __init__(self, file: GgufFile, shape: Shape, context: int) -> None:
-        frequencies, gain = _frequencies(file, shape)
+    def __init__(self, file: GgufFile, config: DecoderConfig, context: int) -> None:
+        frequencies, gain = _frequencies(file, config)
         angles = np.outer(np.arange(context, dtype=np.float32), frequencies.astype(np.float32))
         self._cos, self._sin = np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
         self._pairs = np.arange(len(frequencies))
@@ -31,8 +31,8 @@ class Rope:
         return self._cos[index], self._sin[index]
 
 
-def _frequencies(file: GgufFile, shape: Shape) -> tuple[NDArray[np.float64], float]:
-    prefix, pairs = f"{file.architecture}.rope", np.arange(shape.rotary_size // 2)
+def _frequencies(file: GgufFile, config: DecoderConfig) -> tuple[NDArray[np.float64], float]:
+    prefix, pairs = f"{file.architecture}.rope", np.arange(config.rotary_size // 2)
     base = file.get(f"{prefix}.freq_base", float, 10000.0)
     factor = file.get(f"{prefix}.scaling.factor", float, 0.0) or file.get(f"{prefix}.scale_linear", float, 0.0) or 1.0
     kind = file.get(f"{prefix}.scaling.type", str, "linear")
@@ -46,7 +46,7 @@ def _frequencies(file: GgufFile, shape: Shape) -> tuple[NDArray[np.float64], flo
         frequencies /= file.tensor("rope_freqs.weight", len(pairs)).floats()
     if kind != "yarn":
         return frequencies / (factor if kind == "linear" else 1), 1.0
-    trained = size(file, "rope.scaling.original_context_length", shape.context)
+    trained = size(file, "rope.scaling.original_context_length", config.context)
 
     def pair_that_turns(key: str, default: float) -> float:
         turns = file.get(f"{prefix}.scaling.{key}", float, default)
@@ -54,7 +54,7 @@ def _frequencies(file: GgufFile, shape: Shape) -> tuple[NDArray[np.float64], flo
 
     # Fast pairs keep their frequency, slow ones are stretched, and those between are blended.
     first = max(math.floor(pair_that_turns("yarn_beta_fast", 32.0)), 0)
-    last = min(math.ceil(pair_that_turns("yarn_beta_slow", 1.0)), shape.rotary_size - 1)
+    last = min(math.ceil(pair_that_turns("yarn_beta_slow", 1.0)), config.rotary_size - 1)
     stretched = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
     return frequencies * (1 - stretched + stretched / factor), 1 + 0.1 * math.log(max(factor, 1))
 

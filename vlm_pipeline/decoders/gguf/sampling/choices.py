@@ -37,11 +37,11 @@ class _Branch:
     shorter: frozenset[int] = frozenset()  # choices that the path has already spelled, as "1" in "1.5"
 
 
-class Ballot:
+class ChoiceScorer:
     """Shares the model's probability among the choices.
 
     A choice collects what the model gives to any of its spellings, so a habit of leading spaces or capitals
-    decides nothing. It is scored to the end of its first word, so that "A cat" is no vote for "Ape", and further
+    decides nothing. It is scored to the end of its first word, so that "A cat" does not count for "Ape", and further
     only to tell it from another choice, so that its length decides nothing.
     """
 

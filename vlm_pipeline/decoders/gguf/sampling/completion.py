@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from vlm_pipeline.answers import FinishReason
 from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream
-from vlm_pipeline.decoders.gguf.sampling.choices import Ballot
+from vlm_pipeline.decoders.gguf.sampling.choices import ChoiceScorer
 from vlm_pipeline.decoders.gguf.sampling.sampler import REPEAT_WINDOW, Logits, Sampler, likeliest
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import InputError, VlmError
@@ -38,9 +38,9 @@ class Completion:
         self._limit = min(room, options.max_new_tokens)
         self._text = TextStream(options.stop, strip_leading=not raw)
         self._loops = LoopDetector()
-        self._ballot = Ballot(tokenizer, options.choices, self._limit) if options.choices else None
+        self._scorer = ChoiceScorer(tokenizer, options.choices, self._limit) if options.choices else None
         recent = prompt_tokens[-REPEAT_WINDOW:]
-        self._sampler = Sampler(options, () if self._ballot else recent[recent >= 0].tolist())
+        self._sampler = Sampler(options, () if self._scorer else recent[recent >= 0].tolist())
         self._json: JsonConstraint | None = None
         if options.schema is not None:
             from vlm_pipeline.decoders.gguf.sampling import json_schema  # llguidance is slow to import
@@ -50,13 +50,13 @@ class Completion:
     @property
     def starts_over(self) -> bool:
         """Whether the next step must be the prompt's last again."""
-        return self.finish_reason is None and self._ballot is not None and self._ballot.starts_over
+        return self.finish_reason is None and self._scorer is not None and self._scorer.starts_over
 
     def accept(self, logits: Logits) -> tuple[int, str]:
         """The token chosen, and the text that can now be shown. May change `logits`."""
         logits = logits[: self._tokenizer.size]  # output matrices are often padded
-        if self._ballot:
-            return self._vote(self._ballot, logits)
+        if self._scorer:
+            return self._score(self._scorer, logits)
         self.token_count += 1
         token, text = self._write(logits)
         if self.finish_reason is None and self.token_count >= self._limit:
@@ -65,16 +65,16 @@ class Completion:
             text += self._text.flush()
         return token, text
 
-    def _vote(self, ballot: Ballot, logits: Logits) -> tuple[int, str]:
-        token = ballot.count(logits)
-        self.token_count = ballot.steps
-        if ballot.cut_off:
+    def _score(self, scorer: ChoiceScorer, logits: Logits) -> tuple[int, str]:
+        token = scorer.count(logits)
+        self.token_count = scorer.steps
+        if scorer.cut_off:
             self.finish_reason = "length"
-        if not ballot.decided:
+        if not scorer.decided:
             return token, ""
         with np.errstate(divide="ignore"):
-            winner = self._sampler.choose(np.log(ballot.shares).astype(np.float32))
-        self.finish_reason, self.probability = "stop", min(float(ballot.shares[winner]), 1.0)
+            winner = self._sampler.choose(np.log(scorer.shares).astype(np.float32))
+        self.finish_reason, self.probability = "stop", min(float(scorer.shares[winner]), 1.0)
         return token, self._options.choices[winner]
 
     def _write(self, logits: Logits) -> tuple[int, str]:

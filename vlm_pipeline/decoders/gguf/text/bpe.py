@@ -1,4 +1,4 @@
-"""The two subword algorithms of GGUF vocabularies, built on the `tokenizers` library."""
+"""Byte-level BPE and SentencePiece BPE, built on the `tokenizers` library."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ _STAND_INS = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _SPACE_MARK = "▁"
 
 
-class Segmenter(Protocol):
+class SubwordModel(Protocol):
     model: tokenizers.Tokenizer
     adds_bos: bool
 
@@ -123,4 +123,4 @@ def _merges_by_score(vocabulary: dict[str, int], scores: Sequence[float]) -> lis
 
 
 # Keyed by `tokenizer.ggml.model`.
-SEGMENTERS: dict[str, type[ByteLevelBpe | SentencePiece]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}
+SUBWORD_MODELS: dict[str, type[ByteLevelBpe | SentencePiece]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}

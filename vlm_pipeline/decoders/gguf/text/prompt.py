@@ -22,7 +22,7 @@ _SURROGATES = range(0xD800, 0xE000)
 _PROBE = "Qx7probe"
 
 
-class Prompter:
+class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -60,8 +60,8 @@ class Prompter:
         _check_size(messages)
         images = [image.views for image in images_in(messages)]
         markers = self._markers(images)
-        disguise = _Disguise({*markers, *(views.placeholder for views in images)})
-        text = self._render(messages, disguise, enable_thinking)
+        escaper = _MarkerEscaper({*markers, *(views.placeholder for views in images)})
+        text = self._render(messages, escaper, enable_thinking)
         ordinary = frozenset(self._tokenizer.user_defined.keys() - markers)
         tokens = []
         for part in _lay_out(text, images):
@@ -69,7 +69,9 @@ class Prompter:
                 tokens += [IMAGE_ROW] * part
                 continue
             for run in self._tokenizer.split(part, markers):
-                tokens += [run] if isinstance(run, int) else self._tokenizer.encode_with(disguise.lift(run), ordinary)
+                tokens += (
+                    [run] if isinstance(run, int) else self._tokenizer.encode_with(escaper.unescape(run), ordinary)
+                )
         return tokens
 
     def _markers(self, images: list[Views]) -> frozenset[str]:
@@ -79,8 +81,8 @@ class Prompter:
         named = (text for text in self._tokenizer.user_defined if text.strip() and text in structure)
         return frozenset([*self._tokenizer.control, *named])
 
-    def _render(self, messages: Sequence[Message], disguise: "_Disguise", enable_thinking: bool) -> str:
-        turns = [self._turn(message, disguise) for message in messages]
+    def _render(self, messages: Sequence[Message], escaper: "_MarkerEscaper", enable_thinking: bool) -> str:
+        turns = [self._turn(message, escaper) for message in messages]
         text = self._template.render(turns, enable_thinking=enable_thinking)
         if enable_thinking and not self._thinks(turns, text):
             raise InputError("This model's chat template has no thinking mode. Remove --enable-thinking.")
@@ -114,12 +116,12 @@ class Prompter:
                     "Put its text in a user message."
                 )
 
-    def _turn(self, message: Message, disguise: "_Disguise") -> dict[str, Any]:
-        parts = [disguise.put_on(part) if isinstance(part, str) else part for part in message.parts]
+    def _turn(self, message: Message, escaper: "_MarkerEscaper") -> dict[str, Any]:
+        parts = [escaper.escape(part) if isinstance(part, str) else part for part in message.parts]
         turn: dict[str, Any] = {"role": message.role}
-        # Such a template drops the thoughts of earlier turns, but cannot find them in disguised text.
+        # Such a template drops the thoughts of earlier turns, but cannot find them in escaped text.
         if message.role == "assistant" and "reasoning_content" in self._source and parts:
-            opening, closing = disguise.put_on("<think>"), disguise.put_on("</think>")
+            opening, closing = escaper.escape("<think>"), escaper.escape("</think>")
             if isinstance(parts[0], str) and closing in parts[0]:
                 thought, _, answer = parts[0].partition(closing)
                 turn["reasoning_content"] = thought.removeprefix(opening).strip("\n")
@@ -162,7 +164,7 @@ class Prompter:
         return ChatTemplate(self._source, self._tokenizer.bos_text, self._tokenizer.eos_text)
 
 
-class _Disguise:
+class _MarkerEscaper:
     """Hides each character that could begin a marker, however the template then joins or trims the text.
 
     The stand-ins are lone surrogates. Nobody can type one, since `well_formed` removes them first.
@@ -175,10 +177,10 @@ class _Disguise:
         self._hide = dict(zip(openers, _SURROGATES, strict=False))
         self._show = dict(zip(_SURROGATES, openers, strict=False))
 
-    def put_on(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         return well_formed(text).translate(self._hide)
 
-    def lift(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return well_formed(text.translate(self._show))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.text.bpe import SEGMENTERS, Segmenter
+from vlm_pipeline.decoders.gguf.text.bpe import SUBWORD_MODELS, SubwordModel
 from vlm_pipeline.errors import InputError, ModelError
 
 MAX_TEXT_CHARACTERS = 2_000_000
@@ -26,7 +26,7 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         kind = metadata.get("tokenizer.ggml.model")
-        if not isinstance(kind, str) or kind not in SEGMENTERS:
+        if not isinstance(kind, str) or kind not in SUBWORD_MODELS:
             raise ModelError(
                 f"The model's tokenizer type {kind!r} is not supported. "
                 "Use a model with byte-level BPE (gpt2) or SentencePiece (llama)."
@@ -59,9 +59,9 @@ class Tokenizer:
         self._added = self.control | self.user_defined
         if kind == "llama":  # or its merges would assemble a control token from typed characters
             vocabulary = {text: token for text, token in vocabulary.items() if text not in self.control}
-        self._segmenter: Segmenter = SEGMENTERS[kind](metadata, vocabulary)
+        self._subwords: SubwordModel = SUBWORD_MODELS[kind](metadata, vocabulary)
 
-        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", self._segmenter.adds_bos)
+        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", self._subwords.adds_bos)
         self.first_token = declared["bos"] if adds_bos else None  # what every prompt must start with
         self.bos_text, self.eos_text = (
             "" if token is None else self._texts[token] for token in (declared["bos"], declared["eos"])
@@ -76,13 +76,13 @@ class Tokenizer:
         """Encode, recognising only these added tokens."""
         tokens = []
         for run in self.split(text, added):
-            tokens += [run] if isinstance(run, int) else self.encode_exactly(self._segmenter.normalise(run))
+            tokens += [run] if isinstance(run, int) else self.encode_exactly(self._subwords.normalise(run))
         return tokens
 
     def encode_exactly(self, text: str) -> list[int]:
         """Ordinary tokens that spell `text` as it is: no space in front, no normalisation."""
         # The batch call lets other threads run meanwhile.
-        ids: list[int] = self._segmenter.model.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self._subwords.model.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def split(self, text: str, added: frozenset[str]) -> Iterator[str | int]:
@@ -95,7 +95,7 @@ class Tokenizer:
         """What a token stands for, which may be part of a character."""
         text, kind = self._texts[token], self._types[token]
         if kind == _NORMAL:
-            return self._segmenter.spell(text)
+            return self._subwords.spell(text)
         if kind == _BYTE and (code := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(code[1])
         return b"" if kind == _UNUSED else text.encode()

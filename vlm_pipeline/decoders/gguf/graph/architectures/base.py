@@ -4,31 +4,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from vlm_pipeline.decoders.gguf.graph.builder import Builder
+from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
 from vlm_pipeline.runtime.graph import Value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     # Mixes tokens: takes the normalised input and the layer's prefix, such as "blk.3".
-    mixer: Callable[[Builder, Value, str], Value]
+    mixer: Callable[[GraphBuilder, Value, str], Value]
     feed_forward_norm: str = "ffn_norm"
     # How M-RoPE deals its frequencies to time, height and width.
     mrope: Literal["sections", "interleaved"] | None = None
 
 
-def attention(net: Builder, x: Value, block: str, *, interleaved: bool = False, qk_norm: bool = False) -> Value:
+def attention(net: GraphBuilder, x: Value, block: str, *, interleaved: bool = False, qk_norm: bool = False) -> Value:
     attended = net.attend(project_qkv(net, x, block), interleaved=interleaved, norms_of=block if qk_norm else None)
     return project_out(net, attended, block)
 
 
-def project_qkv(net: Builder, x: Value, block: str, query_size: int | None = None) -> Value:
+def project_qkv(net: GraphBuilder, x: Value, block: str, query_size: int | None = None) -> Value:
     """Queries, keys and values, joined on the last axis."""
-    shape = net.shape
-    queries, keys = query_size or shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    config = net.config
+    queries, keys = query_size or config.heads * config.head_size, config.kv_heads * config.head_size
     layers = {f"{block}.attn_q": queries, f"{block}.attn_k": keys, f"{block}.attn_v": keys}
-    return net.linear(x, shape.width, net.stored_as(f"{block}.attn_qkv", layers))
+    return net.linear(x, config.width, net.stored_as(f"{block}.attn_qkv", layers))
 
 
-def project_out(net: Builder, attended: Value, block: str) -> Value:
-    return net.linear(attended, net.shape.heads * net.shape.head_size, {f"{block}.attn_output": net.shape.width})
+def project_out(net: GraphBuilder, attended: Value, block: str) -> Value:
+    return net.linear(attended, net.config.heads * net.config.head_size, {f"{block}.attn_output": net.config.width})

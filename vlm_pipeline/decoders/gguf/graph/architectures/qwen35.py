@@ -4,29 +4,29 @@ import numpy as np
 
 from vlm_pipeline.decoders.gguf.config import size
 from vlm_pipeline.decoders.gguf.graph.architectures.base import Architecture, project_out, project_qkv
-from vlm_pipeline.decoders.gguf.graph.builder import HOST, Builder
+from vlm_pipeline.decoders.gguf.graph.builder import HOST, GraphBuilder
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.runtime.graph import CONTRIB, Value
 
 
-def _mix(net: Builder, x: Value, block: str) -> Value:
+def _mix(net: GraphBuilder, x: Value, block: str) -> Value:
     is_recurrent = any(name.startswith(f"{block}.ssm_") for name in net.file.tensors)
     return (_delta_net if is_recurrent else _attention)(net, x, block)
 
 
-def _attention(net: Builder, x: Value, block: str) -> Value:
-    graph, shape = net.graph, net.shape
-    query_size, key_size = 2 * shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+def _attention(net: GraphBuilder, x: Value, block: str) -> Value:
+    graph, config = net.graph, net.config
+    query_size, key_size = 2 * config.heads * config.head_size, config.kv_heads * config.head_size
     paired, keys_and_values = net.split(project_qkv(net, x, block, query_size), [query_size, 2 * key_size])
     # Each head's query is followed by its gate.
-    halves = net.split(graph.op("Reshape", paired, [0, 0, shape.heads, -1]), [shape.head_size] * 2)
+    halves = net.split(graph.op("Reshape", paired, [0, 0, config.heads, -1]), [config.head_size] * 2)
     queries, gates = (graph.op("Reshape", half, [0, 0, -1]) for half in halves)
     attended = net.attend(graph.op("Concat", queries, keys_and_values, axis=-1), norms_of=block)
     return project_out(net, graph.op("Mul", attended, graph.op("Sigmoid", gates)), block)
 
 
-def _delta_net(net: Builder, x: Value, block: str) -> Value:
-    graph, file, width = net.graph, net.file, net.shape.width
+def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
+    graph, file, width = net.graph, net.file, net.config.width
     key_heads, heads = size(file, "ssm.group_count"), size(file, "ssm.time_step_rank")
     key_size, inner = size(file, "ssm.state_size"), size(file, "ssm.inner_size")
     if heads % key_heads or inner % heads:
@@ -43,11 +43,11 @@ def _delta_net(net: Builder, x: Value, block: str) -> Value:
         by_head = [graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
         mixed = _recur(net, by_head, alpha, beta, (heads, inner // heads, key_size), block)
         weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
-        gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.shape.epsilon)
+        gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.config.epsilon)
     return net.linear(gated, inner, {f"{block}.ssm_out": width})
 
 
-def _convolve(net: Builder, x: Value, channels: int, block: str) -> Value:
+def _convolve(net: GraphBuilder, x: Value, channels: int, block: str) -> Value:
     taps = size(net.file, "ssm.conv_kernel", least=2)
     kernel = net.tensor(f"{block}.ssm_conv1d.weight", channels, taps).floats()[:, None]
     state = net.state(taps - 1, channels)
@@ -58,7 +58,9 @@ def _convolve(net: Builder, x: Value, channels: int, block: str) -> Value:
     return y
 
 
-def _recur(net: Builder, qkv: list[Value], alpha: Value, beta: Value, shape: tuple[int, int, int], block: str) -> Value:
+def _recur(
+    net: GraphBuilder, qkv: list[Value], alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
+) -> Value:
     """`shape` is the state's: heads, value size and key size."""
     with np.errstate(all="ignore"):
         a_log = np.log(-net.tensor(f"{block}.ssm_a", shape[0]).floats())  # stored as -exp(a_log)
