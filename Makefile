@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests start vlm hundreds of times, and without bytecode each start compiles it again.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-full lint clean
 
@@ -8,11 +11,11 @@ demo: $(VENV)/.installed
 	$(BIN)/vlm ask --image samples/chelsea.png "Describe this image in one sentence."
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 # Also needs a C compiler, Chromium and a Vulkan driver; .ci/run installs them.
 test-full: $(VENV)/.installed-oracles
-	$(BIN)/python -m pytest -q -m full
+	$(PYTEST) -m full
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

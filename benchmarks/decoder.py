@@ -31,7 +31,7 @@ from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.models.loading import locate
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import silent
 

@@ -57,7 +57,7 @@ class ExportedEncoder(Encoder):
                 "Export it with Rockchip's script or `vlm export`."
             )
         if self._has_grid and patch is None:
-            raise ModelError(f"{path.name} takes {_GRID}, as Qwen's encoders do. Name its Qwen --family.")
+            raise ModelError(f"{path.name} takes {_GRID}, as Qwen's encoders do. Name its Qwen [[family]].")
         self._pixels = pixels
         height, width = map(_fixed, pixels.shape[2:])
         self.size = (height, width) if height and width else None  # None if the file leaves it open
@@ -69,7 +69,7 @@ class ExportedEncoder(Encoder):
         if self.size not in (None, (height, width)):
             raise ModelError(
                 f"{self._path.name} takes images of {self.size}, not {(height, width)}. "
-                "Give its --family, so that images are fitted to it."
+                "Give its [[family]], so that images are fitted to it."
             )
         feeds: dict[str, NDArray[Any]] = {
             self._pixels.name: norm.normalise(rgb)[None].astype(_PIXEL_TYPES[self._pixels.type], copy=False)
@@ -81,7 +81,7 @@ class ExportedEncoder(Encoder):
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise ModelError(
                 f"{self._path.name} failed on a {height}x{width} image. Give the size it was exported at "
-                f"with --encoder-input-shape. ONNX Runtime said: {' '.join(str(error).split())}"
+                f"with [[encoder_input_shape]]. ONNX Runtime said: {' '.join(str(error).split())}"
             ) from error
         return join_outputs(outputs, self._path)
 

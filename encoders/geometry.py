@@ -38,7 +38,7 @@ def fit(
         return letterbox(rgb, width, height, options.image_background or GREY, filter)
     if options.image_background is not None:
         raise InputError(
-            "--image-background colours the letterbox bars, but the image is being stretched. "
-            "Use --fit letterbox, or leave the background out."
+            "[[image_background]] colours the letterbox bars, but the image is being stretched. "
+            "Use [[fit=letterbox]], or leave the background out."
         )
     return resize(rgb, width, height, filter)

@@ -10,7 +10,7 @@ from threading import Lock
 from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.exported_encoder import join_outputs
 from vlm_pipeline.encoders.normalise import Preset
-from vlm_pipeline.errors import InputError, ModelError, VlmError
+from vlm_pipeline.errors import CLOSED, InputError, ModelError, VlmError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.board import detect_chip
 from vlm_pipeline.runtime.child import Child
@@ -28,12 +28,12 @@ class RknnEncoder(Encoder):
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
         if norm != self._built_in:
             raise InputError(
-                f"{self._path.name} has its normalisation built in, so --norm and --norm-mean cannot "
+                f"{self._path.name} has its normalisation built in, so [[norm]] and [[norm_mean]] cannot "
                 "apply. Leave them out, or use the .onnx encoder."
             )
         with self._lock:
             if self._closed:
-                raise VlmError("This model is closed. Load it again.")
+                raise VlmError(CLOSED)
             if not self._child.alive:
                 self._child.close()
                 self._child = self._start()
@@ -75,7 +75,7 @@ class _Npu:
         if not outputs:
             raise ModelError(
                 f"{self._path.name} failed on a {rgb.shape[0]}x{rgb.shape[1]} image. "
-                "Give the size it was converted at with --encoder-input-shape."
+                "Give the size it was converted at with [[encoder_input_shape]]."
             )
         # The NPU may pad a shape with trailing axes of 1.
         return join_outputs([output.squeeze() for output in outputs], self._path)

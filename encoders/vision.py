@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from concurrent.futures import CancelledError
 from threading import Event, Lock
 
 import numpy as np
@@ -30,20 +31,20 @@ class Vision:
         self._free_bytes = cache_bytes
         self._lock = Lock()
 
-    def embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings | None:
-        """All rows of an image, or None if `cancel` was set first."""
+    def embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings:
+        """All rows of an image. Raises `CancelledError` if `cancel` was set first."""
         with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key]
         parts = list(self.encoder.encode_all(views.pixels, norm, cancel))
         if len(parts) < len(views.pixels):
-            return None
+            raise CancelledError
         rows = np.concatenate(parts)
         if len(rows) != views.tokens:
             raise ModelError(
                 f"The encoder gave {len(rows)} tokens where this family expects {views.tokens}. "
-                "Check --family and the encoder's input size."
+                "Check [[family]] and the encoder's input size."
             )
         self._remember(key, rows)
         return rows

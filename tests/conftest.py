@@ -15,6 +15,8 @@ from vlm_pipeline.samples import SAMPLES
 ROOT = Path(__file__).parent.parent
 # Kept between runs, so that the model is converted once. The user's own store is never touched.
 os.environ["VLM_HOME"] = str(ROOT / ".cache" / "vlm")
+# Two test processes share the cores, and idle threads would spin against the other one's.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

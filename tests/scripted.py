@@ -49,7 +49,9 @@ def texts_in(prompt):
 
 def echo(prompt, options):
     """Repeat the prompt's words, after each image's mean colour."""
-    colours = [",".join(f"{value:.0f}" for value in image.embeddings[0]) for image in images_in(prompt)]
+    colours = [
+        ",".join(f"{value:.0f}" for value in image.views.pixels[0].mean(axis=(0, 1))) for image in images_in(prompt)
+    ]
     words = [*colours, *" ".join(texts_in(prompt)).split()]
     return [word if index == 0 else f" {word}" for index, word in enumerate(words)]
 
@@ -61,8 +63,11 @@ class ScriptedDecoder:
         self.script, self.context_length, self.batch_size = script, context_length, batch_size
         self.requests = []
 
-    def generate(self, prompt, options, cancel):
-        length = len(" ".join(texts_in(prompt)).split()) + sum(image.views.tokens for image in images_in(prompt))
+    def count_tokens(self, prompt, options):
+        return len(" ".join(texts_in(prompt)).split()) + sum(image.views.tokens for image in images_in(prompt))
+
+    def generate(self, prompt, options, cancel, embed):
+        length = self.count_tokens(prompt, options)
         if length >= self.context_length:
             raise ContextOverflowError(length, self.context_length)
         return self._run(prompt, options, cancel, length)

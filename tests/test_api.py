@@ -122,13 +122,13 @@ def test_too_many_images_are_refused_before_any_is_encoded(model):
     [
         ({"max_tokens": 3}, "max_new_tokens"),
         ({"detail": "best"}, "auto, low, high"),
-        ({"temperature": float("nan")}, "--temperature"),
+        ({"temperature": float("nan")}, "`temperature`"),
         ({"max_new_tokens": 0}, "from 1"),
-        ({"norm_mean": (0.5, 0.5, 0.5)}, "--norm-std"),
+        ({"norm_mean": (0.5, 0.5, 0.5)}, "`norm_std`"),
         ({"image_background": "1,2"}, "R,G,B"),
-        ({"frames": 3}, "--video"),
+        ({"frames": 3}, "`video`"),
         ({"video": "absent.mp4"}, "absent.mp4"),
-        ({"pages": "1"}, "--image"),
+        ({"pages": "1"}, "`images`"),
     ],
 )
 def test_bad_options_are_named(model, keywords, message):

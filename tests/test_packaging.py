@@ -1,4 +1,6 @@
+import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -12,3 +14,9 @@ def test_every_subpackage_is_listed_for_the_wheel():
         for path in (ROOT / top).rglob("*.py")
     }
     assert {f"vlm_pipeline.{name}".strip(".") for name in found} == set(PROJECT["tool"]["setuptools"]["packages"])
+
+
+def test_no_class_name_is_defined_twice():
+    sources = [path for top in ("vlm_pipeline", "encoders", "ui") for path in (ROOT / top).rglob("*.py")]
+    names = Counter(name for path in sources for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text("utf-8")))
+    assert [name for name, count in names.items() if count > 1] == []

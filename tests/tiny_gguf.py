@@ -66,7 +66,7 @@ def random_tensor(kind, rows, columns):
 
 def open_engine(path, **options):
     """It compiles into VLM_HOME."""
-    return GgufEngine(GgufFile(path), ModelOptions(**{"threads": 1, "device": "cpu"} | options))
+    return GgufEngine(GgufFile(path), ModelOptions.of({"threads": 1, "device": "cpu"} | options))
 
 
 def stepwise_logits(engine, tokens, prefill):

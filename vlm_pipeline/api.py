@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.attachments import Sources
-from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.conversation import Conversation, Sources
 from vlm_pipeline.options.fields import from_keywords
+from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import terminal_progress
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vlm_pipeline.batch.inputs.paths import Paths
 
 
-def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> "Model":
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
     """Load an alias, hub id, folder, .gguf or .rkllm file. A first use downloads and converts it."""
     (settings,) = from_keywords({"model": model, **options}, ModelOptions)
     with terminal_progress() as progress:
@@ -29,17 +29,21 @@ class Model:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline  # internal: not covered by the compatibility promise
 
-    def ask(self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Any) -> Answer:
+    def ask(
+        self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Unpack[AskKeywords]
+    ) -> Answer:
         return self.chat(system).ask(prompt, images, **options)
 
-    def stream(self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Any) -> Stream:
+    def stream(
+        self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Unpack[AskKeywords]
+    ) -> Stream:
         """Answer piece by piece. A bad request fails at this call; close the stream to cancel."""
         return self.chat(system).stream(prompt, images, **options)
 
     def chat(self, system: str | None = None) -> Conversation:
         return Conversation(self.pipeline, system)
 
-    def caption(self, paths: "Paths", **options: Any) -> Generator[dict[str, Any], None, None]:
+    def caption(self, paths: "Paths", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
         """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
         from vlm_pipeline.batch.workloads.captions import caption_rows
 

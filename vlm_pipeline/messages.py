@@ -1,6 +1,6 @@
 """What goes into a decoder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,15 +10,14 @@ from vlm_pipeline.encoders.normalise import Preset
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class PromptImage:
-    """An image ready for a prompt. It keeps its embeddings, so that later turns do not encode it again."""
+    """An image ready for a prompt."""
 
     views: Views
     norm: Preset
     key: bytes  # digest of the pixels, their shapes and the normalisation
     read_seconds: float = 0.0
-    embeddings: Embeddings | None = None  # filled in just before the decoder's stream is first read
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,7 @@ class RawPrompt:
 
 
 Prompt = Sequence[Message] | RawPrompt
-
-
-def system_turns(text: str | None) -> list[Message]:
-    return [Message("system", (text,))] if text else []
+Embed = Callable[[PromptImage], Embeddings]
 
 
 def images_in(prompt: Prompt) -> Iterator[PromptImage]:

@@ -1,19 +1,23 @@
 """The one path from images and text to an answer: read, fit, encode, decode."""
 
 from collections.abc import Generator
-from contextlib import closing
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
 from dataclasses import replace
 from threading import Event
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 from vlm_pipeline.answers import Answer, Chunk, Stream
 from vlm_pipeline.decoders.base import Decoder
+from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.vision import Vision, fingerprint
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import IncompleteAnswerError, InputError, Notice
 from vlm_pipeline.images.reading import ImageSource, read_image
 from vlm_pipeline.messages import Prompt, PromptImage, images_in
 from vlm_pipeline.models.loading import load_parts
+from vlm_pipeline.models.resolver import display_name
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -27,28 +31,32 @@ class Pipeline:
         self.name = name
         self.decoder = decoder
         self.vision = vision
+        self.embeddings: WeakKeyDictionary[PromptImage, Embeddings] = WeakKeyDictionary()
 
     @classmethod
     def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
-        return cls(options.model, *load_parts(options, progress))
+        return cls(display_name(options.model), *load_parts(options, progress))
 
-    def prepare(self, source: ImageSource, options: ImageOptions) -> PromptImage:
-        """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it."""
-        processor = self._require_vision().processor
-        started = perf_counter()
+    def prepare(self, source: ImageSource, options: ImageOptions, started: float | None = None) -> PromptImage:
+        """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it.
+
+        `started` is the `perf_counter` at which a caller that decoded it began to.
+        """
+        processor, started = self._require_vision().processor, started or perf_counter()
         views = processor.view(read_image(source), options)
         norm = choose_preset(options, processor.norm)
         return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started)
 
-    def encode(self, image: PromptImage, cancel: Event | None = None) -> None:
-        """Fill in `image.embeddings`, unless cancelled first."""
-        if image.embeddings is None:
-            image.embeddings = self._require_vision().embed(image.views, image.norm, image.key, cancel or Event())
+    def embed(self, image: PromptImage, cancel: Event | None = None) -> Embeddings:
+        """Kept for as long as the image is, so that later turns do not encode it again. May raise `CancelledError`."""
+        if image not in self.embeddings:
+            self.embeddings[image] = self._require_vision().embed(image.views, image.norm, image.key, cancel or Event())
+        return self.embeddings[image]
 
     def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
         """A bad request fails here, at the call. The work starts when the stream is first read."""
         cancel = Event()
-        chunks = self.decoder.generate(prompt, options, cancel)
+        chunks = self.decoder.generate(prompt, options, cancel, self.embed)
         # A prompt that fits can hold an image without its pixels only in a turn that the decoder leaves out.
         images = [image for image in images_in(prompt) if image.views.pixels]
         return Stream(self._run(images, chunks, options, cancel), cancel)
@@ -59,17 +67,14 @@ class Pipeline:
             self.vision.encoder.close()
 
     def _run(
-        self,
-        images: list[PromptImage],
-        chunks: Generator[Chunk, None, None],
-        options: GenerationOptions,
-        cancel: Event,
+        self, images: list[PromptImage], chunks: Generator[Chunk, None, None], options: GenerationOptions, cancel: Event
     ) -> Generator[Chunk, None, None]:
         with closing(chunks):
-            read = sum(image.read_seconds for image in images if image.embeddings is None)
+            read = sum(image.read_seconds for image in images if image not in self.embeddings)
             started = perf_counter()
-            for image in images:
-                self.encode(image, cancel)
+            with suppress(CancelledError):
+                for image in images:
+                    self.embed(image, cancel)
             encode = perf_counter() - started
             if cancel.is_set():
                 yield Chunk("", Answer(text="", finish_reason="cancelled", prompt_tokens=0, completion_tokens=0))
@@ -81,13 +86,15 @@ class Pipeline:
                 _refuse_cut_off(answer, options)
                 timings = replace(answer.timings, read=read, encode=encode)
                 shown = tuple(str(image.views) for image in images)
-                yield Chunk(chunk.text, replace(answer, timings=timings, images=shown))
+                yield Chunk(
+                    chunk.text, replace(answer, timings=timings, images=shown, notes=tuple(map(Notice, answer.notes)))
+                )
 
     def _require_vision(self) -> Vision:
         if self.vision is None:
             raise InputError(
                 f"{self.name} has no vision encoder, so it cannot see images. "
-                "Add --vision-encoder, or use a vision model such as smolvlm-500m."
+                "Add [[vision_encoder]], or use a vision model such as smolvlm-500m."
             )
         return self.vision
 
@@ -95,8 +102,8 @@ class Pipeline:
 def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:
     if (options.schema is not None or options.choices) and answer.finish_reason in ("length", "repetition"):
         is_full = answer.finish_reason == "length" and answer.completion_tokens < options.max_new_tokens
-        limit = "--max-context-len" if is_full else "--max-new-tokens"
-        raise VlmError(
+        limit = "[[max_context_len]]" if is_full else "[[max_new_tokens]]"
+        raise IncompleteAnswerError(
             f"The structured answer was cut off after {answer.completion_tokens} tokens "
             f"({answer.finish_reason}). Raise {limit}, or bound the schema's strings and lists."
         )

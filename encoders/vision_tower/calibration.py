@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear
+from vlm_pipeline.encoders.vision_tower.weights import Linear
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.graph import Graph, Value
 from vlm_pipeline.runtime.sessions import Session
 

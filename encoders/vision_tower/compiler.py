@@ -20,17 +20,16 @@ from vlm_pipeline.encoders.vision_tower.fallback import (
     embedding_error,
     fallbacks,
 )
-from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers
+from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers, signed_products_are_exact
 from vlm_pipeline.encoders.vision_tower.layers import Layers
 from vlm_pipeline.encoders.vision_tower.portable import PORTABLE_OPSET, PortableLayers
-from vlm_pipeline.encoders.vision_tower.weights import Floats
 from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import Precision
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.runtime.saturation import signed_products_are_exact
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
@@ -42,10 +41,7 @@ CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png",
 CHECK_IMAGES = ("chelsea.png", "text.png")
 SINGLE_FILE_BYTES = 1800 << 20  # an ONNX file holds under 2 GiB
 # Fingerprints of the encoders that are known to pass the check, and so are spared it.
-VERIFIED = {
-    "f5f61b35532d4926": "SmolVLM-256M-Instruct",
-    "8e0193fe225afe38": "SmolVLM-500M-Instruct",
-}
+VERIFIED = {"f5f61b35532d4926": "SmolVLM-256M-Instruct", "8e0193fe225afe38": "SmolVLM-500M-Instruct"}
 
 
 def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress) -> Path:

@@ -7,7 +7,8 @@ import numpy as np
 
 from vlm_pipeline.encoders.vision_tower.calibration import report
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.graph import Value
 
 MAX_ERROR = 0.08  # just above the verified encoders, which are at 0.066 and 0.075

@@ -7,13 +7,18 @@ weights absorb the change. Activations are still quantised dynamically, so an un
 
 import math
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from vlm_pipeline.encoders.vision_tower.calibration import Range, output_of
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.graph import Graph, Operand, Value
+from vlm_pipeline.runtime.sessions import open_session
+from vlm_pipeline.storage.cache import derived
 
 SMALLEST_STEP = 1e-20
 GELU_FLOOR = 0.17  # GELU is never below minus this
@@ -111,3 +116,23 @@ class Int8Layers(Layers):
         codes = np.rint(layer.weight / steps[:, None])
         bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
         return codes.T.astype(np.int8), steps, bias
+
+
+PROBE_SIZE = 64
+
+
+@cache
+def signed_products_are_exact(scratch: Path) -> bool:
+    """x86 without VNNI adds pairs of products in 16 bits, which saturates. Asking the kernel beats CPU flags."""
+
+    def build(folder: Path) -> None:
+        with Graph(folder / "probe.onnx", single_file=True) as graph:
+            codes = graph.input("codes", np.uint8, [PROBE_SIZE, PROBE_SIZE])
+            product = graph.contrib(
+                "MatMulIntegerToFloat", codes, np.full((PROBE_SIZE, PROBE_SIZE), 127, np.int8), 1.0, 1.0
+            )
+            graph.output(product, "product", [PROBE_SIZE, PROBE_SIZE])
+
+    session = open_session(derived(scratch / "probe", "1", build) / "probe.onnx", threads=1)
+    (product,) = session.run(None, {"codes": np.full((PROBE_SIZE, PROBE_SIZE), 255, np.uint8)})
+    return bool(np.all(product == 255 * 127 * PROBE_SIZE))

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from numpy.typing import DTypeLike
 
-from vlm_pipeline.encoders.vision_tower.blocks import TransformerBlock
-from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, TransformerBlock
 from vlm_pipeline.runtime.graph import Graph, Value
 
 

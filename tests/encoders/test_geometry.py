@@ -46,5 +46,5 @@ def test_options_override_the_trained_fit(options, trained, corner):
 
 
 def test_a_background_is_never_ignored():
-    with pytest.raises(InputError, match="--fit letterbox"):
+    with pytest.raises(InputError, match='`fit="letterbox"`'):
         fit(PICTURE, 32, 32, ImageOptions(image_background=(0, 0, 0)), "stretch")

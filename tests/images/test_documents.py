@@ -9,9 +9,8 @@ from PIL import Image, TiffImagePlugin
 
 from tests.images.pictures import PICTURE, encode, linear_profile, looks_like
 from vlm_pipeline.errors import ImageError, InputError
-from vlm_pipeline.images.documents import count_pages, read_pages
 from vlm_pipeline.images.readers import pdf, pillow_formats
-from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.images.reading import count_pages, read_image, read_pages
 
 
 def document(format, **options):
@@ -51,7 +50,7 @@ def test_chosen_pages(format, pages, numbers):
 
 @pytest.mark.parametrize("pages", ["", "0", "3-2", "a", "1,,2", "-2", "6", "6-", "1,2-999999999"])
 def test_bad_choice_fails_before_any_page(pages):
-    with pytest.raises(InputError, match="--pages"):
+    with pytest.raises(InputError, match="`pages`"):
         next(read_pages(document("TIFF"), pages))
 
 

@@ -133,7 +133,7 @@ def test_arrays(array, expected):
         (b"", "empty"),
         (b"BMW is a make of car, and this is text.", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
-        (b"\0\0\0\x18ftypisom" + bytes(40), "--video"),
+        (b"\0\0\0\x18ftypisom" + bytes(40), "`video`"),
     ],
 )
 def test_bad_sources(source, message):
@@ -181,7 +181,7 @@ def test_tiff_is_held_to_pillows_limit(monkeypatch):
 
 def test_a_jpeg_loads_no_other_decoder():
     script = (
-        "import sys; from vlm_pipeline.encoders.reading import read_image; read_image(sys.argv[1]);"
+        "import sys; from vlm_pipeline.images.reading import read_image; read_image(sys.argv[1]);"
         "print(*{'cv2', 'pillow_heif', 'pypdfium2', 'urllib.request'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, SAMPLES / "rocket.jpg"]).strip() == b""

@@ -53,7 +53,12 @@ def test_url(site, path):
 
 @pytest.mark.parametrize(
     ("path", "message"),
-    [("/gone", "404"), ("/short", "cut off"), ("/page", "not an image"), ("/silent", "download failed")],
+    [
+        ("/gone", "404"),
+        ("/short", "without sending complete message"),
+        ("/page", "not an image"),
+        ("/silent", "download failed"),
+    ],
 )
 def test_bad_download(site, path, message):
     with pytest.raises(ImageError, match=f"{path}: .*{message}"):

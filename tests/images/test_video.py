@@ -88,7 +88,7 @@ def test_ffmpeg_keeps_quiet(tmp_path):
     # In a new process, because writing the other tests' clips has fixed FFmpeg's log level in this one.
     (tmp_path / "clip.mp4").write_bytes(b"\0\0\0\x10ftypisom\0\0\0\0")
     script = (
-        "from vlm_pipeline.encoders.video import read_frames\n"
+        "from vlm_pipeline.images.readers.video import read_frames\n"
         "try: next(read_frames('clip.mp4', 2))\n"
         "except ValueError: print('refused')"
     )
@@ -119,7 +119,7 @@ def test_only_local_files(tmp_path):
 
 @pytest.mark.parametrize("count", [0, MAX_FRAMES + 1])
 def test_frame_limit(tmp_path, count):
-    with pytest.raises(InputError, match="--frames"):
+    with pytest.raises(InputError, match="`frames`"):
         next(read_frames(tmp_path / "clip.mp4", count))
 
 

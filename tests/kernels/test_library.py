@@ -1,6 +1,7 @@
 """Generating, keeping and loading the machine code, and doing without it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -31,7 +32,7 @@ INTERRUPT_LOADING = """
 import os, signal, sys, time
 from pathlib import Path
 from tests.tiny_gguf import open_engine
-from vlm_pipeline.runtime.native import operators
+from vlm_pipeline.kernels.jit import operators
 
 pending, callback = [], operators._callback
 def interrupting(function, count):
@@ -49,7 +50,7 @@ pending.append(signal.SIGINT)
 try:
     open_engine(Path(sys.argv[1]))
 except KeyboardInterrupt:
-    print(open_engine(Path(sys.argv[1])).shape.layers)
+    print(open_engine(Path(sys.argv[1])).config.layers)
 """
 
 
@@ -173,3 +174,13 @@ def test_the_setting(tmp_path, run_vlm, monkeypatch):
     monkeypatch.setenv("VLM_KERNELS", "fast")
     with pytest.raises(InputError, match="auto, avx2, avx512 or portable"):
         library.own_kernels()
+
+
+def test_only_the_newest_machine_code_is_kept(own_home, afresh, monkeypatch):
+    for age in range(6):
+        (folder := own_home / "cache" / f"kernels-avx2-{age}").mkdir(parents=True)
+        os.utime(folder, (age, age))
+    monkeypatch.setattr(library, "_generate", lambda _: b"code")
+    library._machine_code(library.AVX2)
+    kept = {path.name.rpartition("-")[2] for path in own_home.glob("cache/kernels-*")}
+    assert kept == {"3", "4", "5", library.source_digest()}

@@ -1,6 +1,6 @@
 import json
 import random
-from contextlib import suppress
+import re
 
 import jsonschema
 import pydantic
@@ -104,10 +104,17 @@ def test_any_short_form_gives_its_fields_in_order():
         assert (schema["properties"], schema["required"]) == (expected, list(names))
 
 
-def test_any_text_is_a_valid_schema_or_a_clear_error():
-    chance = random.Random(0)
+def test_any_text_is_a_schema_of_its_own_words_or_a_clear_error():
+    chance, accepted = random.Random(0), 0
     pieces = ["a", "b", " ", ",", ":", "\n", "[", "]", "int", "list", "str", "{", '"', "|", "\0"]
     for _ in range(1000):
-        with suppress(InputError):
-            schema = parse_schema("".join(chance.choices(pieces, k=chance.randint(0, 8))))
-            jsonschema.Draft202012Validator.check_schema(schema)
+        text = "".join(chance.choices(pieces, k=chance.randint(0, 8)))
+        try:
+            schema = parse_schema(text)
+        except InputError as error:
+            assert "schema" in str(error) and "\n" not in str(error)
+            continue
+        jsonschema.Draft202012Validator.check_schema(schema)
+        assert schema["required"] == re.findall(r"(?:^|[,\n]) *(\w+)", text)
+        accepted += 1
+    assert 50 < accepted < 950

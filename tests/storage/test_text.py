@@ -20,7 +20,7 @@ def test_every_way_of_saving_reads_alike(tmp_path, encoding, mark, newline):
     [
         ("one\ncafé\n".encode("cp1252"), r"line 2\). Save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "not Unicode"),
-        (b"a\0\0\0\0\0\0\0\0b", "NUL"),
+        (b"abc\0\0\0d", "NUL"),
         (b"a" * (MAX_TEXT_FILE_BYTES + 1), "larger than 8 MiB"),
     ],
     ids=["legacy", "cut", "binary", "huge"],

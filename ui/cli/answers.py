@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from vlm_pipeline.answers import Answer, Stream
+from vlm_pipeline.errors import as_flag, spell
 from vlm_pipeline.ui.cli.console import say
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object with the answer and its figures.")]
@@ -24,7 +25,7 @@ def print_answer(stream: Stream, *, as_json: bool = False, hide_stats: bool = Fa
             _print_as_written(stream)
         answer = stream.collect()
     if as_json:
-        print(json.dumps(asdict(answer), ensure_ascii=False))
+        print(json.dumps(asdict(answer) | {"notes": [spell(n, as_flag) for n in answer.notes]}, ensure_ascii=False))
     for note in (*answer.notes, CUT_SHORT.get(answer.finish_reason)):
         if note:
             say(note)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from vlm_pipeline import __version__
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import InputError, VlmError, template_of
 from vlm_pipeline.ui.cli import commands
 from vlm_pipeline.ui.cli.console import say
 
@@ -45,5 +45,5 @@ def main() -> None:
     except (VlmError, OSError, MemoryError) as error:
         if os.environ.get("VLM_DEBUG"):
             raise
-        say(f"Error: {' '.join(str(error).split()) or 'Out of memory. Use a smaller model or input.'}")
+        say(f"Error: {' '.join(template_of(error).split()) or 'Out of memory. Use a smaller model or input.'}")
         sys.exit(2 if isinstance(error, InputError) else 1)

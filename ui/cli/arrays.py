@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.ui.cli.console import say
+
+NPY_VERSION = (1, 0)
 
 
 def load_array(path: Path) -> NDArray[Any]:
@@ -27,6 +30,6 @@ def write_array(array: NDArray[Any], path: Path | None) -> None:
     if path is None:
         print(json.dumps(array.tolist()))
         return
-    with path.open("wb") as file:
-        np.save(file, array)
+    with replacing(path) as file:
+        np.lib.format.write_array(file, array, NPY_VERSION, allow_pickle=False)
     say(f"Saved {' x '.join(map(str, array.shape))} {array.dtype} to {path}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from vlm_pipeline.errors import Spelling, as_flag
 from vlm_pipeline.ui.cli.console import say
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ LOG_SECONDS = 30.0  # between lines of progress, where there is no terminal to d
 class BatchProgress:
     def __init__(self, prints_rows: bool) -> None:
         self.failed = 0
+        self.spelling: Spelling = as_flag
         self._total: int | None = None
         self._earlier = self._answered = self._cut = 0
         self._notes: set[str] = set()
@@ -29,9 +31,6 @@ class BatchProgress:
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
         self._bar_task = self._bar.add_task("")
-
-    def note(self, text: str) -> None:
-        say(text)
 
     def begin(self, total: int, finished: int) -> None:
         self._total, self._earlier, self._started = total, finished, monotonic()

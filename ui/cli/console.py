@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
+from vlm_pipeline.errors import as_flag, spell
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import terminal_progress
 
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
     from vlm_pipeline.pipeline import Pipeline
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def say(message: object) -> None:
+    print(spell(message, as_flag), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.options.attachments import AttachmentOptions
+from vlm_pipeline.options.image import AttachmentOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.cli.answers import print_answer
 from vlm_pipeline.ui.cli.console import say
@@ -41,7 +41,8 @@ class TerminalChat:
             except VlmError as error:
                 if not self._interactive:
                     raise
-                say(f"Error: {error}" + (" Nothing is attached now." if self._images or self._attached.video else ""))
+                detached = " Nothing is attached now." if self._images or self._attached.video else ""
+                say(f"Error: {error.template}{detached}")
                 self._detach()
 
     def _read(self) -> str:

@@ -8,10 +8,10 @@ from typing import Protocol
 from starlette.responses import Response, StreamingResponse
 
 from vlm_pipeline.answers import Answer, Chunk
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.ui.server.failures import Json, RequestError, json_response
+from vlm_pipeline.ui.server.failures import Json, RequestError, in_request_terms, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages, RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.service import AdmittedRequest
@@ -46,7 +46,7 @@ async def answer(admitted: AdmittedRequest, question: Question, response_format:
     if not parts and not isinstance(question.prompt, RawPrompt):
         raise InputError("There is nothing to answer. Send a message with some text or an image.")
     files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
-    chunks = admitted.service.run(lambda: _generate(admitted, question, files))
+    chunks = admitted.service.run(lambda: _generate(admitted, question, files, response_format.path))
     # The status line waits for the first chunk, so that whatever is wrong with the request can still set it.
     first = await anext(chunks)
     if question.stream:
@@ -84,32 +84,27 @@ async def _frames(
         yield framed(admitted.failure.body(response_format.path))
 
 
-def _generate(admitted: AdmittedRequest, question: Question, files: Mapping[Picture, bytes]) -> Iterator[Chunk]:
+def _generate(
+    admitted: AdmittedRequest, question: Question, files: Mapping[Picture, bytes], path: str
+) -> Iterator[Chunk]:
     service, options, images = admitted.service, question.options, RequestImages(files, admitted)
     prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
     stream = service.pipeline.respond(prompt, options)
     admitted.over.add_done_callback(lambda _: stream.close())
-    try:
-        for chunk in stream:
-            yield (
-                _conclude(admitted, chunk.text, chunk.answer, [*question.notes, *images.notes])
-                if chunk.answer
-                else chunk
-            )
-    except VlmError as error:
-        # Not a 5xx, which clients retry: the same request would miss its schema again.
-        if type(error) is VlmError and (options.schema is not None or options.choices):
-            raise RequestError(422, "incomplete_answer", str(error)) from error
-        raise
+    for chunk in stream:
+        notes = [*question.notes, *images.notes]
+        yield _conclude(admitted, chunk.text, chunk.answer, notes, path) if chunk.answer else chunk
 
 
-def _conclude(admitted: AdmittedRequest, text: str, answer: Answer, notes: list[str]) -> Chunk:
+def _conclude(admitted: AdmittedRequest, text: str, answer: Answer, notes: list[str], path: str) -> Chunk:
     context = admitted.service.context_length
     if answer.finish_reason == "repetition":
         notes.append("The answer was ended because it kept repeating itself.")
     if answer.finish_reason == "length" and answer.prompt_tokens + answer.completion_tokens >= context:
         notes.append(f"The answer was cut short because the context of {context} tokens is full.")
-    answer = replace(answer, notes=tuple(dict.fromkeys([*notes, *answer.notes])))
+    answer = replace(
+        answer, notes=tuple(dict.fromkeys(in_request_terms(note, path) for note in (*notes, *answer.notes)))
+    )
     admitted.service.metrics.record(answer)
     admitted.summary = " ".join([f"{answer.prompt_tokens} tokens in, {answer.completion_tokens} out.", *answer.notes])
     return Chunk(text, answer)

@@ -7,10 +7,41 @@ from typing import Any
 
 from starlette.responses import Response
 
-from vlm_pipeline.errors import ContextOverflowError, ImageError, InputError, VlmError
+from vlm_pipeline.errors import (
+    ContextOverflowError,
+    ImageError,
+    IncompleteAnswerError,
+    InputError,
+    VlmError,
+    as_flag,
+    as_keyword,
+    spell,
+)
+from vlm_pipeline.options.fields import declared
+from vlm_pipeline.options.generation import GenerationOptions
 
 log = logging.getLogger("vlm.server")
 Json = dict[str, Any]
+_CODES = {
+    ContextOverflowError: (400, "context_length_exceeded"),
+    ImageError: (400, "invalid_image"),
+    InputError: (400, "invalid_request"),
+    IncompleteAnswerError: (422, "incomplete_answer"),  # clients retry a 5xx, and would miss the schema again
+    VlmError: (500, "model_failed"),
+}
+_OPENAI_FIELDS = {"max_new_tokens": "max_tokens", "schema": "response_format"}
+_OLLAMA_FIELDS = {"max_new_tokens": "num_predict", "schema": "format", "enable_thinking": "think"}
+
+
+def in_request_terms(message: object, path: str) -> str:
+    """An option that a request cannot set was given to `vlm serve`."""
+    renamed = _OLLAMA_FIELDS if path.startswith("/api/") else _OPENAI_FIELDS
+
+    def as_field(option: str, value: str | None) -> str:
+        is_field = option in declared(GenerationOptions) or option == "detail"
+        return as_keyword(renamed.get(option, option), value) if is_field else as_flag(option, value)
+
+    return spell(message, as_field)
 
 
 class RequestError(VlmError):
@@ -22,26 +53,17 @@ class RequestError(VlmError):
     def of(cls, error: BaseException) -> "RequestError":
         if isinstance(error, cls):
             return error
-        if isinstance(error, ContextOverflowError):
-            return cls(
-                400,
-                "context_length_exceeded",
-                f"The prompt takes {error.prompt_tokens} tokens but the context holds {error.context_length}, "
-                "answer included. Send less text or fewer images, or raise the server's --max-context-len.",
-            )
-        if isinstance(error, InputError):
-            return cls(400, "invalid_image" if isinstance(error, ImageError) else "invalid_request", str(error))
         if isinstance(error, VlmError):
-            return cls(500, "model_failed", str(error))
+            return cls(*next(code for kind, code in _CODES.items() if isinstance(error, kind)), error.template)
         log.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "internal_error", f"The server failed with {type(error).__name__}. See its log.")
 
     def body(self, path: str) -> Json:
         if path.startswith("/api/"):
-            return {"error": str(self)}
+            return {"error": in_request_terms(self, path)}
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        return {"error": {"message": in_request_terms(self, path), "type": kind, "param": None, "code": self.code}}
 
     def response(self, path: str) -> Response:
         return json_response(self.body(path), self.status, self.headers)

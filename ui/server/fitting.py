@@ -6,10 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-from vlm_pipeline.errors import ContextOverflowError, InputError
-from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.documents import count_pages
-from vlm_pipeline.images.reading import open_document
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.reading import count_pages, open_document
 from vlm_pipeline.messages import Message, PromptImage, Role
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered
@@ -47,7 +45,7 @@ class RequestImages:
         asked = _sizes(pages)
         context = self._service.context_length
         budget = context - min(ANSWER_ROOM, options.max_new_tokens, context // 4)
-        while pages and (excess := self._count(turns, pages, options) - budget) > 0:
+        while pages and (excess := self._pipeline.decoder.count_tokens(_messages(turns, pages), options) - budget) > 0:
             smaller = self._read_all(_fair_cap(_sizes(pages), excess))
             if sum(_sizes(smaller)) >= sum(_sizes(pages)):
                 break
@@ -70,18 +68,13 @@ class RequestImages:
         started = perf_counter()
         with open_document(self._files[picture]) as document:
             rgb = document.pages[index]()
-        image = self._prepare(rgb, picture, cap)
-        image.read_seconds = perf_counter() - started
-        return image
-
-    def _prepare(self, rgb: Rgb, picture: Picture, cap: int | None) -> PromptImage:
         default = self._service.image_options
         limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
         options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
         try:
-            return self._pipeline.prepare(rgb, options)
+            return self._pipeline.prepare(rgb, options, started)
         except InputError:  # the encoder cannot go that low, or cannot tile
-            image = self._pipeline.prepare(rgb, replace(default, detail="low"))
+            image = self._pipeline.prepare(rgb, replace(default, detail="low"), started)
         if cap is None:
             self.notes.append("High detail was not applied: this encoder sees one view of an image.")
         return image
@@ -89,29 +82,18 @@ class RequestImages:
     def _read_all(self, cap: int | None) -> Pages:
         pages: Pages = {picture: [] for picture in self._files}
         tokens = 0
-        held: deque[PromptImage] = deque()
+        held: deque[tuple[list[PromptImage], int]] = deque()
         for picture, images in pages.items():
             for image in self.pages(picture, cap):
+                held.append((images, len(images)))
                 images.append(image)
-                held.append(image)
                 tokens += image.views.tokens
                 # Past the context, images can only be counted. The last are kept: a decoder may skip earlier turns.
                 while tokens >= self._service.context_length:
-                    first = held.popleft()
-                    first.views = replace(first.views, pixels=())
-                    tokens -= first.views.tokens
+                    owner, at = held.popleft()
+                    owner[at] = replace(owner[at], views=replace(owner[at].views, pixels=()))
+                    tokens -= owner[at].views.tokens
         return pages
-
-    def _count(self, turns: Sequence[RequestMessage], pages: Pages, options: GenerationOptions) -> int:
-        """The prompt's length. Decoders tell it only on overflow, so one image is padded by a whole context."""
-        padding = self._service.context_length
-        picture, (first, *rest) = next(reversed(pages.items()))
-        padded = replace(first, views=replace(first.views, layout=(*first.views.layout, padding)))
-        try:
-            self._pipeline.respond(_messages(turns, pages | {picture: [padded, *rest]}), options)
-        except ContextOverflowError as error:
-            return error.prompt_tokens - padding
-        return 0  # the decoder leaves that turn out, as RKLLM does with --no-keep-history
 
 
 def _sizes(pages: Pages) -> list[int]:

@@ -1,11 +1,16 @@
-"""Who may call the server."""
+"""Who may call the server, and which addresses the links in requests may lead to."""
 
+import asyncio
 import ipaddress
 import secrets
+import socket
+from ipaddress import IPv6Address, ip_address
 
+import httpx
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vlm_pipeline.images.sources import unreadable
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.settings import ServerOptions, host_name
 
@@ -61,3 +66,25 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_public(text: str) -> bool:
+    address = ip_address(text)
+    # These forms of IPv6 can carry a private IPv4 address; NAT64 counts as reserved.
+    if isinstance(address, IPv6Address) and (
+        address.ipv4_mapped or address.sixtofour or address.teredo or address.is_site_local
+    ):
+        return False
+    return address.is_global and not address.is_multicast and not address.is_reserved
+
+
+async def resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+async def public_addresses(url: httpx.URL, name: str) -> list[str]:
+    addresses = await resolve(url.raw_host.decode())
+    if not all(map(is_public, addresses)):
+        raise unreadable(name, "it leads to a private address. Send the image as a data URI.")
+    return addresses

@@ -85,9 +85,4 @@ def _embed(
 
 
 def _rows(admitted: AdmittedRequest, images: RequestImages, picture: Picture) -> Embeddings:
-    rows = []
-    for image in images.pages(picture):
-        admitted.service.pipeline.encode(image)
-        assert image.embeddings is not None
-        rows.append(image.embeddings)
-    return np.concatenate(rows)
+    return np.concatenate([admitted.service.pipeline.embed(image) for image in images.pages(picture)])

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.images.download import download
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.options.image import Detail
-from vlm_pipeline.ui.server.remote import download
+from vlm_pipeline.ui.server.guard import public_addresses
 from vlm_pipeline.ui.server.service import AdmittedRequest
 
 MAX_IMAGES = 128  # in one request; each page of a document counts
@@ -47,7 +48,7 @@ def numbered(number: int) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
-        raise ImageError(f"Image {number}: {error}") from None
+        raise ImageError(f"Image {number}: {error.template}") from None
 
 
 async def _download(link: str, admitted: AdmittedRequest, deadline: float) -> bytes:
@@ -55,7 +56,7 @@ async def _download(link: str, admitted: AdmittedRequest, deadline: float) -> by
         raise ImageError("Links are off. Send a data URI, or start the server with --allow-remote-images.")
     try:
         async with asyncio.timeout_at(deadline):
-            return await download(link, admitted.hold)
+            return await download(link, admitted.hold, public_addresses)
     except TimeoutError:
         raise ImageError(f"The downloads took over {DOWNLOAD_SECONDS:g} s. Send a data URI.") from None
 

@@ -12,7 +12,6 @@ import numpy as np
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.metrics import Metrics
 from vlm_pipeline.ui.server.settings import ServerOptions
@@ -35,7 +34,7 @@ class Service:
                 np.zeros((64, 64, 3), np.uint8), image_options
             )  # unusable flags fail now, not on each request
         self.pipeline, self.options, self.image_options, self.generation = pipeline, options, image_options, generation
-        self.name = _public_name(pipeline.name)
+        self.name = pipeline.name
         self.context_length = pipeline.decoder.context_length
         self.started = time()
         self.metrics = Metrics()
@@ -126,9 +125,3 @@ def client_left() -> RequestError:
 
 def _busy(cause: str) -> RequestError:
     return RequestError(429, "server_busy", f"{cause} Try again shortly.", {"Retry-After": str(RETRY_SECONDS)})
-
-
-def _public_name(model: str) -> str:
-    """Clients need not learn this machine's folders."""
-    path = expand_home(model)
-    return model if not path.exists() else path.stem if path.is_file() else path.resolve().name

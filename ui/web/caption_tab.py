@@ -8,12 +8,11 @@ import gradio as gr
 
 from vlm_pipeline.batch.workloads.styles import STYLES
 from vlm_pipeline.ui.web.captions import CaptionSet
-from vlm_pipeline.ui.web.events import PRIVATE, html_pane, session_of
 from vlm_pipeline.ui.web.files import uploaded, url_of
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.rendering import render
-from vlm_pipeline.ui.web.sessions import SessionStore
+from vlm_pipeline.ui.web.sessions import PRIVATE, SessionStore, html_pane, session_of
 from vlm_pipeline.ui.web.settings import SettingsPanel
 
 # The captions are read at the click itself, so that an edit cannot arrive after its download.

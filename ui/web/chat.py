@@ -1,16 +1,15 @@
-"""One visitor's conversation. Unlike `Conversation`, it can retry a turn, and change model or detail midway."""
+"""The page's conversation, which can retry a turn, and change model or detail midway."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.attachments import Part, user_message
+from vlm_pipeline.conversation import Part, Turn, chat_prompt, user_message
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Message, PromptImage
-from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.web.files import Folder, cover, is_video, pages_of
 from vlm_pipeline.ui.web.jobs import BackgroundJob, Stoppable
@@ -63,6 +62,10 @@ class ChatTurn:
     answer: Answer | None = None
     is_open: bool = True
 
+    @property
+    def message(self) -> Message:
+        return Message("user", (*(part for each in self.attachments for part in each.parts), self.question))
+
 
 class Chat:
     """Changed by one job at a time, and drawn meanwhile."""
@@ -90,7 +93,7 @@ class Chat:
         self._folder.empty()
 
     def _take(self, job: BackgroundJob, earlier: list[ChatTurn], turn: ChatTurn) -> None:
-        """A turn that fails leaves the conversation as it was. One that is stopped stays, with its files."""
+        """A turn that fails leaves the conversation as it was. One that is stopped stays on the page."""
         before, self.turns = self.turns, [*earlier, turn]
         try:
             for attachment in turn.attachments:
@@ -105,7 +108,7 @@ class Chat:
             turn.is_open = False
 
     def _answer(self, pipeline: Pipeline, turn: ChatTurn) -> None:
-        for each in self.turns:
+        for each in (each for each in self.turns if each.reply or each is turn):
             # Earlier files keep their pages and frames, and follow the present model and image settings.
             settings = replace(each.settings, model=turn.settings.model, image_options=turn.settings.image_options)
             for attachment in each.attachments:
@@ -115,9 +118,12 @@ class Chat:
                     if each is turn:
                         raise
                     raise InputError(
-                        f"{error} That is {attachment.path.name}, sent earlier: Clear drops it."
+                        f"{error.template} That is {attachment.path.name}, sent earlier: Clear drops it."
                     ) from error
-        with pipeline.respond(list(self._messages(turn.settings.system)), turn.settings.generation) as stream:
+        earlier = [Turn(each.message, each.reply or None) for each in self.turns[:-1]]
+        with pipeline.respond(
+            chat_prompt(turn.settings.system, earlier, turn.message), turn.settings.generation
+        ) as stream:
             for chunk in stream:
                 turn.reply += chunk.text
         turn.answer = stream.answer
@@ -133,18 +139,3 @@ class Chat:
         rows, columns = image.views.tiles
         pictures = [self._folder.show(view) for view in image.views.pixels]
         return ImagePreview(str(image.views), columns, pictures[: rows * columns], pictures[rows * columns :])
-
-    def _messages(self, system: str | None) -> Iterator[Message]:
-        if system:
-            yield Message("system", (system,))
-        parts: list[Part] = []
-        for turn in self.turns:
-            # A question that was stopped before its first word joins the next.
-            parts += [part for attachment in turn.attachments for part in attachment.parts]
-            if turn.reply or turn.is_open:
-                yield Message("user", (*parts, turn.question))
-                parts = []
-            else:
-                parts.append(f"{turn.question}\n")
-            if turn.reply:
-                yield Message("assistant", (turn.reply,))

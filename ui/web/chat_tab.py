@@ -9,12 +9,11 @@ from typing import Any
 import gradio as gr
 
 from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.ui.web.events import PRIVATE, html_pane, session_of
 from vlm_pipeline.ui.web.files import Folder, cover, uploaded
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.rendering import render
-from vlm_pipeline.ui.web.sessions import PageSession, SessionStore
+from vlm_pipeline.ui.web.sessions import PRIVATE, PageSession, SessionStore, html_pane, session_of
 from vlm_pipeline.ui.web.settings import SettingsPanel
 
 EXAMPLES = {

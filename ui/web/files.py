@@ -15,10 +15,9 @@ from PIL import Image
 
 from vlm_pipeline.errors import ImageError, InputError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.documents import read_pages
 from vlm_pipeline.images.readers.containers import check_video
 from vlm_pipeline.images.readers.pillow_formats import identify
-from vlm_pipeline.images.reading import open_document
+from vlm_pipeline.images.reading import open_document, read_pages
 
 PREVIEW_PIXELS = 512  # of the longer side
 ONLY_UPLOADS = "Only uploaded files are read, never a path or an address. Upload the file."

@@ -74,12 +74,12 @@ class Stoppable(Pipeline):
 
     def __init__(self, pipeline: Pipeline, job: BackgroundJob) -> None:
         super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
-        self._job = job
+        self._job, self.embeddings = job, pipeline.embeddings
 
-    def prepare(self, source: ImageSource, options: ImageOptions) -> PromptImage:
+    def prepare(self, source: ImageSource, options: ImageOptions, started: float | None = None) -> PromptImage:
         if self._job.cancel.is_set():
             raise CancelledError
-        return super().prepare(source, options)
+        return super().prepare(source, options, started)
 
     def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
         stream = super().respond(prompt, options)
@@ -119,6 +119,6 @@ class JobQueue:
 
 def explain(error: Exception) -> str:
     if isinstance(error, VlmError):
-        return str(error)
+        return error.template
     logging.getLogger(__name__).error("A request from the page failed", exc_info=error)
     return f"Something went wrong ({type(error).__name__}). The terminal that runs vlm ui has the details."

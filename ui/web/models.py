@@ -8,26 +8,18 @@ from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models.resolver import ALIASES, alias_of
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import saved_names
 from vlm_pipeline.models.store.manifest import Manifest
-from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.options.model import PLACEMENT, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import Progress
 
 MAX_LOADED_MODELS = 2
 _CANCEL_CHECK_SECONDS = 0.1
 # These describe the machine, so they hold for every model. The rest describe the start-up model alone.
-_MACHINE_OPTIONS = (
-    "device",
-    "threads",
-    "encoder_threads",
-    "encoder_provider",
-    "gpu_layers",
-    "gpu_memory",
-    "batch_size",
-    "max_context_len",
-)
+_MACHINE_OPTIONS = (*PLACEMENT, "max_context_len")
 
 Loader = Callable[[ModelOptions, Progress], Pipeline]
 
@@ -50,7 +42,7 @@ class ModelHost:
 
     def __init__(self, startup: ModelOptions, load: Loader = Pipeline.load) -> None:
         self.default = startup.model
-        machine = {name: getattr(startup, name) for name in _MACHINE_OPTIONS}
+        machine = {name: value for name, value in startup.changed().items() if name in _MACHINE_OPTIONS}
         self._options = {name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names())}
         self._options[self.default] = startup
         self._load = load
@@ -126,10 +118,8 @@ class ModelHost:
 
 
 def _known_names() -> Iterator[str]:
-    yield from checkpoints.ALIASES
+    yield from ALIASES
     yield from saved_names()
-    aliased = {source.lower() for source in checkpoints.ALIASES.values()}
     for folder in checkpoints.stored():
         with suppress(ModelError):  # `vlm list` reports damaged ones
-            if (source := Manifest.read(folder).source).lower() not in aliased:
-                yield source
+            yield alias_of(Manifest.read(folder).source)

@@ -6,16 +6,16 @@ from threading import Event
 import gradio as gr
 from gradio.events import api
 
-from vlm_pipeline.messages import Message, system_turns
+from vlm_pipeline.conversation import chat_prompt
+from vlm_pipeline.messages import Message
 from vlm_pipeline.ui.web.caption_tab import CaptionTab
 from vlm_pipeline.ui.web.chat import read_file, wording
 from vlm_pipeline.ui.web.chat_tab import ChatTab
-from vlm_pipeline.ui.web.events import PRIVATE, html_pane, session_of
 from vlm_pipeline.ui.web.files import uploaded
 from vlm_pipeline.ui.web.jobs import explain
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.rendering import for_page, render
-from vlm_pipeline.ui.web.sessions import MAX_SESSIONS, SessionStore
+from vlm_pipeline.ui.web.sessions import MAX_SESSIONS, PRIVATE, SessionStore, html_pane, session_of
 from vlm_pipeline.ui.web.settings import PageSettings, SettingsPanel
 
 UPLOAD_SECONDS = 3600  # a conversation has its own copies
@@ -75,10 +75,10 @@ def _add_endpoint(host: ModelHost, settings: PageSettings) -> None:
         """Answer a question about an image, a PDF or a video, with the model and options that the page started with."""
         try:
             path = uploaded(str(image.get("path", "")) if isinstance(image, dict) else "")
-            system = system_turns(settings.system)
             with host.use(settings.model, Event()) as pipeline:
                 parts = (*read_file(pipeline, path, settings), wording(str(question or ""), has_files=True))
-                return pipeline.respond([*system, Message("user", parts)], settings.generation).collect().text
+                prompt = chat_prompt(settings.system, (), Message("user", parts))
+                return pipeline.respond(prompt, settings.generation).collect().text
         except Exception as error:
             raise gr.Error(for_page(explain(error)), print_exception=False) from None
 

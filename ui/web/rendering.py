@@ -9,7 +9,8 @@ from gradio.utils import get_upload_folder
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.ui.web.settings import name_settings
+from vlm_pipeline.errors import spell
+from vlm_pipeline.ui.web.settings import as_control
 
 HERE = Path(__file__).parent
 _CUT_SHORT = {
@@ -26,7 +27,7 @@ def render(part: str, **values: Any) -> str:
 
 def for_page(message: str) -> str:
     """Without the server's folders, and with settings in place of flags."""
-    return name_settings(re.sub(re.escape(get_upload_folder()) + r"(?:[/\\][0-9a-f]+)*[/\\]", "", message))
+    return re.sub(re.escape(get_upload_folder()) + r"(?:[/\\][0-9a-f]+)*[/\\]", "", spell(message, as_control))
 
 
 def _notes(answer: Answer) -> list[str]:

@@ -2,6 +2,9 @@
 
 from collections import OrderedDict
 from threading import RLock, Timer
+from typing import Any
+
+import gradio as gr
 
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.ui.web.captions import CaptionSet
@@ -83,3 +86,23 @@ class SessionStore:
         with self._lock:
             if session := self._present.pop(key, None):
                 session.free()
+
+
+# Workers keep a visitor's requests in order, and the decoder queues those of different visitors.
+PRIVATE: dict[str, Any] = {
+    "api_visibility": "private",
+    "show_progress": "hidden",
+    "concurrency_limit": None,
+    "trigger_mode": "multiple",
+}
+
+
+def session_of(sessions: SessionStore, request: gr.Request) -> PageSession:
+    try:
+        return sessions.find(request.session_hash)
+    except VlmError as error:
+        raise gr.Error(str(error), duration=None, print_exception=False) from None
+
+
+def html_pane(html: str = "", *, script: str | None = None, name: str | None = None) -> gr.HTML:
+    return gr.HTML(html, js_on_load=script, elem_id=name, apply_default_css=False)

@@ -11,15 +11,14 @@ from typing import Any, Literal, get_args, get_origin
 import gradio as gr
 from gradio.components import Component
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.attachments import DEFAULT_FRAMES
-from vlm_pipeline.options.fields import field_types, flag, from_keywords
+from vlm_pipeline.errors import InputError, as_flag, spell
+from vlm_pipeline.options.fields import declared, from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.image import DEFAULT_FRAMES, ImageOptions
 
 _GROUPS = (ImageOptions, GenerationOptions)
-_FIELDS = {each.name: each for group in _GROUPS for each in fields(group)}
-_TYPES = {name: kind for group in _GROUPS for name, kind in field_types(group).items()}
+_FIELDS = declared(ImageOptions) | declared(GenerationOptions)
+_TYPES = {name: each.type for name, each in _FIELDS.items()}
 _LABELS = {name: name.replace("_", " ").capitalize() for name in (*_FIELDS, "pages")} | {
     "frames": "Video frames",
     "norm": "Normalisation",
@@ -88,15 +87,14 @@ class SettingsPanel:
         self._controls |= {name: _control(name, self._initial[name]) for name in names}
 
 
-def name_settings(message: str) -> str:
-    """Errors name flags, where the page has settings."""
-    labels = {flag(name): f"“{label}”" for name, label in _LABELS.items()}
-    return re.sub(r"(?<![\w-])--[a-z][a-z-]*", lambda found: labels.get(found[0], found[0]), message)
+def as_control(option: str, value: str | None) -> str:
+    """An option that the page has no control for was given to `vlm ui`."""
+    return f"“{_LABELS[option]}” {value or ''}".rstrip() if option in _LABELS else as_flag(option, value)
 
 
 def _control(name: str, value: Any) -> Component:
-    kind, declared = _TYPES[name], _FIELDS[name]
-    shown: dict[str, Any] = {"label": _LABELS[name], "info": name_settings(declared.metadata["help"])}
+    kind, option = _TYPES[name], _FIELDS[name]
+    shown: dict[str, Any] = {"label": _LABELS[name], "info": spell(option.metadata["help"], as_control)}
     if name == "schema":
         shown["info"] = "A JSON Schema, or fields such as: name, total float"
         return gr.Textbox("" if value is None else json.dumps(value, ensure_ascii=False), lines=2, **shown)
@@ -104,12 +102,12 @@ def _control(name: str, value: Any) -> Component:
         return gr.Dropdown([_AS_TRAINED, *get_args(kind)], value=value or _AS_TRAINED, filterable=False, **shown)
     if kind is bool:
         return gr.Checkbox(value, **shown)
-    if declared.default == ():
+    if option.default == ():
         shown["info"] = shown["info"].removesuffix(" Repeatable.") + " Press Enter after each."
         return gr.Dropdown(list(value), value=list(value), multiselect=True, allow_custom_value=True, **shown)
-    if declared.default is None:  # a number box would round a long seed
+    if option.default is None:  # a number box would round a long seed
         parts = () if value is None else value if isinstance(value, tuple) else (value,)
-        return gr.Textbox(",".join(map(str, parts)), placeholder=declared.metadata["metavar"], max_lines=1, **shown)
+        return gr.Textbox(",".join(map(str, parts)), placeholder=option.metadata["metavar"], max_lines=1, **shown)
     return gr.Number(value, step=1 if kind is int else 0.05, **shown)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from vlm_pipeline.answers import Answer
+from vlm_pipeline.errors import Notice, template_of
 from vlm_pipeline.messages import Prompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
@@ -34,6 +35,20 @@ class Outcome:
     is_cut: bool = False
 
 
+class InputOrder:
+    """Holds each outcome back until all those before it have come."""
+
+    def __init__(self) -> None:
+        self._early: dict[int, Outcome] = {}
+        self._next = 0
+
+    def add(self, outcome: Outcome) -> Iterator[Outcome]:
+        self._early[outcome.place] = outcome
+        while self._next in self._early:
+            self._next += 1
+            yield self._early.pop(self._next - 1)
+
+
 class Workload(Protocol):
     """What is done to each task. A dataclass of option groups, so that it can be recorded and sent to workers."""
 
@@ -53,7 +68,7 @@ class Workload(Protocol):
 
 
 def failure(error: object) -> Row:
-    return {"error": " ".join(str(error).split())}
+    return {"error": Notice(" ".join(template_of(error).split()))}
 
 
 def encode_row(row: Row) -> bytes:

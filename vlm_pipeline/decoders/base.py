@@ -1,6 +1,6 @@
 """The protocol that both decoders implement."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from threading import Event
 from typing import Literal, Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.answers import Chunk
-from vlm_pipeline.messages import Prompt, RawPrompt
+from vlm_pipeline.messages import Embed, Message, Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 
 ForwardOutput = Literal["hidden", "logits"]
@@ -24,8 +24,13 @@ class Decoder(Protocol):
     def batch_size(self) -> int:
         """How many sequences make progress at once. Further ones wait."""
 
-    def generate(self, prompt: Prompt, options: GenerationOptions, cancel: Event) -> Generator[Chunk, None, None]:
-        """Check the request at the call; start work, and read image embeddings, when first iterated.
+    def count_tokens(self, prompt: Sequence[Message], options: GenerationOptions) -> int:
+        """The length of the prompt as `generate` would read it, whether or not it fits."""
+
+    def generate(
+        self, prompt: Prompt, options: GenerationOptions, cancel: Event, embed: Embed
+    ) -> Generator[Chunk, None, None]:
+        """Check the request at the call; start work, and call `embed`, when first iterated.
 
         Setting `cancel` from any thread ends the stream with the finish reason `cancelled`.
         Closing the generator frees its place too.

@@ -12,7 +12,7 @@ import onnxruntime
 
 from vlm_pipeline import __version__
 from vlm_pipeline.decoders.rkllm.library import LIBRARY_NAME, Library
-from vlm_pipeline.errors import VlmError
+from vlm_pipeline.errors import VlmError, as_flag, spell
 from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.options.rockchip import RockchipOptions
 from vlm_pipeline.runtime import devices
@@ -78,7 +78,7 @@ def _kernels() -> Finding:
     try:
         return Finding("CPU kernels", own_kernels().description)
     except VlmError as error:
-        return Finding("CPU kernels", "not usable", str(error), True)
+        return Finding("CPU kernels", "not usable", spell(error, as_flag), True)
 
 
 def _device(name: str) -> Finding:
@@ -116,9 +116,7 @@ def _driver(root: Path) -> Finding:
         return Finding("NPU driver", "mainline rocket, which RKLLM cannot use", _VENDOR_KERNEL, True)
     if denied:
         return Finding(
-            "NPU driver",
-            "unknown: permission denied",
-            f"Run `sudo cat /{denied}`; it should say 0.9.8 or later.",
+            "NPU driver", "unknown: permission denied", f"Run `sudo cat /{denied}`; it should say 0.9.8 or later."
         )
     return Finding("NPU driver", "absent", _VENDOR_KERNEL, True)
 
@@ -140,6 +138,6 @@ def _rkllm(options: RockchipOptions) -> Finding:
     try:
         library = Library.find(options.lib, options.rkllm_version)
     except VlmError as error:
-        return Finding("RKLLM runtime", "not usable", str(error), True)
+        return Finding("RKLLM runtime", "not usable", spell(error, as_flag), True)
     origin = " (from --rkllm-version)" if options.rkllm_version else ""
     return Finding("RKLLM runtime", f"{library.version}{origin} at {library.path}")

@@ -75,11 +75,7 @@ class Probe(Worker):
             outcome = str(error)
         odd = [f"{state} {text!r}" for state, text in run.states if state != "NORMAL" or not (text or b"").isascii()]
         counts = dict(Counter(state for state, _ in run.states))
-        return [
-            f"outcome: {outcome}",
-            f"callbacks: {counts}",
-            f"all but plain ASCII: {', '.join(odd) or 'none'}",
-        ]
+        return [f"outcome: {outcome}", f"callbacks: {counts}", f"all but plain ASCII: {', '.join(odd) or 'none'}"]
 
     def _aftermath(self, run: Run, started: float) -> list[str]:
         ended = run.result(RUN_SECONDS).ended

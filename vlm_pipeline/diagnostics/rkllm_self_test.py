@@ -10,8 +10,9 @@ import numpy as np
 
 from vlm_pipeline.decoders.rkllm import Images, Markers, Multimodal
 from vlm_pipeline.diagnostics.rkllm_probe import Probe
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import InputError, VlmError, as_flag, spell
 from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.models.rockchip.loading import plan_rkllm
 from vlm_pipeline.options.image import ImageOptions
@@ -27,7 +28,7 @@ class SelfTest:
     """Each experiment loads the model afresh, so that none sees another's state."""
 
     def __init__(self, options: ModelOptions, other_encoder: Path | None = None) -> None:
-        if not options.model.lower().endswith(".rkllm"):
+        if resolve(options.model).kind != "rkllm":
             raise InputError("--self-test runs a model on a Rockchip board. Give --model with an .rkllm file.")
         if other_encoder and not options.vision_encoder:
             raise InputError("--compare-encoder needs an encoder to compare with. Add --vision-encoder.")
@@ -48,23 +49,19 @@ class SelfTest:
             "5b. Templates": lambda: self._probe("own_template"),
             "6. Two encoders on one image": self._compare_encoders,
         }
-        yield f"Model {self._setup.model.name}, family {self._options.family}"
+        yield f"Model {self._setup.model.name}, family {self._options.rockchip.family}"
         for title, experiment in experiments.items():
             yield f"\n{title}"
             try:
                 yield from (f"   {line}" for line in experiment())
             except VlmError as error:
-                yield f"   failed: {error}"
+                yield f"   failed: {spell(error, as_flag)}"
 
     def _library(self) -> list[str]:
         data = self._setup.library.path.read_bytes()
         blob = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
         texts = {name: f"multimodal_input.{name}".encode() in data for name in ("image", "audio")}
-        return [
-            f"banner: {self._setup.library.banner()}",
-            f"git blob: {blob}",
-            f"mentions input blocks: {texts}",
-        ]
+        return [f"banner: {self._setup.library.banner()}", f"git blob: {blob}", f"mentions input blocks: {texts}"]
 
     def _probe(self, name: str, *arguments: object, markers: Markers | None = None) -> list[str]:
         settings = replace(self._setup.settings, image_markers=markers or self._profile.markers)
@@ -82,7 +79,7 @@ class SelfTest:
         return self._probe("images", *inputs, markers=markers)
 
     def _smolvlm_markers(self) -> list[str]:
-        if self._options.family != "smolvlm":
+        if self._options.rockchip.family != "smolvlm":
             return ["not run: this is another family"]
         return self._images(Markers(*EXPORTED_FAMILIES["smolvlm"].around, self._profile.markers.content))
 

@@ -1,1 +1,5 @@
 """Reads and writes GGUF files."""
+
+import numpy as np
+
+Floats = np.typing.NDArray[np.float32]

@@ -8,11 +8,11 @@ from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import Tensor
 
 Bytes = NDArray[np.uint8]
 Halves = NDArray[np.float16]
-Floats = NDArray[np.float32]
 HALF_TYPES = (Type.F16, Type.BF16)
 
 

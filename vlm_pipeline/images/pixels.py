@@ -23,12 +23,7 @@ _UPRIGHT = {
     8: Transpose.ROTATE_90,
 }
 _SIDEWAYS = {Transpose.TRANSPOSE, Transpose.ROTATE_270, Transpose.TRANSVERSE, Transpose.ROTATE_90}
-_FROM_THE_FAR_END = {
-    Transpose.ROTATE_180,
-    Transpose.FLIP_TOP_BOTTOM,
-    Transpose.TRANSVERSE,
-    Transpose.ROTATE_90,
-}
+_FROM_THE_FAR_END = {Transpose.ROTATE_180, Transpose.FLIP_TOP_BOTTOM, Transpose.TRANSVERSE, Transpose.ROTATE_90}
 
 
 def from_pillow(image: Image.Image, name: str) -> Rgb:

@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
 from typing import BinaryIO, TypeAlias
 
 from vlm_pipeline.errors import ImageError
@@ -81,76 +80,31 @@ def _open(source: FileSource, name: str) -> BinaryIO:
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         return file
     with file:
-        return _buffer(file, name, MAX_FILE_BYTES)
+        return io.BytesIO(file.read(MAX_FILE_BYTES + 1))
 
 
 def _download(url: str, name: str) -> BinaryIO:
-    from concurrent.futures import Future
-    from threading import Thread
+    import asyncio  # these are slow to import
+    from concurrent.futures import ThreadPoolExecutor
 
-    # A socket timeout covers neither name look-ups nor headers that trickle in; waiting on a thread does.
-    result: Future[BinaryIO] = Future()
+    from vlm_pipeline.images.download import download
 
-    def run() -> None:
-        try:
-            result.set_result(_get(url, name))
-        except Exception as error:
-            result.set_exception(error)
+    size = 0
 
-    Thread(target=run, daemon=True).start()
+    def hold(more: int) -> None:
+        nonlocal size
+        if (size := size + more) > MAX_DOWNLOAD_BYTES:
+            raise _too_large(name, MAX_DOWNLOAD_BYTES)
+
+    pool = ThreadPoolExecutor(1)  # the caller's thread may be running an event loop of its own
     try:
-        return result.result(DOWNLOAD_SECONDS)
+        fetching = pool.submit(asyncio.run, asyncio.wait_for(download(url, hold), DOWNLOAD_SECONDS))
+        return io.BytesIO(fetching.result(DOWNLOAD_SECONDS))
     except TimeoutError:
-        raise _too_slow(name) from None
-
-
-def _get(url: str, name: str) -> BinaryIO:
-    import string
-    from http.client import HTTPException
-    from urllib.error import HTTPError
-    from urllib.parse import quote, urlsplit
-    from urllib.request import Request, urlopen
-
-    deadline = monotonic() + DOWNLOAD_SECONDS
-    try:
-        parts = urlsplit(url)
-        path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
-        # Some image hosts refuse the default agent of urllib.
-        request = Request(parts._replace(path=path, query=query).geturl(), None, {"User-Agent": "vlm-pipeline"})
-        with urlopen(request, timeout=DOWNLOAD_SECONDS) as response:
-            if (getattr(response, "length", None) or 0) > MAX_DOWNLOAD_BYTES:
-                raise _too_large(name, MAX_DOWNLOAD_BYTES)
-            body = _buffer(response, name, MAX_DOWNLOAD_BYTES, deadline)
-            if getattr(response, "length", None):  # what was promised and has not come
-                raise unreadable(name, "the download was cut off. Try again.")
-            return body
-    except ImageError:
-        raise
-    except HTTPError as error:
-        error.close()
-        raise unreadable(name, f"the server answered {error.code}. Check the address.") from None
-    except TimeoutError:
-        raise _too_slow(name) from None
-    except (OSError, HTTPException, ValueError) as error:
-        cause = " ".join(str(getattr(error, "reason", error)).split())
-        raise unreadable(name, f"the download failed ({cause}). Check the address and the network.") from None
-
-
-def _buffer(stream: io.BufferedIOBase, name: str, limit: int, deadline: float | None = None) -> BinaryIO:
-    buffer = io.BytesIO()
-    while block := stream.read1(1 << 16):
-        buffer.write(block)
-        if buffer.tell() > limit:
-            raise _too_large(name, limit)
-        if deadline and monotonic() > deadline:
-            raise _too_slow(name)
-    buffer.seek(0)
-    return buffer
+        raise unreadable(name, f"the download took over {DOWNLOAD_SECONDS:g} s. Save it to a file first.") from None
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _too_large(name: str, limit: int) -> ImageError:
     return unreadable(name, f"it is over the limit of {limit >> 20} MB. Shrink or split it.")
-
-
-def _too_slow(name: str) -> ImageError:
-    return unreadable(name, f"the download took over {DOWNLOAD_SECONDS:g} s. Save it to a file first.")

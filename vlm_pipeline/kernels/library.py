@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from vlm_pipeline.storage.paths import vlm_home
 
 SETTING = "VLM_KERNELS"
 CODE = "kernels.bin"
+KEPT_VERSIONS = 4
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def _portable(reason: str) -> Kernels:
 def _machine_code(instructions: InstructionSet) -> bytes:
     def build(folder: Path) -> None:
         (folder / CODE).write_bytes(_generate(instructions))
+        for outdated in sorted(folder.parent.glob("kernels-*"), key=os.path.getmtime)[: 1 - KEPT_VERSIONS]:
+            shutil.rmtree(outdated, ignore_errors=True)
 
     def checksum(folder: Path) -> bytes:
         return hashlib.sha256((folder / CODE).read_bytes()).digest()

@@ -1,9 +1,8 @@
-"""Images to embeddings in a file, with no answer in between."""
+"""Images to embeddings, with no answer in between."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
-from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -12,16 +11,13 @@ from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.images.documents import count_pages, read_pages
-from vlm_pipeline.images.reading import ImageSource
+from vlm_pipeline.images.reading import ImageSource, count_pages, read_pages
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import Progress
-
-NPY_VERSION = (1, 0)
 
 
 def embed_images(
@@ -35,27 +31,17 @@ def embed_images(
         norm = choose_preset(options, vision.processor.norm)
         for page in chain.from_iterable(map(read_pages, sources)):
             views = vision.processor.view(page.rgb, options)
-            embedded = vision.embed(views, norm, fingerprint(views, norm), Event())
-            assert embedded is not None  # nothing cancels it
-            rows.append(embedded)
+            rows.append(vision.embed(views, norm, fingerprint(views, norm), Event()))
     return np.concatenate(rows)
-
-
-def save_embeddings(rows: Embeddings, path: Path) -> None:
-    """A plain .npy file, whose header carries its version. An older file stays until this one is whole."""
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        with draft.open("wb") as file:
-            np.lib.format.write_array(file, rows.astype("<f4", copy=False), NPY_VERSION, allow_pickle=False)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager
 def _open_vision(options: ModelOptions, progress: Progress) -> Iterator[Vision]:
-    if options.family and options.vision_encoder:  # these say everything, so no decoder is loaded
-        width = options.embedding_width and options.embedding_width * EXPORTED_FAMILIES[options.family].outputs
+    if options.rockchip.family and options.vision_encoder:  # these say everything, so no decoder is loaded
+        width = (
+            options.rockchip.embedding_width
+            and options.rockchip.embedding_width * EXPORTED_FAMILIES[options.rockchip.family].outputs
+        )
         exported = load_exported_vision(options, width)
         with closing(exported.encoder):
             yield exported
@@ -63,6 +49,6 @@ def _open_vision(options: ModelOptions, progress: Progress) -> Iterator[Vision]:
     decoder, vision = load_parts(options, progress)
     decoder.close()
     if vision is None:
-        raise InputError(f"{options.model} has no vision encoder. Add --vision-encoder and --family.")
+        raise InputError(f"{options.model} has no vision encoder. Add [[vision_encoder]] and [[family]].")
     with closing(vision.encoder):
         yield vision

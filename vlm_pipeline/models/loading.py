@@ -1,5 +1,7 @@
 """From a model's name to its decoder and encoder."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vlm_pipeline.decoders.base import Decoder
@@ -14,19 +16,20 @@ from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
-from vlm_pipeline.models.pairing import check_pair
-from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.models.pairing import check_pair, mmproj_beside
+from vlm_pipeline.models.resolver import resolve
+from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import apply_saved
-from vlm_pipeline.options.fields import flag
-from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
-from vlm_pipeline.options.rockchip import RockchipOptions
+from vlm_pipeline.models.store.hub_gguf import fetch_tagged
+from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, Manifest
+from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
     options = apply_saved(options)
-    if options.model.lower().endswith(".rkllm"):
+    if resolve(options.model).kind == "rkllm":
         from vlm_pipeline.models.rockchip.loading import load_rkllm
 
         return load_rkllm(options)
@@ -75,20 +78,56 @@ def _load_vision(family: Family | None, decoder: GgufFile, options: ModelOptions
     if options.vision_encoder and options.vision_encoder.suffix.lower() in EXPORTED_SUFFIXES:
         from vlm_pipeline.models.rockchip.encoders import EXPORTED_ENCODER_OPTIONS, load_exported_vision
 
-        _refuse(set(options.changed(RockchipOptions)) - set(EXPORTED_ENCODER_OPTIONS), "an .rkllm model")
+        _refuse(set(options.rockchip.changed()) - set(EXPORTED_ENCODER_OPTIONS), "an .rkllm model")
         return load_exported_vision(options, DecoderConfig.of(decoder).row_width, family)
-    _refuse(set(options.changed(RockchipOptions)), "an .rkllm model or an .onnx or .rknn encoder")
+    _refuse(set(options.rockchip.changed()), "an .rkllm model or an .onnx or .rknn encoder")
     if family is None:
-        _refuse({"precision", "encoder_provider", "encoder_threads"} & set(options.changed()), "a vision model")
+        _refuse(options.changed().keys() & ENCODER_OPTIONS, "a vision model")
         return None
     provider = choose_provider(options.encoder_provider or options.device)
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":
-        raise InputError("The int8 encoder runs on the CPU only. Add --encoder-provider cpu, or drop --precision.")
+        raise InputError("The int8 encoder runs on the CPU only. Add [[encoder_provider=cpu]], or drop [[precision]].")
     graph = compile_encoder(family, options.precision or ("int8" if provider == CPU else "fp32"), progress)
     return Vision(family, OnnxEncoder(graph, provider, options.encoder_threads or options.threads, family.feeds))
 
 
 def _refuse(names: set[str], needed: str) -> None:
     if names:
-        raise InputError(f"{flag(min(names))} only applies to {needed}. Drop it, or change the model.")
+        raise InputError(f"[[{min(names)}]] only applies to {needed}. Drop it, or change the model.")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    decoder: Path
+    known_mmproj: Path | None = None
+    look_beside: bool = False
+
+    @cached_property
+    def mmproj(self) -> Path | None:
+        """Looked for only when asked, so that doubt about it does not stop work on the decoder alone."""
+        return mmproj_beside(self.decoder) if self.look_beside else self.known_mmproj
+
+
+def locate(options: ModelOptions, progress: Progress, *, mend: bool = False) -> ModelFiles:
+    files = _own_files(options, progress, mend)
+    encoder = options.vision_encoder
+    if encoder and encoder.suffix.lower() not in EXPORTED_SUFFIXES:
+        return ModelFiles(files.decoder, encoder)
+    # An exported encoder with its --family needs no mmproj.
+    return ModelFiles(files.decoder) if encoder and options.rockchip.family and files.look_beside else files
+
+
+def _own_files(options: ModelOptions, progress: Progress, mend: bool) -> ModelFiles:
+    source = resolve(options.model)
+    if source.kind in ("checkpoint", "hub_checkpoint"):
+        return _converted(checkpoints.fetch(source, options.quant, progress, mend=mend))
+    if options.quant:
+        raise InputError(f"[[quant]] applies when a checkpoint is converted, and {options.model} already is. Drop it.")
+    if source.kind == "hub_gguf":
+        return _converted(fetch_tagged(source, progress, mend=mend))
+    return _converted(source.path) if source.kind == "converted" else ModelFiles(source.path, look_beside=True)
+
+
+def _converted(folder: Path) -> ModelFiles:
+    return ModelFiles(folder / DECODER, folder / MMPROJ if MMPROJ in Manifest.read(folder).files else None)

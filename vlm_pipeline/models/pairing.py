@@ -52,7 +52,7 @@ def mmproj_beside(path: Path) -> Path | None:
     if len({each.fingerprint for each in chosen}) != 1:
         listed = ", ".join(each.file.path.name for each in chosen or fitting)
         doubt = "several fit" if chosen else "those that fit are named for another model"
-        raise ModelError(f"Cannot tell which mmproj belongs to {path}: {doubt} ({listed}). Give --vision-encoder.")
+        raise ModelError(f"Cannot tell which mmproj belongs to {path}: {doubt} ({listed}). Give [[vision_encoder]].")
     # What is left is one encoder at several precisions.
     return max((each.file.path for each in chosen), key=lambda each: each.stat().st_size)
 

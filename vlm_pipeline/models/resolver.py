@@ -1,52 +1,75 @@
-"""Finds the GGUF files that a model's name stands for."""
+"""What a --model value means. Nothing else looks at its form."""
 
+import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Literal, get_args
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.models.pairing import mmproj_beside
-from vlm_pipeline.models.store import checkpoints
-from vlm_pipeline.models.store.hub_gguf import fetch_tagged
-from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, Manifest
-from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
-from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.errors import ModelError
+from vlm_pipeline.models.store.manifest import DECODER
+from vlm_pipeline.options.model import Quant
+from vlm_pipeline.storage.cache import digest
+from vlm_pipeline.storage.paths import expand_home, vlm_home
+
+ALIASES = {"smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct"}
+QUANTS: tuple[Quant, ...] = get_args(Quant)  # in order of preference
+TAG_PREFIX = "gguf-"
+FILE_SUFFIXES = (".rkllm", ".gguf")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*?)(?:\.gguf)?)?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    decoder: Path
-    known_mmproj: Path | None = None
-    look_beside: bool = False
+class ModelSource:
+    kind: Literal["rkllm", "gguf", "converted", "checkpoint", "hub_checkpoint", "hub_gguf"]
+    name: str  # a hub id, or an absolute path
+    tag: str = ""  # which of a repository's GGUF files
 
-    @cached_property
-    def mmproj(self) -> Path | None:
-        """Looked for only when asked, so that doubt about it does not stop work on the decoder alone."""
-        return mmproj_beside(self.decoder) if self.look_beside else self.known_mmproj
+    @property
+    def is_local(self) -> bool:
+        return not self.kind.startswith("hub")
 
+    @property
+    def path(self) -> Path:
+        return Path(self.name)
 
-def locate(options: ModelOptions, progress: Progress, *, mend: bool = False) -> ModelFiles:
-    files = _own_files(options, progress, mend)
-    encoder = options.vision_encoder
-    if encoder and encoder.suffix.lower() not in EXPORTED_SUFFIXES:
-        return ModelFiles(files.decoder, encoder)
-    # An exported encoder with its --family needs no mmproj.
-    return ModelFiles(files.decoder) if encoder and options.family and files.look_beside else files
-
-
-def _own_files(options: ModelOptions, progress: Progress, mend: bool) -> ModelFiles:
-    path = expand_home(options.model)
-    tagged = None if path.exists() else checkpoints.TAGGED_ID.fullmatch(options.model)
-    is_file = path.is_file() or path.suffix.lower() == ".gguf"
-    if not (tagged or is_file or (path / DECODER).is_file()):
-        return _converted(checkpoints.fetch(options.model, options.quant, progress, mend=mend))
-    if options.quant:
-        raise InputError(f"--quant applies when a checkpoint is converted, and {path} already is. Drop it.")
-    if tagged:
-        return _converted(fetch_tagged(tagged[1], tagged[2], progress, mend=mend))
-    return ModelFiles(path, look_beside=True) if is_file else _converted(path)
+    def copies(self) -> dict[str, Path]:
+        """Where the store keeps it, or would, by quantisation."""
+        name = f"local--{digest(self.name)}" if self.is_local else self.name.lower().replace("/", "--")
+        names = [f"{TAG_PREFIX}{self.tag.lower()}"] if self.tag else QUANTS
+        return {each: vlm_home() / "models" / name / each for each in names}
 
 
-def _converted(folder: Path) -> ModelFiles:
-    return ModelFiles(folder / DECODER, folder / MMPROJ if MMPROJ in Manifest.read(folder).files else None)
+def resolve(model: str) -> ModelSource:
+    path, hub_id = expand_home(model), _HUB_ID.fullmatch(model)
+    if hub_id and hub_id[2] and not path.exists():
+        return ModelSource("hub_gguf", hub_id[1], hub_id[2])
+    if path.is_file() or path.suffix.lower() in FILE_SUFFIXES:
+        return ModelSource("rkllm" if path.suffix.lower() == ".rkllm" else "gguf", str(path.absolute()))
+    if (path / DECODER).is_file():
+        return ModelSource("converted", str(path.absolute()))
+    if model.lower() in ALIASES:
+        return ModelSource("hub_checkpoint", ALIASES[model.lower()])
+    local = ModelSource("checkpoint", str(path.resolve()))
+    if (model and path.is_dir()) or any(map(Path.is_dir, local.copies().values())):  # a copy outlives its folder
+        return local
+    if hub_id:
+        return ModelSource("hub_checkpoint", model)
+    raise ModelError(
+        f"Unknown model {model!r}. Use {' or '.join(ALIASES)}, a hub id such as owner/name, "
+        "a checkpoint folder, or a .gguf or .rkllm file."
+    )
+
+
+def absolute_name(model: str) -> str:
+    """A name that means the same in any working folder."""
+    return source.name if (source := resolve(model)).is_local else model
+
+
+def alias_of(name: str) -> str:
+    return next((alias for alias, repo in ALIASES.items() if repo.lower() == name.lower()), name)
+
+
+def display_name(model: str) -> str:
+    """Without this machine's folders, which a server's clients need not learn."""
+    path = expand_home(model)
+    return model if not path.exists() else path.stem if path.is_file() else path.resolve().name

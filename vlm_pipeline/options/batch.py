@@ -6,7 +6,6 @@ from typing import Literal
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
-from vlm_pipeline.storage.paths import expand_home
 
 Style = Literal["short", "detailed", "alt-text", "tags"]
 
@@ -23,9 +22,7 @@ class CaptionOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.prompt is not None and not self.prompt.strip():
-            raise InputError("--prompt is empty. Give some text, or use --style.")
-        if self.pages is not None:
-            self._store("pages", str(self.pages))
+            raise InputError("[[prompt]] is empty. Give some text, or use [[style]].")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +36,9 @@ class RecordOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.raw and self.system:
-            raise InputError("--raw skips the chat template, so --system has no place. Drop one.")
+            raise InputError("[[raw]] skips the chat template, so [[system]] has no place. Drop one.")
         if self.input_key == self.image_key:
-            raise InputError(f"--input-key and --image-key are both {self.input_key!r}. Name two fields.")
+            raise InputError(f"[[input_key]] and [[image_key]] are both {self.input_key!r}. Name two fields.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +55,6 @@ class BatchOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.ray_address and self.runner != "ray":
-            raise InputError("--ray-address needs --runner ray. Add it.")
+            raise InputError("[[ray_address]] needs [[runner=ray]]. Add it.")
         if self.ray_address and self.cuda_visible_devices is not None:
-            raise InputError("--cuda-visible-devices cannot reach a running cluster. Set it for `ray start`.")
-        if self.output_file is not None:
-            self._store("output_file", expand_home(self.output_file))
+            raise InputError("[[cuda_visible_devices]] cannot reach a running cluster. Set it for `ray start`.")

@@ -37,8 +37,8 @@ class GenerationOptions(Options):
             self._store("choices", [choice.strip() for choice in self.choices.split(",")])
         self._store("choices", tuple(dict.fromkeys(self.choices or ())))
         if not all(isinstance(text, str) and text for text in (*self.stop, *self.choices)):
-            raise InputError("--stop and --choices take text that is not empty. Remove the empty entry.")
+            raise InputError("[[stop]] and [[choices]] take text that is not empty. Remove the empty entry.")
         if self.schema is not None:
             if self.choices:
-                raise InputError("--schema and --choices both shape the answer. Give only one.")
+                raise InputError("[[schema]] and [[choices]] both shape the answer. Give only one.")
             self._store("schema", parse_schema(self.schema))

@@ -1,12 +1,13 @@
-"""How an image is shown to the model."""
+"""How images are shown to the model, and which pages and frames."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.fields import Options, flag, option
+from vlm_pipeline.options.fields import Options, option
 
 Detail = Literal["auto", "low", "high"]
 Fit = Literal["letterbox", "stretch"]
@@ -25,10 +26,10 @@ class ImageOptions(Options):
     )
     norm: NormName | None = option(None, "Normalisation preset. Default: as the model was trained.")
     norm_mean: tuple[float, float, float] | None = option(
-        None, "Channel means on a 0 to 1 scale, in place of --norm.", metavar="R,G,B"
+        None, "Channel means on a 0 to 1 scale, in place of [[norm]].", metavar="R,G,B"
     )
     norm_std: tuple[float, float, float] | None = option(
-        None, "Channel deviations on a 0 to 1 scale, in place of --norm.", metavar="R,G,B"
+        None, "Channel deviations on a 0 to 1 scale, in place of [[norm]].", metavar="R,G,B"
     )
 
     def __post_init__(self) -> None:
@@ -37,10 +38,10 @@ class ImageOptions(Options):
             colour = _triple("image_background", self.image_background, 0, 255)
             self._store("image_background", tuple(round(channel) for channel in colour))
         if (self.norm_mean is None) != (self.norm_std is None):
-            raise InputError("--norm-mean and --norm-std go together. Give both, or use --norm.")
+            raise InputError("[[norm_mean]] and [[norm_std]] go together. Give both, or use [[norm]].")
         if self.norm_mean is not None and self.norm_std is not None:
             if self.norm is not None:
-                raise InputError("--norm and --norm-mean both set the normalisation. Give only one.")
+                raise InputError("[[norm]] and [[norm_mean]] both set the normalisation. Give only one.")
             self._store("norm_mean", _triple("norm_mean", self.norm_mean, 0, 1))
             self._store("norm_std", _triple("norm_std", self.norm_std, 0.001, 1))
 
@@ -51,5 +52,23 @@ def _triple(name: str, value: str | Sequence[float], low: float, high: float) ->
     except (TypeError, ValueError):
         numbers = (math.nan,)
     if len(numbers) != 3 or not all(low <= number <= high for number in numbers):
-        raise InputError(f"{flag(name)} cannot be {value!r}. Give R,G,B: three numbers from {low} to {high}.")
+        raise InputError(f"[[{name}]] cannot be {value!r}. Give R,G,B: three numbers from {low} to {high}.")
     return numbers
+
+
+DEFAULT_FRAMES = 8
+DEFAULT_QUESTION = "Describe this image."
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttachmentOptions(Options):
+    pages: str | None = option(None, "Pages of a PDF or TIFF, such as 1-3,5. Default: all.")
+    video: Path | None = option(None, "A video, of which evenly spaced frames are shown.")
+    frames: int | None = option(None, f"How many frames of the video. Default: {DEFAULT_FRAMES}.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.video and self.video.parts[:1] in [("http:",), ("https:",)]:
+            raise InputError("[[video]] reads local files only. Download it first.")
+        if self.frames and self.video is None:
+            raise InputError("[[frames]] samples a video, and none was given. Add [[video]].")

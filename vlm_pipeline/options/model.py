@@ -1,24 +1,24 @@
 """Which model is loaded, and where it runs."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vlm_pipeline.options.fields import option
+from vlm_pipeline.options.fields import Options, option
 from vlm_pipeline.options.rockchip import RockchipOptions
-from vlm_pipeline.storage.paths import expand_home
 
 Quant = Literal["q8_0", "q4_0", "f16", "bf16", "f32"]
 Precision = Literal["int8", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "vulkan"]
 
 EXPORTED_SUFFIXES = (".onnx", ".rknn")
+ENCODER_OPTIONS = ("precision", "encoder_threads", "encoder_provider")
+PLACEMENT = ("batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory")
 DEFAULT_MODEL = "smolvlm-500m"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(RockchipOptions):
+class ModelOptions(Options):
     model: str = option(DEFAULT_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m"))
     quant: Quant | None = option(None, "Decoder weights of a converted checkpoint. Default: q8_0, or the one pulled.")
     vision_encoder: Path | None = option(None, "An mmproj .gguf, .onnx or .rknn encoder.")
@@ -35,10 +35,4 @@ class ModelOptions(RockchipOptions):
     gpu_memory: float | None = option(None, "GiB of GPU memory for the decoder. Default: what is free.", low=0)
     lora: Path | None = option(None, "A LoRA adapter for the decoder.")
     lora_scale: float = option(1.0, "Strength of the adapter.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._store("model", os.fspath(self.model))
-        for name in ("vision_encoder", "lora"):
-            if (path := getattr(self, name)) is not None:
-                self._store(name, expand_home(path))
+    rockchip: RockchipOptions = RockchipOptions()

@@ -8,7 +8,6 @@ from typing import Literal
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
-from vlm_pipeline.storage.paths import expand_home
 
 FamilyName = Literal[
     "smolvlm", "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5", "internvl3", "minicpm-v", "deepseek-ocr"
@@ -49,14 +48,12 @@ class RockchipOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lib is not None:
-            self._store("lib", expand_home(self.lib))
         if self.encoder_input_shape is not None:
             self._store("encoder_input_shape", _shape(self.encoder_input_shape))
         if self.cpu_mask is not None:
             self._store("cpu_mask", _mask(self.cpu_mask))
         if self.img_content_token == "":
-            raise InputError("--img-content-token cannot be empty. Give the model's image token.")
+            raise InputError("[[img_content_token]] cannot be empty. Give the model's image token.")
 
 
 def _shape(value: str | Sequence[int]) -> tuple[int, int]:
@@ -64,7 +61,7 @@ def _shape(value: str | Sequence[int]) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,5})[x,](\d{1,5})", text.lower().replace(" ", ""))
     if not found or not all(0 < int(side) <= MAX_ENCODER_SIDE for side in found.groups()):
         raise InputError(
-            f"--encoder-input-shape cannot be {value!r}. "
+            f"[[encoder_input_shape]] cannot be {value!r}. "
             f"Give height and width up to {MAX_ENCODER_SIDE}, such as 448x448."
         )
     return int(found[1]), int(found[2])
@@ -76,5 +73,5 @@ def _mask(value: str | int) -> str:
     except ValueError:
         mask = 0
     if not 0 < mask <= MAX_CPU_MASK:
-        raise InputError(f"--cpu-mask cannot be {value!r}. Give a mask from 0x01 to {MAX_CPU_MASK:#x}.")
+        raise InputError(f"[[cpu_mask]] cannot be {value!r}. Give a mask from 0x01 to {MAX_CPU_MASK:#x}.")
     return hex(mask)

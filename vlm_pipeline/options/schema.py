@@ -80,12 +80,7 @@ def _from_fields(text: str) -> dict[str, Any]:
         properties[match[1]] = _field_type((match[2] or "str").lower())
     if not properties:
         raise InputError('The schema is empty. Give a file, JSON, or fields such as "name, total float".')
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 def _field_type(name: str, depth: int = 0) -> dict[str, Any]:

@@ -39,13 +39,7 @@ def detect_chip(root: Path = ROOT) -> Chip | None:
 def find_shared_library(name: str) -> Path | None:
     """Search where the loader would. `ctypes.util.find_library` gives no path on Linux."""
     folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    folders += [
-        *_cached_folders(name),
-        "/usr/lib",
-        "/usr/lib/aarch64-linux-gnu",
-        "/usr/lib64",
-        "/usr/local/lib",
-    ]
+    folders += [*_cached_folders(name), "/usr/lib", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/local/lib"]
     return next((path.absolute() for folder in folders if (path := Path(folder, name)).is_file()), None)
 
 

@@ -104,7 +104,7 @@ class Child:
                 print(self.console(), end="", file=sys.stderr)
         if kind == "error":
             if isinstance(value, VlmError):
-                value.args = (f"{value}{self._last_words()}",)
+                value.args = (f"{value.template}{self._last_words()}",)
             raise value
         return value
 

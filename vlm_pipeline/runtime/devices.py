@@ -29,7 +29,7 @@ def choose_provider(device: str) -> str:
     provider = PROVIDERS.get(device.lower(), device)
     if not _is_present(provider, hardware_only=False):
         remedy = REMEDIES.get(provider) or f"Use one of {', '.join([*PROVIDERS, *ort.get_available_providers()])}"
-        raise InputError(f"The device {device} is not available. {remedy}, or use --device cpu.")
+        raise InputError(f"The device {device} is not available. {remedy}, or use [[device=cpu]].")
     return provider
 
 

@@ -91,5 +91,5 @@ def open_session(
         with ThreadPoolExecutor(1) as pool:
             session = pool.submit(load).result() if operators else load()
     if provider not in session.get_providers():
-        raise VlmError(f"{provider} did not start. Check its driver and libraries, or use --device cpu.")
+        raise VlmError(f"{provider} did not start. Check its driver and libraries, or use [[device=cpu]].")
     return session

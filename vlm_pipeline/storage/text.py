@@ -1,21 +1,12 @@
 """Reading small text files, however an editor or a shell saved them."""
 
-import codecs
 import os
+from json import detect_encoding
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.storage.paths import expand_home
 
 MAX_TEXT_FILE_BYTES = 8 * 2**20
-
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_WIDE_ENCODINGS = tuple(_MARKS.values())
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -37,16 +28,3 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path} holds NUL characters, so it is not text. Give a text file saved as UTF-8.")
     text = text.lstrip("\ufeff").removesuffix("\x1a")  # the latter ends files joined by Windows' `copy`
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def detect_encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, wide text shows by its zero bytes: read the right way, most of it is ASCII.
-    if b"\0" in data:
-        for encoding in _WIDE_ENCODINGS:
-            text = data.decode(encoding, errors="replace")
-            if "\0" not in text and 2 * len(text.encode("ascii", errors="ignore")) > len(text):
-                return encoding
-    return "utf-8"

@@ -133,8 +133,7 @@ def ask_on_vulkan(folder):
     for options in ({"device": "cpu"}, {"device": "vulkan", "gpu_layers": 2}):
         with vp.load("smolvlm-256m", threads=1, precision="fp32", **options) as model:
             image = model.pipeline.prepare(SAMPLES / "chelsea.png", ImageOptions(detail="low"))
-            model.pipeline.encode(image)
-            rows.append(image.embeddings)
+            rows.append(model.pipeline.embed(image))
             question = "What animal is this? Answer in one word."
             texts.append(model.ask(question, images=[SAMPLES / "chelsea.png"], detail="low", max_new_tokens=3).text)
             nodes = options["device"] == "vulkan" and assignment(model.pipeline.vision.encoder._session)
@@ -162,10 +161,9 @@ def test_the_plug_in_without_a_gpu(run_vlm, lavapipe, tmp_path, with_driver):
 
 def multiply_extremes(folder):
     """The largest weights by the largest activations, through each kernel: one row, a few and many."""
-    from vlm_pipeline.decoders.gguf.graph.matmul import _nbits_matmul
-    from vlm_pipeline.decoders.gguf.graph.repack import Blocks
+    from vlm_pipeline.decoders.gguf.graph.matmul import Blocks, _nbits_matmul
+    from vlm_pipeline.encoders.vision_tower.int8 import signed_products_are_exact
     from vlm_pipeline.runtime.graph import Graph
-    from vlm_pipeline.runtime.saturation import signed_products_are_exact
 
     errors = []
     for bits, size in [(8, 16), (8, 32), (8, 64), (4, 32), (4, 64)]:

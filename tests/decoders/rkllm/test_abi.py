@@ -66,10 +66,10 @@ def test_the_version_is_read_without_loading(tmp_path, version):
 @pytest.mark.parametrize("version", ["1.1.4", "1.2.0", "1.2.1b1", "1.2.4", "1.3.0b1", "1.4.0", None])
 def test_other_versions_are_refused_by_name_unless_overridden(tmp_path, version):
     path = library_file(tmp_path, version)
-    with pytest.raises(ModelError, match=f"{version or 'does not state'}.*--rkllm-version"):
+    with pytest.raises(ModelError, match=f"{version or 'does not state'}.*`rkllm_version`"):
         Library.find(path)
     assert Library.find(path, "1.2.3").layout is abi.LAYOUTS["1.2.3"]
-    with pytest.raises(InputError, match="--rkllm-version cannot be"):
+    with pytest.raises(InputError, match="`rkllm_version` cannot be"):
         Library.find(path, "2")
 
 

@@ -121,7 +121,8 @@ def test_what_the_runtime_received_names_the_photo_in_the_gguf_engine(stand_in, 
             placeholder="User:<image>",  # without this, the GGUF's template is the runtime's
         )
         rows = call["rows"].reshape(call["tokens"], -1)
-        image = PromptImage(views, PRESETS["siglip"], rows.tobytes(), embeddings=rows)
+        image = PromptImage(views, PRESETS["siglip"], rows.tobytes())
+        model.pipeline.embeddings[image] = rows
         stream = model.pipeline.respond(
             [Message("user", (image, call["prompt"].removeprefix("<image>")))], GenerationOptions(max_new_tokens=24)
         )

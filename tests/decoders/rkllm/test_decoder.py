@@ -31,7 +31,7 @@ def load(stand_in):
     with ExitStack() as stack:
 
         def load(**options):
-            parts = load_rkllm(ModelOptions(**{"model": stand_in.model} | options))
+            parts = load_rkllm(ModelOptions.of({"model": stand_in.model} | options))
             return stack.enter_context(closing(Pipeline("test", *parts)))
 
         yield load
@@ -74,7 +74,7 @@ def test_answers_limits_and_failures_in_one_load(stand_in, load, capfd):
     assert (answer.text, answer.finish_reason) == ("0 1 2 ", "stop")
     assert ask(pipeline, "@loop").finish_reason == "repetition"
     for prompt in ("@error", "@fail"):
-        with pytest.raises(VlmError, match="raise --max-context-len"):
+        with pytest.raises(VlmError, match="raise `max_context_len`"):
             ask(pipeline, prompt)
     assert "dropped early tokens" in ask(pipeline, "@dense").notes[0]
     with pytest.raises(ContextOverflowError):
@@ -128,10 +128,10 @@ def test_requests_take_turns_and_an_abandoned_one_holds_nobody_up(stand_in, load
 
 def test_a_waiting_request_can_be_cancelled(stand_in, load):
     decoder, cancel = load().decoder, Event()
-    running = decoder.generate(messages("@hang"), GenerationOptions(), Event())
+    running = decoder.generate(messages("@hang"), GenerationOptions(), Event(), None)
     next(running)
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(list, decoder.generate(messages("never"), GenerationOptions(), cancel))
+        waiting = pool.submit(list, decoder.generate(messages("never"), GenerationOptions(), cancel, None))
         time.sleep(0.05)
         cancel.set()
         assert waiting.result()[-1].answer.finish_reason == "cancelled"
@@ -161,7 +161,7 @@ def test_history_continues_only_what_the_runtime_last_saw(stand_in, load):
 def test_a_system_prompt_does_not_outlive_its_conversation(stand_in, load):
     pipeline = load(family="qwen3-vl")
     answer = ask(pipeline, "hi", system="Be {brief}.", enable_thinking=True)
-    assert "--enable-thinking was not applied" in answer.notes[0]
+    assert "`enable_thinking` was not applied" in answer.notes[0]
     assert stand_in.last("set_chat_template", "system") == ("<|im_start|>system\nBe {brief}.<|im_end|>\n",)
     ask(pipeline, "hi", FINE, "more", system="Be {brief}.")
     assert stand_in.last("run", "prompt") == ("more",)
@@ -175,7 +175,7 @@ def test_flags_reach_the_runtime(stand_in, load):
     flags = {"n_keep": 9, "threads": 3, "base_domain_id": 2, "embed_flash": False, "max_context_len": 512}
     lora = stand_in.file("lora.rkllm")
     pipeline = load(family="smolvlm", keep_history=False, role="tool", lora=lora, lora_scale=0.5, **flags)
-    assert "--no-keep-history" in ask(pipeline, "one", FINE, "two").notes[0]
+    assert "`no_keep_history`" in ask(pipeline, "one", FINE, "two").notes[0]
     assert stand_in.last("run", "prompt", "keep_history", "role", "lora") == ("two", 0, "tool", "adapter")
     assert stand_in.last("init", "n_keep", "mask", "domain", "flash", "context") == (9, 0xE0, 2, 0, 512)
     assert stand_in.last("load_lora", "scale") == (0.5,)
@@ -187,7 +187,7 @@ def test_flags_reach_the_runtime(stand_in, load):
 @both_layouts
 def test_sampling_is_applied_and_what_cannot_be_is_reported(stand_in, load):
     notes = " ".join(ask(load(), "hi", temperature=0.5, top_p=0.75, seed=1, min_p=0.1).notes)
-    assert "--seed" in notes and "--min-p" in notes and "--top-k" in notes
+    assert "`seed`" in notes and "`min_p`" in notes and "`top_k`" in notes
     reloaded = stand_in.version < "1.3"
     sampling = stand_in.last("init" if reloaded else "run", "temperature", "top_p", "top_k")
     assert sampling == (0.5, 0.75, DEFAULT_TOP_K)
@@ -219,13 +219,13 @@ def test_two_images_in_a_row_give_their_own_whole_buffers(stand_in, load, qwen3)
     images = [photo(pipeline), photo(pipeline, "rocket.jpg")]
     for image in images:
         assert ask(pipeline, (image, "What?")).prompt_tokens == 196 + 3
-        np.testing.assert_array_equal(stand_in.last("run")["rows"], image.embeddings.ravel())
+        np.testing.assert_array_equal(stand_in.last("run")["rows"], pipeline.embed(image).ravel())
         keys = ("prompt", "cached", "images", "tokens", "width", "height", "start", "end", "content")
         markers = ("<|vision_start|>", "<end>", "<|image_pad|>")
         assert stand_in.last("run", *keys) == ("<image>What?", 0, 1, 196, 448, 448, *markers)
     assert not np.array_equal(*(call["rows"] for call in stand_in.calls("run")))
     ask(pipeline, (images[0], "What?"), FINE, "And?")  # the same words, but the runtime holds the other image
-    np.testing.assert_array_equal(stand_in.last("run")["rows"], images[0].embeddings.ravel())
+    np.testing.assert_array_equal(stand_in.last("run")["rows"], pipeline.embed(images[0]).ravel())
     if stand_in.version < "1.3":
         with pytest.raises(InputError, match="blends several images"):
             ask(pipeline, (*images, "Compare."))

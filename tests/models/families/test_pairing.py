@@ -10,8 +10,8 @@ from tests.models.families.tiny import copy_gguf, tiny_checkpoint, tiny_pair
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import FAMILIES
+from vlm_pipeline.models.loading import locate
 from vlm_pipeline.models.pairing import mmproj_beside
-from vlm_pipeline.models.resolver import locate
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import silent
 
@@ -60,7 +60,7 @@ def test_a_text_model_of_the_same_shapes_stays_a_text_model(pair, tmp_path):
 def test_two_that_fit_are_named_unless_a_name_decides(pair, decoder, sibling):
     shutil.copy(pair[1], decoder.with_name("mmproj-a.gguf"))
     shutil.copy(sibling, decoder.with_name("mmproj-b.gguf"))
-    with pytest.raises(ModelError, match=r"mmproj-a\.gguf, mmproj-b\.gguf.*--vision-encoder"):
+    with pytest.raises(ModelError, match=r"mmproj-a\.gguf, mmproj-b\.gguf.*`vision_encoder`"):
         vp.load(decoder)
     assert locate(ModelOptions(model=decoder), silent).decoder == decoder
     assert locate(ModelOptions(model=decoder, vision_encoder=sibling), silent).mmproj == sibling

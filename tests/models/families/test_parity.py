@@ -14,8 +14,8 @@ from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
 from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.messages import Message, RawPrompt
-from vlm_pipeline.models.loading import export_encoder, open_family
-from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.models.loading import export_encoder, locate, open_family
+from vlm_pipeline.models.resolver import ALIASES
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -59,7 +59,9 @@ def pairs(references, tmp_path_factory):
 
 def load(model, **options):
     quant = "f32" if model.is_dir() else None
-    return closing(Pipeline.load(ModelOptions(model=model, quant=quant, threads=1, **{"precision": "fp32"} | options)))
+    return closing(
+        Pipeline.load(ModelOptions.of(dict(model=model, quant=quant, threads=1, **{"precision": "fp32"} | options)))
+    )
 
 
 def assert_close(ours, theirs):
@@ -126,9 +128,7 @@ def compare(reference, model_path, pictures):
             == inputs["input_ids"][0].tolist()
         )
 
-        for image in images:
-            pipeline.encode(image)
-        assert_close(np.concatenate([image.embeddings for image in images]), embeddings)
+        assert_close(np.concatenate([pipeline.embed(image) for image in images]), embeddings)
 
         runner, given = engine.runner, from_tokens(engine.runner, tokens, images)
         np.testing.assert_array_equal(given.positions, their_positions(model, inputs))
@@ -174,8 +174,7 @@ def test_int8_stays_close_to_fp32(references, family):
     rows = []
     for precision in ("int8", "fp32"):
         with load(references[family].folder, precision=precision) as pipeline:
-            pipeline.encode(image := pipeline.prepare(SAMPLES / "rocket.jpg", ImageOptions(detail="low")))
-            rows.append(image.embeddings)
+            rows.append(pipeline.embed(pipeline.prepare(SAMPLES / "rocket.jpg", ImageOptions(detail="low"))))
     assert 0 < np.linalg.norm(rows[0] - rows[1]) / np.linalg.norm(rows[1]) < 0.08
 
 
@@ -305,9 +304,9 @@ def test_text_models_convert(name, tmp_path):
 
 
 def test_real_smolvlm_from_llama_cpps_converter_answers_like_ours(tmp_path):
-    from vlm_pipeline.models.store import checkpoints, hub
+    from vlm_pipeline.models.store import hub
 
-    checkpoint = hub.download(checkpoints.ALIASES["smolvlm-256m"], hub.CHECKPOINT_FILES, silent)
+    checkpoint = hub.download(ALIASES["smolvlm-256m"], hub.CHECKPOINT_FILES, silent)
     oracles.convert(
         oracles.hf_to_gguf(checkpoint, tmp_path / "text.gguf", "bf16"),
         oracles.hf_to_gguf(checkpoint, tmp_path / "mmproj.gguf", "f16", "--mmproj"),

@@ -68,7 +68,7 @@ def test_tiles_and_their_overview_keep_to_the_token_limit(tiled, limit, views):
 def test_tile_limits(tiled):
     assert view(tiled, 10, 9000, detail="high").tiles == (1, internvl.MAX_TILES)
     assert str(view(tiled, 896, 1792, detail="low")) == "one 448x448 view, 256 tokens"
-    with pytest.raises(InputError, match=r"256 tokens.*--max-image-tokens"):
+    with pytest.raises(InputError, match=r"256 tokens.*`max_image_tokens`"):
         view(tiled, 10, 10, max_image_tokens=255)
 
 

@@ -20,7 +20,7 @@ WIDE_RED = np.full((30, 60, 3), (255, 0, 0), np.uint8)
 
 
 def load(path, width=None, processor=None, **options):
-    return load_exported_vision(ModelOptions(vision_encoder=path, **options), width, processor)
+    return load_exported_vision(ModelOptions.of(dict(vision_encoder=path, **options)), width, processor)
 
 
 def embed(vision, rgb=WIDE_RED):
@@ -53,7 +53,7 @@ def test_each_family_pads_with_grey_to_its_documented_size(name):
 
 @pytest.mark.parametrize("options", [{"detail": "high"}, {"max_image_tokens": 63}])
 def test_image_options_that_cannot_be_met_are_refused(options):
-    with pytest.raises(InputError, match=r"--detail|--max-image-tokens"):
+    with pytest.raises(InputError, match=r"`detail|`max_image_tokens`"):
         EXPORTED_FAMILIES["smolvlm"].view(WIDE_RED, ImageOptions(**options))
 
 
@@ -89,24 +89,24 @@ def test_a_fixed_file_gives_its_own_size_and_token_count(tmp_path):
 def test_the_models_own_viewer_serves_when_no_family_is_named(tmp_path):
     path = write_encoder(tmp_path / "v.onnx", size=(512, 512), cell=64)
     assert embed(load(path, 8, EXPORTED_FAMILIES["smolvlm"])).shape == (64, 8)
-    with pytest.raises(ModelError, match="Give its --family"):
+    with pytest.raises(ModelError, match="Give its `family`"):
         embed(load(path, 8, EXPORTED_FAMILIES["internvl3"]))
 
 
 @pytest.mark.parametrize(
     ("file", "options", "message"),
     [
-        ({}, {}, "Give --family"),
-        ({}, {"viewer": EXPORTED_FAMILIES["smolvlm"], "img_start_token": "x"}, "Give --family too"),
+        ({}, {}, "Give `family`"),
+        ({}, {"processor": EXPORTED_FAMILIES["smolvlm"], "img_start_token": "x"}, "Give `family` too"),
         ({}, {"family": "qwen2-vl", "width": 16}, "8 wide but the decoder takes 16"),
         ({"cell": 32}, {"family": "qwen3-vl", "width": 32}, "8 wide but the decoder takes 32"),
         ({"size": (56, 56)}, {"family": "qwen2-vl", "encoder_input_shape": "84x84"}, "takes 56x56"),
         ({}, {"family": "qwen2-vl", "encoder_input_shape": "100x100"}, "multiples of 28"),
         ({}, {"family": "qwen2-vl", "encoder_input_shape": (MAX_ENCODER_SIDE + 1, 28)}, "up to 4096"),
         ({}, {"family": "qwen3.5"}, "gave 256 tokens where this family expects 196"),
-        ({"grid": True}, {"family": "qwen3.5"}, "--encoder-input-shape"),
+        ({"grid": True}, {"family": "qwen3.5"}, "`encoder_input_shape`"),
         ({"grid": True}, {"family": "internvl3"}, "grid_thw"),
-        ({}, {"family": "qwen2-vl", "precision": "int8"}, "--precision cannot apply"),
+        ({}, {"family": "qwen2-vl", "precision": "int8"}, "`precision` cannot apply"),
     ],
 )
 def test_mismatches_are_named(tmp_path, file, options, message):
@@ -144,7 +144,7 @@ def test_rknn_gets_raw_bytes_loads_once_and_leaves_this_process_alone(tmp_path, 
         assert path.read_text() == "loaded\n"
         with pytest.raises(InputError, match="normalisation built in"):
             encoder.encode(WIDE_RED, PRESETS["clip"])
-        with pytest.raises(ModelError, match="--encoder-input-shape"):
+        with pytest.raises(ModelError, match="`encoder_input_shape`"):
             encoder.encode(WIDE_RED, PRESETS["siglip"])
         with pytest.raises(VlmError, match=r"crashed \(Segmentation fault"):
             embed(vision, np.full((448, 448, 3), 13, np.uint8))
@@ -157,7 +157,7 @@ def test_rknn_gets_raw_bytes_loads_once_and_leaves_this_process_alone(tmp_path, 
 def test_rknn_failures_name_their_remedy(tmp_path, monkeypatch):
     path = tmp_path / "invalid.rknn"
     path.touch()
-    with pytest.raises(InputError, match="--encoder-threads cannot apply"):
+    with pytest.raises(InputError, match="`encoder_threads` cannot apply"):
         load(path, family="smolvlm", encoder_threads=2)
     install_rknnlite(tmp_path, monkeypatch)
     with pytest.raises(ModelError, match=r"could not load.*It printed: W rknn"):

@@ -17,28 +17,28 @@ def plan(tmp_path, monkeypatch):
     for name in ("m.rkllm", "v.rknn", "mmproj.gguf", "lib.so"):
         Path(name).touch()
     base = {"model": "m.rkllm", "lib": "lib.so", "rkllm_version": "1.3.0"}
-    return lambda **options: loading.plan_rkllm(ModelOptions(**base | options))
+    return lambda **options: loading.plan_rkllm(ModelOptions.of(base | options))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quant": "q4_0"}, "--quant"),
-        ({"device": "cuda"}, "--device"),
-        ({"gpu_layers": 0}, "--gpu-layers"),
-        ({"gpu_memory": 1}, "--gpu-memory"),
-        ({"batch_size": 2}, "--batch-size"),
-        ({"lora_scale": 2}, "--lora-scale"),
+        ({"quant": "q4_0"}, "`quant`"),
+        ({"device": "cuda"}, "`device`"),
+        ({"gpu_layers": 0}, "`gpu_layers`"),
+        ({"gpu_memory": 1}, "`gpu_memory`"),
+        ({"batch_size": 2}, "`batch_size`"),
+        ({"lora_scale": 2}, "`lora_scale`"),
         ({"lora": "missing.rkllm"}, "does not exist"),
         ({"model": "missing.rkllm"}, "does not exist"),
-        ({"img_start_token": ""}, "--img-start-token"),
-        ({"max_context_len": loading.MAX_CONTEXT + 1}, "--max-context-len"),
-        ({"n_keep": loading.DEFAULT_CONTEXT}, "--n-keep"),
+        ({"img_start_token": ""}, "`img_start_token`"),
+        ({"max_context_len": loading.MAX_CONTEXT + 1}, "`max_context_len`"),
+        ({"n_keep": loading.DEFAULT_CONTEXT}, "`n_keep`"),
         ({"threads": 2}, "3 to 8"),
         ({"threads": 9}, "3 to 8"),
         ({"threads": 3, "cpu_mask": "0xf0"}, "same count"),
-        ({"cpu_mask": "0x100"}, "--cpu-mask cannot be"),
-        ({"vision_encoder": "v.rknn"}, "needs --family"),
+        ({"cpu_mask": "0x100"}, "`cpu_mask` cannot be"),
+        ({"vision_encoder": "v.rknn"}, "needs `family`"),
         ({"vision_encoder": "mmproj.gguf", "family": "smolvlm"}, "vlm export"),
     ],
 )
@@ -48,7 +48,7 @@ def test_refused_by_name(plan, options, message):
 
 
 def test_the_width_must_be_known_before_embeddings_go_in(plan):
-    with pytest.raises(InputError, match="--embedding-width"):
+    with pytest.raises(InputError, match="`embedding_width`"):
         plan()[1].check_width(2048, outputs=1)
     assert plan(family="qwen3-vl")[1].widths == (2048, 2560, 4096)
     assert plan(family="qwen3-vl", embedding_width=8)[1].widths == (8,)

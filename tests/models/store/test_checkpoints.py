@@ -12,6 +12,7 @@ import pytest
 
 from tests.tiny_checkpoint import write_checkpoint
 from vlm_pipeline import ModelError
+from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.manifest import MANIFEST, Manifest
 from vlm_pipeline.runtime.progress import silent
@@ -33,11 +34,13 @@ def checkpoint(tmp_path):
 def fetch_in_child(checkpoint, report="print(stage, done)", before=""):
     script = f"""
 import os, resource, sys, time
-from vlm_pipeline.models import conversion, store
+from vlm_pipeline.models.convert import conversion
+from vlm_pipeline.models.resolver import resolve
+from vlm_pipeline.models.store import checkpoints
 def report(stage, done):
     {report}
 {before}
-checkpoints.fetch(sys.argv[1], None, report)
+checkpoints.fetch(resolve(sys.argv[1]), None, report)
 """
     return subprocess.Popen([sys.executable, "-c", script, checkpoint], stdout=-1, stderr=-1, text=True)
 
@@ -72,43 +75,43 @@ def test_an_interrupted_conversion_leaves_no_model(checkpoint, fault, evidence):
     assert evidence in child.communicate()[1]
     assert child.returncode != 0
     assert checkpoints.stored() == []
-    folder = checkpoints.fetch(checkpoint, None, silent)
+    folder = checkpoints.fetch(resolve(checkpoint), None, silent)
     assert Manifest.read(folder).source == checkpoint
     assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
 
 
 def test_a_changed_folder_is_converted_again(checkpoint):
-    before = (checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf").read_bytes()
+    before = (checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf").read_bytes()
     write_checkpoint(Path(checkpoint), seed=1)
-    assert (checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf").read_bytes() != before
+    assert (checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf").read_bytes() != before
 
 
 def test_a_damaged_model_is_refused_until_it_is_pulled_again(checkpoint):
-    decoder = checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf"
+    decoder = checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf"
     whole = decoder.read_bytes()
     decoder.write_bytes(whole[:-100])
     with pytest.raises(ModelError, match=f"vlm pull {checkpoint} --quant q8_0"):
-        checkpoints.fetch(checkpoint, None, silent)
-    checkpoints.fetch(checkpoint, None, silent, mend=True)
+        checkpoints.fetch(resolve(checkpoint), None, silent)
+    checkpoints.fetch(resolve(checkpoint), None, silent, mend=True)
     assert decoder.read_bytes() == whole
     decoder.write_bytes(bytes(64) + whole[64:])
-    checkpoints.fetch(checkpoint, None, silent, mend=True)
+    checkpoints.fetch(resolve(checkpoint), None, silent, mend=True)
     assert decoder.read_bytes() == whole
 
 
 def test_a_converted_copy_outlives_its_checkpoints_weights(checkpoint):
-    folder = checkpoints.fetch(checkpoint, None, silent)
+    folder = checkpoints.fetch(resolve(checkpoint), None, silent)
     Path(checkpoint, "model.safetensors").unlink()
-    assert checkpoints.fetch(checkpoint, None, silent) == folder
+    assert checkpoints.fetch(resolve(checkpoint), None, silent) == folder
 
 
 def test_a_removed_folder_does_not_hide_the_hub_id_of_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("owner").mkdir()
-    checkpoints.fetch(str(write_checkpoint(Path("owner/name"))), None, silent)
+    checkpoints.fetch(resolve(str(write_checkpoint(Path("owner/name")))), None, silent)
     checkpoints.remove("owner/name", None)
     shutil.rmtree("owner")
-    assert not checkpoints.Source.named("owner/name").is_local
+    assert not resolve("owner/name").is_local
 
 
 def test_no_network_on_first_use(run_vlm, tmp_path):
@@ -123,7 +126,7 @@ def test_no_network_on_first_use(run_vlm, tmp_path):
 @pytest.fixture
 def version_1(home, checkpoint):
     """A store as format version 1 wrote it. The weights are made here, so that none are committed."""
-    decoder = checkpoints.fetch(checkpoint, None, silent) / "decoder.gguf"
+    decoder = checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf"
     shutil.copytree(FIXTURE, home, dirs_exist_ok=True)
     folder = home / "models" / "example--tiny" / "q8_0"
     size = json.loads((folder / MANIFEST).read_bytes())["files"]["decoder.gguf"]
@@ -139,7 +142,7 @@ def test_a_version_1_store_opens(run_vlm, version_1):
 def test_a_newer_format_is_refused_by_name_and_left_alone(version_1):
     (version_1 / MANIFEST).write_text('{"format_version": 99}')
     with pytest.raises(ModelError, match=r"version 99.*Upgrade"):
-        checkpoints.fetch("example/tiny", None, silent, mend=True)
+        checkpoints.fetch(resolve("example/tiny"), None, silent, mend=True)
 
 
 def test_mutated_manifests_open_or_are_refused(version_1):

@@ -21,10 +21,10 @@ def test_a_saved_name_works_from_anywhere_and_explicit_options_win(tmp_path, mon
     for name in ("m.rkllm", "v.rknn"):
         Path(name).touch()
     given = {"family": "qwen3-vl", "encoder_input_shape": "64x96", "cpu_mask": 240}
-    save("board", ModelOptions(model="m.rkllm", vision_encoder="v.rknn", n_keep=4, **given))
+    save("board", ModelOptions.of(dict(model="m.rkllm", vision_encoder="v.rknn", n_keep=4, **given)))
     monkeypatch.chdir("/")
-    expected = ModelOptions(model=tmp_path / "m.rkllm", vision_encoder=tmp_path / "v.rknn", n_keep=7, **given)
-    assert apply_saved(ModelOptions(model="board", n_keep=7)) == expected
+    expected = ModelOptions.of(dict(model=tmp_path / "m.rkllm", vision_encoder=tmp_path / "v.rknn", n_keep=7, **given))
+    assert apply_saved(ModelOptions.of({"model": "board", "n_keep": 7})) == expected
     assert saved_names() == ["board"]
     assert forget("board") and not forget("board")
     assert apply_saved(ModelOptions(model="board")).model == "board"
@@ -48,7 +48,7 @@ def test_version_1_opens_and_a_newer_or_damaged_file_is_refused(folder):
     folder.mkdir(parents=True)
     stored = Path(shutil.copy(FIXTURE, folder / "old.json"))
     options = apply_saved(ModelOptions(model="old"))
-    assert (options.family, options.encoder_input_shape, options.keep_history) == (
+    assert (options.rockchip.family, options.rockchip.encoder_input_shape, options.rockchip.keep_history) == (
         "qwen3-vl",
         (448, 448),
         False,

@@ -12,7 +12,7 @@ from vlm_pipeline.ui.server.fitting import ANSWER_ROOM, MIN_IMAGE_TOKENS
 CONTEXT = 4096
 
 
-class ElasticViewer(ScriptedProcessor):
+class ElasticProcessor(ScriptedProcessor):
     """A token for each column of pixels, up to the limit, as with models of any resolution."""
 
     def view(self, rgb, options):
@@ -24,7 +24,7 @@ class ElasticViewer(ScriptedProcessor):
 @pytest.fixture(scope="module")
 def elastic():
     pipeline = scripted_pipeline(lambda prompt, options: ["ok"], context_length=CONTEXT)
-    pipeline.vision.processor, pipeline.encode = ElasticViewer(), lambda image, cancel: None
+    pipeline.vision.processor, pipeline.embed = ElasticProcessor(), lambda image, cancel: None
     with running(pipeline) as server:
         yield server
 

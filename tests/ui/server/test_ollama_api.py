@@ -4,6 +4,7 @@ import pytest
 from tests.scripted import scripted_pipeline
 from tests.ui.server.serving import BLUE, RED, b64, error_of, picture, running
 from vlm_pipeline.messages import RawPrompt
+from vlm_pipeline.models.resolver import display_name
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def test_an_image_given_only_at_the_top_level_is_shown(server):
 def test_a_text_model_in_a_file(tmp_path):
     (file := tmp_path / "tiny.gguf").touch()
     pipeline = scripted_pipeline()
-    pipeline.name, pipeline.vision = str(file), None
+    pipeline.name, pipeline.vision = display_name(str(file)), None
     with running(pipeline) as server:
         assert server.get("/api/tags").json()["models"][0]["name"] == "tiny"
         assert server.post("/api/show", {}).json()["capabilities"] == ["completion"]

@@ -9,7 +9,8 @@ import pytest
 
 from tests.scripted import scripted_pipeline
 from tests.ui.server.serving import RED, error_of, image, picture, question, running, text_of, wait_until
-from vlm_pipeline.ui.server import pictures, remote, service
+from vlm_pipeline.images.download import MAX_REDIRECTS
+from vlm_pipeline.ui.server import guard, pictures, service
 
 
 class Site(BaseHTTPRequestHandler):
@@ -41,9 +42,9 @@ def site(monkeypatch):
             site.lookups.append(host)
             return ["127.0.0.1"]
 
-        real = remote.is_public
-        monkeypatch.setattr(remote, "resolve", resolve)
-        monkeypatch.setattr(remote, "is_public", lambda address: site.lookups[-1] == "photos.test" or real(address))
+        real = guard.is_public
+        monkeypatch.setattr(guard, "resolve", resolve)
+        monkeypatch.setattr(guard, "is_public", lambda address: site.lookups[-1] == "photos.test" or real(address))
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         yield site
         site.shutdown()
@@ -73,7 +74,7 @@ def test_private_addresses_are_refused_also_behind_a_redirect(fetching, site):
 
 def test_failed_downloads(fetching, site, monkeypatch):
     assert "redirects more than" in error_of(fetching.chat(site.link("/loop")))
-    assert len(site.seen) == remote.MAX_REDIRECTS + 1
+    assert len(site.seen) == MAX_REDIRECTS + 1
     assert "404" in error_of(fetching.chat(site.link("/gone")))
     assert "http or https" in error_of(fetching.chat(site.link("/to-file")))
     for link in ("http://", "http://photos.test:port/", "http://photos.test:99999/", "http://a\nb/"):
@@ -95,5 +96,5 @@ def test_which_addresses_count_as_public():
     """Only classified; nothing connects to these."""
     private = ["0.0.0.0", "10.1.2.3", "100.64.0.1", "127.9.9.9", "169.254.0.1", "192.168.0.1", "224.0.0.1", "::", "::1"]
     private += ["fc00::1", "fe80::1", "fec0::1", "ff0e::1", "::ffff:10.0.0.1", "2002:a00:1::", "64:ff9b::a00:1"]
-    assert not any(map(remote.is_public, private))
-    assert all(map(remote.is_public, ["11.22.33.44", "2600::1234"]))
+    assert not any(map(guard.is_public, private))
+    assert all(map(guard.is_public, ["11.22.33.44", "2600::1234"]))

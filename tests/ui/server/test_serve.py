@@ -118,7 +118,7 @@ def test_on_rkllm(tmp_path, monkeypatch, how, status):
                 pool.map(lambda n: server.chat(f"{n}?", image(picture(RED), detail="high"), seed=1), range(3))
             )
         assert [text_of(reply) for reply in replies] == ["A fine day."] * 3
-        assert [note.split(" was")[0] for note in replies[0].json()["notes"]] == ["High detail", "--seed"]
+        assert [note.split(" was")[0] for note in replies[0].json()["notes"]] == ["High detail", "`seed`"]
         assert "crashed" in error_of(server.chat("@segfault"), 500)
         assert text_of(server.chat("Again")) == "A fine day."
         assert len(server.post("/embeddings", {"content": "a cat"}).json()[0]["embedding"][0]) > 1

@@ -52,7 +52,7 @@ class Models:
         return pipeline
 
     def host(self, **options):
-        return ModelHost(ModelOptions(model="scripted", **options), self)
+        return ModelHost(ModelOptions.of(dict(model="scripted", **options)), self)
 
     @property
     def last_request(self):

@@ -6,7 +6,8 @@ import pytest
 
 from tests.ui.web.served import Models, wait_until
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.store import checkpoints, combinations
+from vlm_pipeline.models.resolver import ALIASES, resolve
+from vlm_pipeline.models.store import combinations
 from vlm_pipeline.models.store.manifest import DECODER, Manifest
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost, Status
@@ -15,13 +16,13 @@ from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost, Status
 def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path, monkeypatch):
     monkeypatch.setenv("VLM_HOME", str(tmp_path))
     combinations.save("mine", ModelOptions(threads=1))
-    for source in ("Some/Model", checkpoints.ALIASES["smolvlm-256m"]):
-        (folder := checkpoints.Source.named(source).home / "q8_0").mkdir(parents=True)
+    for source in ("Some/Model", ALIASES["smolvlm-256m"]):
+        (folder := resolve(source).copies()["q8_0"]).mkdir(parents=True)
         (folder / DECODER).touch()
         Manifest(source=source, revision="1", quant="q8_0", files={DECODER: 0}).write(folder)
     (tmp_path / "models" / "damaged" / "q8_0").mkdir(parents=True)
     host = (models := Models()).host()
-    assert host.names == ["scripted", *checkpoints.ALIASES, "mine", "Some/Model"]
+    assert host.names == ["scripted", *ALIASES, "mine", "Some/Model"]
     with pytest.raises(InputError, match="does not offer"):
         host.load(str(tmp_path / "other.gguf"), Event())
     assert models.loaded == {}

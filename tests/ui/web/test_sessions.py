@@ -67,13 +67,13 @@ def test_another_model_sees_earlier_images_after_their_upload_has_gone(session, 
     assert models.loaded["smolvlm-256m"].vision.encoder.calls == 1
 
 
-def test_a_question_stopped_before_its_answer_joins_the_next(session, models, uploads):
+def test_a_question_stopped_before_its_answer_is_left_out_with_its_files(session, models, uploads):
     models.gate.clear()
     job = start(session, "first", picture(uploads / "red.png", RED))
     job.stop()
     assert finish(job) is None
     models.gate.set()
-    assert ask(session, "next") == "255,0,0 first next"
+    assert ask(session, "next") == "next"
 
 
 def test_stop_ends_the_reading_of_a_document(session, uploads, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_double_press_starts_one_job(monkeypatch):
     def start():
         return one.start(lambda _: None, request="same")
 
-    one = jobs.Worker()
+    one = jobs.JobQueue()
     assert start() is start()
     monkeypatch.setattr(jobs, "DOUBLE_PRESS_SECONDS", 0)
     assert start() is not start()
@@ -154,7 +154,7 @@ def test_an_edit_reaches_the_fields_of_a_structured_caption(session, models, upl
 
 
 def test_notes_are_shown():
-    answer = Answer(text="a", finish_reason="length", prompt_tokens=1, completion_tokens=1, notes=("No --seed <here>",))
+    answer = Answer(text="a", finish_reason="length", prompt_tokens=1, completion_tokens=1, notes=("No [[seed]] <here>",))
     html = render("transcript", turns=[ChatTurn("q", [], LOW, "a", answer, is_open=False)], examples=[])
     assert "No “Seed” &lt;here&gt;" in html
     assert "Cut off by the token limit" in html

@@ -1,10 +1,10 @@
 import gradio as gr
 import pytest
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, spell
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web.settings import PageSettings, SettingsPanel, name_settings
+from vlm_pipeline.ui.web.settings import PageSettings, SettingsPanel, as_control
 
 
 def read(initial=None, typed=None):
@@ -14,7 +14,7 @@ def read(initial=None, typed=None):
 
 
 @pytest.mark.parametrize(
-    ("looking", "writing"),
+    ("image_options", "generation"),
     [
         ({}, {}),
         (
@@ -47,4 +47,4 @@ def test_the_schema_box_is_never_a_file(tmp_path, monkeypatch):
 def test_a_bad_value_is_refused_by_its_label(label, value):
     with pytest.raises(InputError) as refused:
         read(typed={label: value})
-    assert name_settings(str(refused.value)).startswith(f"“{label}” cannot be {value!r}.")
+    assert spell(refused.value, as_control).startswith(f"“{label}” cannot be {value!r}.")

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.attachments import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions, ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
@@ -21,8 +20,7 @@ from vlm_pipeline.ui.cli.groups import expand_options
 app = typer.Typer()
 
 Images = Annotated[
-    list[str] | None,
-    typer.Option("--image", "-i", help="An image or PDF: a file, a URL, or - for stdin. Repeatable."),
+    list[str] | None, typer.Option("--image", "-i", help="An image or PDF: a file, a URL, or - for stdin. Repeatable.")
 ]
 System = Annotated[str | None, typer.Option("--system", help="A system prompt.")]
 

@@ -18,7 +18,7 @@ from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
-    from vlm_pipeline.batch.job import Targets
+    from vlm_pipeline.batch.outputs.base import Output
     from vlm_pipeline.batch.tasks import Task, Workload
 
 app = typer.Typer()
@@ -55,20 +55,17 @@ def caption(
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
-    from vlm_pipeline.batch.job import Targets
+    from vlm_pipeline.batch.outputs.report import Report
+    from vlm_pipeline.batch.outputs.sidecars import Sidecars
     from vlm_pipeline.batch.workloads.captions import Captioning
 
     work = Captioning(
         replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
     )
-    targets = Targets(
-        file=run.output_file,
-        sidecars=sidecar,
-        report=report and expand_home(report),
-        overwrite=run.overwrite,
-        protected=(prompt_file,) if prompt_file else (),
-    )
-    _run(work, work.tasks(paths, say), targets, model, run)
+    outputs = _row_outputs(run) if run.output_file or not sidecar else []
+    outputs += [Report(expand_home(report), run.overwrite)] if report else []
+    outputs += [Sidecars(run.overwrite, say)] if sidecar else []
+    _run(work, work.tasks(paths, say), outputs, model, run, [prompt_file] if prompt_file else [])
 
 
 @app.command()
@@ -82,21 +79,36 @@ def batch(
     generation: OutputTokenOptions,
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
-    from vlm_pipeline.batch.job import Targets
     from vlm_pipeline.batch.workloads.records import Answering
 
     work, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
-    targets = Targets(file=run.output_file, overwrite=run.overwrite, protected=(protected,))
-    _run(work, work.tasks(source, say), targets, model, run)
+    _run(work, work.tasks(source, say), _row_outputs(run), model, run, [protected])
 
 
-def _run(work: "Workload", tasks: "Iterable[Task]", targets: "Targets", model: ModelOptions, run: BatchOptions) -> None:
+def _row_outputs(run: BatchOptions) -> "list[Output]":
+    from vlm_pipeline.batch.outputs.row_file import RowFile
+    from vlm_pipeline.batch.outputs.stdout import Stdout
+
+    if run.output_file is None or str(run.output_file) in ("-", "/dev/stdout"):
+        return [Stdout()]
+    return [RowFile(run.output_file, run.overwrite, say)]
+
+
+def _run(
+    work: "Workload",
+    tasks: "Iterable[Task]",
+    outputs: "list[Output]",
+    model: ModelOptions,
+    run: BatchOptions,
+    inputs: list[Path],
+) -> None:
     from vlm_pipeline.batch.job import run_job
+    from vlm_pipeline.batch.outputs.stdout import Stdout
     from vlm_pipeline.batch.runners.dispatch import Dispatcher
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
-    with BatchProgress(targets.prints) as progress:
-        run_job(work, tasks, targets, Dispatcher(model, run, say), progress)
+    with BatchProgress(prints_rows=isinstance(outputs[0], Stdout)) as progress:
+        run_job(work, tasks, outputs, Dispatcher(model, run, say), progress, inputs)
     if progress.failed:
         raise typer.Exit(1)

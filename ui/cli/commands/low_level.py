@@ -8,27 +8,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.fields import flag
+from vlm_pipeline.errors import InputError, as_flag
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.options.rockchip import RockchipOptions
+from vlm_pipeline.options.model import ENCODER_OPTIONS, ModelOptions
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
-from vlm_pipeline.ui.cli.arguments import (
-    ModelArgument,
-    ModelFlag,
-    PromptFile,
-    PromptFlag,
-    one_model,
-    one_prompt,
-)
+from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, PromptFile, PromptFlag, one_model, one_prompt
 from vlm_pipeline.ui.cli.console import open_pipeline
 from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
 
-ENCODER_OPTIONS = {"vision_encoder", "precision", "encoder_threads", "encoder_provider"}
 Text = Annotated[str | None, typer.Argument(help="The prompt.")]
 
 
@@ -44,8 +34,7 @@ def generate(
     embeddings: Annotated[Path | None, typer.Option(help="A .npy file of (tokens, width) floats.")] = None,
     mode: Annotated[Literal["generate", "hidden", "logits"], typer.Option(help="What comes out.")] = "generate",
     output_file: Annotated[
-        Path | None,
-        typer.Option("--output-file", "-o", help="Save hidden states or logits as .npy, not as JSON."),
+        Path | None, typer.Option("--output-file", "-o", help="Save hidden states or logits as .npy, not as JSON.")
     ] = None,
     as_json: JsonFlag = False,
     hide_stats: HideStats = False,
@@ -67,8 +56,8 @@ def generate(
         raise InputError("--output-file saves hidden states or logits. Add --mode, or redirect stdout.")
     if output_file:
         check_array_target(output_file)
-    if mode != "generate" and (unused := next(generation.changed(), None)):
-        raise InputError(f"{flag(unused)} has no effect with --mode {mode}. Drop it.")
+    if mode != "generate" and (unused := next(iter(generation.changed()), None)):
+        raise InputError(f"{as_flag(unused)} has no effect with --mode {mode}. Drop it.")
     with open_pipeline(model) as pipeline:
         if mode == "generate":
             print_answer(pipeline.respond(RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats)
@@ -83,7 +72,7 @@ def tokenize(
     """Print a text's token ids as a JSON list, with no special token added."""
     from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
     from vlm_pipeline.gguf_format.reader import GgufFile
-    from vlm_pipeline.models.resolver import locate
+    from vlm_pipeline.models.loading import locate
 
     if (written := one_prompt(text, prompt, file=prompt_file)) is None:
         raise InputError('There is nothing to tokenize. Try: vlm tokenize "some text"')
@@ -109,8 +98,10 @@ def inspect(
         raise InputError("--dot and --json are two forms of output. Give one.")
     model = replace(model, model=one_model(name, model.model))
     options = _gguf_only(model, "inspect")
-    if unused := ENCODER_OPTIONS.intersection(model.changed()).union(model.changed(RockchipOptions)):
-        raise InputError(f"{flag(min(unused))} has no effect on a GGUF decoder, which is what is inspected. Drop it.")
+    if unused := model.changed().keys() & {"vision_encoder", *ENCODER_OPTIONS, *model.rockchip.changed()}:
+        raise InputError(
+            f"{as_flag(min(unused))} has no effect on a GGUF decoder, which is what is inspected. Drop it."
+        )
     with terminal_progress() as progress:
         engine = load_engine(options, progress)
     if dot:
@@ -130,10 +121,11 @@ def _shown(key: str, value: object) -> str:
 
 def _gguf_only(options: ModelOptions, command: str) -> ModelOptions:
     """The options with a saved combination filled in."""
+    from vlm_pipeline.models.resolver import resolve
     from vlm_pipeline.models.store.combinations import apply_saved
 
     options = apply_saved(options)
-    if options.model.lower().endswith(".rkllm"):
+    if resolve(options.model).kind == "rkllm":
         raise InputError(
             f"`vlm {command}` works on GGUF models, and {options.model} is an RKLLM model, whose contents only "
             "Rockchip's runtime can read. Name the checkpoint that it was converted from, or a GGUF file of it."

@@ -1,13 +1,16 @@
-"""`vlm serve`."""
+"""`vlm serve` and `vlm ui`."""
 
 import os
 import signal
+import socket
 import sys
 from contextlib import closing
 from dataclasses import replace
+from typing import Annotated
 
 import typer
 
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -26,23 +29,64 @@ def serve(
     """Serve an OpenAI- and Ollama-compatible API. Image and generation flags are the defaults for requests."""
     import logging
 
-    from vlm_pipeline.ui.server.app import bind, is_loopback, make_server, url_of
+    from vlm_pipeline.ui.server.app import is_loopback, make_server, url_of
     from vlm_pipeline.ui.server.failures import log
     from vlm_pipeline.ui.server.service import Service
 
     options = replace(options, api_key=options.api_key or os.environ.get("VLM_API_KEY") or None)
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    # uvicorn passes the signal on once it has stopped; by default that would skip closing the model.
+    with (
+        _listener(options, None if options.api_key else "--api-key") as listener,
+        open_pipeline(model) as pipeline,
+        closing(Service(pipeline, options, image_options, generation)) as service,
+    ):
+        server = make_server(service, is_loopback(listener))
+        listener.listen()
+        say(f"Serving {service.name} at {url_of(listener)} (OpenAI clients: {url_of(listener)}/v1)")
+        server.run([listener])
+
+
+@app.command()
+@expand_options
+def ui(
+    model: ModelOptions,
+    image_options: ImageOptions,
+    generation: GenerationOptions,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 7860,
+    auth: Annotated[
+        str | None, typer.Option(metavar="USER:PASSWORD", envvar="VLM_UI_AUTH", help="Ask visitors to log in.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+) -> None:
+    """Chat and caption in a web page. Image and generation flags become its initial settings."""
+    login = None if auth is None else _login(auth)
+    from vlm_pipeline.ui.server.app import url_of
+    from vlm_pipeline.ui.web.models import ModelHost
+    from vlm_pipeline.ui.web.server import PageServer
+    from vlm_pipeline.ui.web.settings import PageSettings
+
+    initial = PageSettings(model=model.model, image_options=image_options, generation=generation, system=system)
+    with _listener(ServerOptions(host=host, port=port), None if login else "--auth user:password") as listener:
+        listener.listen()
+        say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")
+        PageServer(ModelHost(model), initial, listener, login).serve_page()
+
+
+def _listener(options: ServerOptions, missing_secret: str | None) -> socket.socket:
+    from vlm_pipeline.ui.server.app import bind, is_loopback, url_of
+
+    # uvicorn passes the signal on once it has stopped. By default that would leave the model and the uploads behind.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with bind(options) as listener:
-        if not is_loopback(listener) and options.api_key is None:
-            say(f"Warning: anyone who can reach {url_of(listener)} can use this server. Add --api-key.")
-        with (
-            open_pipeline(model) as pipeline,
-            closing(Service(pipeline, options, image_options, generation)) as service,
-        ):
-            server = make_server(service, is_loopback(listener))
-            listener.listen()
-            say(f"Serving {service.name} at {url_of(listener)} (OpenAI clients: {url_of(listener)}/v1)")
-            server.run([listener])
+    listener = bind(options)
+    if missing_secret and not is_loopback(listener):
+        say(f"Warning: anyone who can reach {url_of(listener)} can use this server. Add {missing_secret}.")
+    return listener
+
+
+def _login(auth: str) -> tuple[str, str]:
+    user, _, password = auth.partition(":")
+    if not user or not password:
+        raise InputError("--auth takes a name and a password. Write it as user:password.")
+    return user, password

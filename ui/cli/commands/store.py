@@ -1,14 +1,15 @@
-"""`vlm pull`, `vlm list` and `vlm rm`."""
+"""`vlm pull`, `vlm list`, `vlm rm` and `vlm save`."""
 
 from typing import Annotated
 
 import typer
 
-from vlm_pipeline.errors import ModelError
+from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions, Precision, Quant
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
 
@@ -35,20 +36,20 @@ def pull(
 @app.command("list")
 def list_models() -> None:
     """List the stored models and saved combinations."""
+    from vlm_pipeline.models.resolver import alias_of
     from vlm_pipeline.models.store import checkpoints
     from vlm_pipeline.models.store.combinations import saved_names
     from vlm_pipeline.models.store.manifest import Manifest
 
-    aliases = {source.lower(): alias for alias, source in checkpoints.ALIASES.items()}
     rows = [(name, "combination", "", "") for name in saved_names()]
     for folder in checkpoints.stored():
         try:
             source = Manifest.read(folder).source
         except ModelError as error:
-            say(str(error))
+            say(error)
             continue
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        rows.append((aliases.get(source.lower(), source), folder.name, f"{size / 1e6:.0f} MB", str(folder)))
+        rows.append((alias_of(source), folder.name, f"{size / 1e6:.0f} MB", str(folder)))
     if not rows:
         say(f"No models yet. Fetch one with: vlm pull {DEFAULT_MODEL}")
     for name, kind, size_text, place in rows:
@@ -66,3 +67,21 @@ def rm(
 
     for removed in [model] if quant is None and forget(model) else checkpoints.remove(model, quant):
         say(f"Removed {removed}")
+
+
+@app.command()
+@expand_options
+def save(
+    name: Annotated[str, typer.Argument(help="What --model will call it.")],
+    model: ModelOptions,
+    force: Annotated[bool, typer.Option("--force", help="Replace a combination of this name.")] = False,
+) -> None:
+    """Save a model with its encoder, family and other loading flags under a name."""
+    from vlm_pipeline.models.store import combinations
+
+    if not any(model.changed()):
+        raise InputError("There is nothing to save. Give --model and the flags that go with it.")
+    if name in combinations.saved_names() and not force:
+        raise InputError(f"A combination is already called {name}. Choose another name, or add --force.")
+    combinations.save(name, model)
+    say(f"Saved. Use it with --model {name}, and remove it with `vlm rm {name}`.")

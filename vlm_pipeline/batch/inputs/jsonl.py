@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.storage.text import detect_encoding
 
 MAX_LINE_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 100  # of objects and lists inside each other
@@ -36,7 +35,7 @@ def read_records(path: Path) -> Iterator[Record]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     buffered = io.BufferedReader(file, _BLOCK)
     head = buffered.peek(_BLOCK)
-    encoding = detect_encoding(head)
+    encoding = json.detect_encoding(head)
     with io.TextIOWrapper(buffered, encoding, "vlm-mark") as text:
         start = head.decode(encoding, "ignore").lstrip(_BLANK)
         yield from _from_document(text, path) if _SPANS_LINES.match(start) else _from_lines(text)

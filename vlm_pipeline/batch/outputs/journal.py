@@ -132,6 +132,9 @@ class Journal:
                 os.fsync(self._file.fileno())
                 self._synced = monotonic()
 
+    def places(self) -> Iterator[int]:
+        return filter(self.has, range(len(self._offsets)))
+
     def rows(self) -> Iterator[Row]:
         """In input order."""
         return map(json.loads, read_lines(self._path, self._present()))
@@ -150,9 +153,8 @@ class Journal:
 
     def _rewrite(self) -> None:
         moved = array("q", self._offsets)
-        places = (place for place in range(len(moved)) if self.has(place))
         with replacing(self._path) as draft:
-            for place, line in zip(places, read_lines(self._path, self._present()), strict=True):
+            for place, line in zip(self.places(), read_lines(self._path, self._present()), strict=True):
                 moved[place] = draft.tell()
                 draft.write(line)
         self._offsets = moved

@@ -2,17 +2,17 @@
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
 from html import escape
-from itertools import islice
 from pathlib import Path
 
 from PIL import Image
 
-from vlm_pipeline.batch.tasks import Row
+from vlm_pipeline.batch.outputs.base import Output
+from vlm_pipeline.batch.tasks import Outcome, Row, Spool
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.images.documents import read_pages
+from vlm_pipeline.images.reading import read_pages
 from vlm_pipeline.storage.atomic import replacing
 
 MAX_REPORT_ROWS = 2000  # about 25 MB, which a browser still opens quickly
@@ -35,21 +35,33 @@ small { opacity: .7 }
 """
 
 
-def check_report(path: Path, overwrite: bool) -> None:
-    if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir():
-        raise InputError(f"Cannot write the report {path}. Give an .html file in a folder that exists.")
-    if path.exists() and not overwrite:
-        with path.open("rb") as file:
-            if file.read(len(_SIGNATURE)) not in (b"", _SIGNATURE.encode()):
-                raise InputError(f"{path} exists and is not a report of vlm's. Choose another --report.")
+class Report(Output):
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self._path, self._overwrite, self.files = path, overwrite, (path,)
+        self._rows: dict[int, Row] = {}
 
+    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+        path, self._total = self._path, len(tasks)
+        if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir():
+            raise InputError(f"Cannot write the report {path}. Give an .html file in a folder that exists.")
+        if path.resolve() in map(Path.resolve, protected):
+            raise InputError(f"{path} is both the report and another file of this run. Give two files.")
+        if path.exists() and not self._overwrite:
+            with path.open("rb") as file:
+                if file.read(len(_SIGNATURE)) not in (b"", _SIGNATURE.encode()):
+                    raise InputError(f"{path} exists and is not a report of vlm's. Choose another [[report]].")
 
-def write_report(path: Path, rows: Iterable[Row], total: int) -> None:
-    heading = f"The first {MAX_REPORT_ROWS:,} of {total:,} captions" if total > MAX_REPORT_ROWS else "Captions"
-    with replacing(path) as file:
-        file.write(f"{_SIGNATURE}{_HEAD}<h1>{heading}</h1>\n<main>\n".encode())
-        file.writelines(_figure(row).encode("utf-8", "backslashreplace") for row in islice(rows, MAX_REPORT_ROWS))
-        file.write(b"</main>\n")
+    def write(self, outcome: Outcome) -> None:
+        if outcome.place < MAX_REPORT_ROWS:
+            self._rows[outcome.place] = outcome.row
+
+    def finish(self) -> None:
+        is_cut = self._total > MAX_REPORT_ROWS
+        heading = f"The first {MAX_REPORT_ROWS:,} of {self._total:,} captions" if is_cut else "Captions"
+        with replacing(self._path) as file:
+            file.write(f"{_SIGNATURE}{_HEAD}<h1>{heading}</h1>\n<main>\n".encode())
+            file.writelines(_figure(row).encode("utf-8", "backslashreplace") for _, row in sorted(self._rows.items()))
+            file.write(b"</main>\n")
 
 
 def _figure(row: Row) -> str:

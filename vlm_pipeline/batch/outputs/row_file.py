@@ -3,23 +3,25 @@
 import hashlib
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count
+from importlib.util import find_spec
+from itertools import chain, count
 from pathlib import Path
 
+from vlm_pipeline.batch.outputs.base import Output
 from vlm_pipeline.batch.outputs.journal import Journal, ResumeScan, has_answers, read_lines, scan_rows
-from vlm_pipeline.batch.outputs.state import STATE, RunState
 from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
-from vlm_pipeline.batch.settings import RunSettings, difference, raised_limits
-from vlm_pipeline.batch.tasks import Spool, Workload
+from vlm_pipeline.batch.state import STATE, RunSettings, RunState, difference, raised_limits
+from vlm_pipeline.batch.tasks import Outcome, Spool, Workload
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
+from vlm_pipeline.storage.paths import same_file
 
-_REMEDY = "Choose another --output-file, or add --overwrite to start again."
+_REMEDY = "Choose another [[output_file]], or add [[overwrite]] to start again."
 
 
-class OutputFile:
+class RowFile(Output):
     """A JSONL output is its own journal. A table is written from one that is kept with the state."""
 
     def __init__(self, path: Path, overwrite: bool, note: Callable[[str], None]) -> None:
@@ -29,9 +31,30 @@ class OutputFile:
         self._journal_path = self._folder / "rows.jsonl" if self._write_table else self._path
         self._overwrite = overwrite
         self._note = note
+        self.files = (path,)
+
+    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+        file, images = self.files[0], (Path(image) for task in tasks for image in task.images)
+        if file.exists() and not file.is_file():
+            raise InputError(f"{file} is not a regular file. Name one, or leave out [[output_file]] to print the rows.")
+        if file.exists() and any(same_file(file, each) for each in chain(protected, images)):
+            raise InputError(f"{file} is an input of this run. Choose another [[output_file]].")
+        if file.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
+            raise InputError("Parquet needs pyarrow. Install this package's `parquet` extra, or write .jsonl or .csv.")
+        if file.suffix.lower() not in (".jsonl", ".ndjson", *TABLE_WRITERS):
+            self._note(f"{file} is written as JSON Lines. The other formats are .csv and .parquet.")
+
+    def has(self, place: int) -> bool:
+        return self._journal.has(place)
+
+    def kept(self) -> Iterator[Outcome]:
+        return map(Outcome, self._journal.places(), self._journal.rows())
+
+    def write(self, outcome: Outcome) -> None:
+        self._journal.add(outcome)
 
     @contextmanager
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[Journal]:
+    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
         with claimed(self._folder, self._path), ExitStack() as stack:
             before = RunState.read(self._folder)
             if self._overwrite and not (
@@ -42,7 +65,7 @@ class OutputFile:
             else:
                 found = self._resume(before, work, tasks, settings)
             # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
-            journal = Journal(self._journal_path, found)
+            self._journal = journal = Journal(self._journal_path, found)
             state = RunState(settings=settings, stamps=found.stamps)
             state.overwriting_since = time.time_ns() if self._overwrite else None
             if self._write_table:
@@ -50,7 +73,7 @@ class OutputFile:
             try:
                 with closing(journal):
                     state.write(self._folder)
-                    yield journal
+                    yield
             except KeyboardInterrupt:
                 with suppress(VlmError):
                     if has_answers(self._journal_path):

@@ -3,13 +3,13 @@
 import errno
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vlm_pipeline.batch.outputs.state import RunState
-from vlm_pipeline.batch.settings import RunSettings, difference
-from vlm_pipeline.batch.tasks import Row, Spool, Task, failure
+from vlm_pipeline.batch.outputs.base import Output
+from vlm_pipeline.batch.state import RunSettings, RunState, difference
+from vlm_pipeline.batch.tasks import Outcome, Row, Spool, Task, Workload, failure
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
@@ -26,36 +26,36 @@ def sidecar_of(row: Row) -> Path:
     return path.with_name(f"{path.stem}-page{row['page']}.txt" if "page" in row else f"{path.stem}.txt")
 
 
-def check_sidecars(tasks: Iterable[Task], others: Iterable[Path]) -> None:
-    """Refuse if two pictures would share a sidecar, or if one would replace any of the `others`."""
-    owners = {os.path.abspath(path): str(path) for path in others}  # noqa: PTH100 (resolving is slow)
-    for task in tasks:
-        path = task.fields["path"]
-        if is_url(path):
-            raise InputError(f"{path} is a URL, so it has no place for a sidecar. Download it, or drop --sidecar.")
-        if task.result is not None:
-            continue
-        sidecar = sidecar_of(task.fields)
-        owner = owners.setdefault(os.path.abspath(sidecar), path)  # noqa: PTH100
-        if owner != path or same_file(sidecar, path):
-            raise InputError(f"{owner} and {path} would share {sidecar}. Rename one of them.")
-
-
-class Sidecars:
+class Sidecars(Output):
     """The files themselves say what is done. The state is kept in the store, to leave a dataset's folder clean."""
 
-    def __init__(self, tasks: Spool, overwrite: bool, note: Callable[[str], None]) -> None:
-        folders = {Path(task.images[0]).parent for task in tasks}
-        self._picture_folders = {os.path.realpath(folder) for folder in folders}
-        self._root = Path(os.path.commonpath(self._picture_folders))
-        self._folder = vlm_home() / "runs" / digest(str(self._root))
-        self._tasks = tasks
+    def __init__(self, overwrite: bool, note: Callable[[str], None]) -> None:
         self._overwrite = overwrite
         self._note = note
-        self._keep_since = self._written = self.unwritten = 0
+        self._keep_since = self._written = self._unwritten = 0
+
+    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+        """Refuse if two pictures would share a sidecar, or if one would replace a protected file."""
+        owners = {os.path.abspath(path): str(path) for path in protected}  # noqa: PTH100 (resolving is slow)
+        for task in tasks:
+            path = task.fields["path"]
+            if is_url(path):
+                raise InputError(
+                    f"{path} is a URL, so it has no place for a sidecar. Download it, or drop [[sidecar]]."
+                )
+            if task.result is not None:
+                continue
+            sidecar = sidecar_of(task.fields)
+            owner = owners.setdefault(os.path.abspath(sidecar), path)  # noqa: PTH100
+            if owner != path or same_file(sidecar, path):
+                raise InputError(f"{owner} and {path} would share {sidecar}. Rename one of them.")
 
     @contextmanager
-    def open(self, settings: RunSettings) -> Iterator[None]:
+    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
+        self._tasks = tasks
+        self._picture_folders = set(map(os.path.realpath, {Path(task.images[0]).parent for task in tasks}))
+        self._root = Path(os.path.commonpath(self._picture_folders))
+        self._folder = vlm_home() / "runs" / digest(str(self._root))
         with claimed(self._folder, self._root):
             self._refuse_overlap()
             before = RunState.read(self._folder)
@@ -65,7 +65,7 @@ class Sidecars:
             if not self._overwrite:
                 self._remark(changed)
             elif unfinished:
-                self._note("Carrying on with an unfinished --overwrite. Sidecars written since it began are kept.")
+                self._note("Carrying on with an unfinished [[overwrite]]. Sidecars written since it began are kept.")
             RunState(settings=settings, overwriting_since=self._keep_since or None).write(self._folder)
             try:
                 yield
@@ -74,14 +74,12 @@ class Sidecars:
                     (before or RunState(settings=settings)).write(self._folder)
                 raise
             if left := self._count_unreplaced():
-                self._note(f"Sidecars that an --overwrite run has not replaced: {left:,}. Give it again to do those.")
+                self._note(f"Sidecars that an [[overwrite]] run has not replaced: {left:,}. Give it again to do those.")
             else:
                 RunState(settings=settings).write(self._folder)
 
     def settle(self, task: Task) -> Task:
         """A task whose sidecar is kept needs no model."""
-        if task.result is not None:
-            return task
         if not self.is_kept(task.fields):
             folder = sidecar_of(task.fields).parent
             if folder.is_dir() and not os.access(folder, os.W_OK):
@@ -96,9 +94,9 @@ class Sidecars:
         written = _text_written_at(sidecar_of(row))
         return written is not None and (not self._overwrite or written >= self._keep_since)
 
-    def write(self, row: Row) -> None:
+    def write(self, outcome: Outcome) -> None:
         """One that cannot be written stops the run only if the disk is full, since then none can."""
-        if "caption" not in row or self.is_kept(row):
+        if "caption" not in (row := outcome.row) or self.is_kept(row):
             return
         try:
             with replacing(sidecar_of(row)) as file:
@@ -107,8 +105,12 @@ class Sidecars:
         except VlmError as error:
             if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            self._note(str(error))
-            self.unwritten += 1
+            self._note(error.template)
+            self._unwritten += 1
+
+    def finish(self) -> None:
+        if self._unwritten:
+            raise VlmError(f"Sidecars that could not be written: {self._unwritten:,}. Mend that and run again.")
 
     def _refuse_overlap(self) -> None:
         """Runs with different roots hold different claims, though they may share folders."""
@@ -141,10 +143,10 @@ class Sidecars:
                 kept += 1
                 outdated += _modified(Path(task.images[0])) > _modified(sidecar_of(task.fields))
         if kept and changed:
-            self._note(f"The sidecars that are kept were written with {changed}. --overwrite replaces them.")
+            self._note(f"The sidecars that are kept were written with {changed}. [[overwrite]] replaces them.")
         if outdated:
             self._note(
-                f"Sidecars that are kept though their pictures are newer: {outdated:,}. --overwrite replaces them."
+                f"Sidecars that are kept though their pictures are newer: {outdated:,}. [[overwrite]] replaces them."
             )
 
 

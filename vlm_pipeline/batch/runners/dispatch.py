@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from vlm_pipeline.batch.runners.local import run_local
-from vlm_pipeline.batch.settings import RunSettings, model_settings
+from vlm_pipeline.batch.state import RunSettings, model_settings
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import BatchOptions
@@ -21,7 +21,7 @@ from vlm_pipeline.runtime.progress import terminal_progress
 class Dispatcher:
     def __init__(self, model: ModelOptions, options: BatchOptions, note: Callable[[str], None]) -> None:
         if options.runner == "ray" and not (find_spec("ray") and find_spec("pyarrow")):
-            raise InputError("--runner ray needs Ray Data. Install this package's `ray` extra.")
+            raise InputError("[[runner=ray]] needs Ray Data. Install this package's `ray` extra.")
         if options.cuda_visible_devices is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = options.cuda_visible_devices.replace(" ", "")
         self._model = model
@@ -33,6 +33,7 @@ class Dispatcher:
             return model_settings(self._model, progress)
 
     def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+        """One outcome for each task, in any order."""
         if self._options.runner == "ray":
             from vlm_pipeline.batch.runners.ray_data import run_on_ray
 
@@ -54,11 +55,11 @@ class Dispatcher:
         gpus = visible_gpus()[:wanted] if choose_provider(self._model.device) == CUDA else []
         if not gpus:
             self._note(
-                "No CUDA GPU is in use, so one replica runs, whatever --tensor-parallel-size and the GPU list say."
+                "No CUDA GPU is in use, so one replica runs, whatever [[tensor_parallel_size]] and the GPU list say."
             )
         elif wanted > 1:
             self._note(
-                f"--tensor-parallel-size {wanted}: the model is not split. "
+                f"[[tensor_parallel_size]] {wanted}: the model is not split. "
                 f"A whole replica runs on each of the visible GPUs {', '.join(gpus)}."
             )
         return gpus

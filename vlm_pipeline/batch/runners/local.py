@@ -36,17 +36,6 @@ def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> 
         pool.stop()
 
 
-def in_order(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-    """Hold each outcome back until all those before it have come."""
-    early: dict[int, Outcome] = {}
-    place = 0
-    for outcome in outcomes:
-        early[outcome.place] = outcome
-        while place in early:
-            yield early.pop(place)
-            place += 1
-
-
 def check_options(pipeline: Pipeline, work: Workload, task: Task) -> None:
     """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
     if task.images:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from vlm_pipeline.batch.runners.local import run_local
 from vlm_pipeline.batch.runners.ray_session import ray_session
-from vlm_pipeline.batch.settings import RunSettings, difference, model_settings
+from vlm_pipeline.batch.state import RunSettings, difference, model_settings
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError, ModelError, VlmError
+from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.batch import BatchOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -76,11 +77,11 @@ def plan_pool(nodes: list[dict[str, float]], model: ModelOptions, most: int | No
     if gpus and model.device in ("auto", "cuda"):
         return Pool(min(gpus, most or gpus), 0, 1)
     if model.device == "cuda":
-        raise InputError("The Ray cluster has no GPU. Add a node that has one, or use --device cpu.")
+        raise InputError("The Ray cluster has no GPU. Add a node that has one, or use [[device=cpu]].")
     sizes = [size for node in nodes if (size := int(node.get("CPU", 0)))]
     cpus = model.threads or min(sizes, default=1)
     if not (actors := sum(size // cpus for size in sizes)):
-        raise InputError(f"No node of the Ray cluster has {cpus} CPU(s). Lower --threads, or add a node.")
+        raise InputError(f"No node of the Ray cluster has {cpus} CPU(s). Lower [[threads]], or add a node.")
     return Pool(min(actors, most or actors), cpus, 0)
 
 
@@ -115,10 +116,8 @@ def _round(chunks: dict[int, bytes], pool: Pool, arguments: tuple[Any, ...]) -> 
 
 def _with_absolute_paths(model: ModelOptions) -> ModelOptions:
     """Workers start in another folder."""
-    paths: dict[str, Any] = {name: value.absolute() for name, value in vars(model).items() if isinstance(value, Path)}
-    if Path(model.model).exists():
-        paths["model"] = Path(model.model).absolute()
-    return replace(model, **paths)
+    paths = {name: value.absolute() for name, value in model.changed().items() if isinstance(value, Path)}
+    return ModelOptions.of(model.keywords() | paths | {"model": absolute_name(model.model)})
 
 
 class _Actor:
@@ -129,10 +128,10 @@ class _Actor:
         self._loaded: Pipeline | VlmError
         try:
             if changed := difference(settings, model_settings(model, silent)):
-                raise ModelError(f"the run began with {changed}. Give all machines the same files and --precision.")
+                raise ModelError(f"the run began with {changed}. Give all machines the same files and [[precision]].")
             self._loaded = Pipeline.load(replace(model, threads=model.threads or min(cpus, core_count()) or None))
         except VlmError as error:
-            self._loaded = ModelError(f"A Ray worker cannot load the model: {error}")
+            self._loaded = ModelError(f"A Ray worker cannot load the model: {error.template}")
 
     def __call__(self, block: Any) -> Any:
         import pyarrow as pa

@@ -29,7 +29,7 @@ def ray_session(address: str | None) -> Iterator[None]:
         _connect(address)
     except (OSError, RuntimeError, ValueError) as error:
         action = f"join the Ray cluster at {address}" if address else "start Ray"
-        raise VlmError(f"Cannot {action}: {error} Check the cluster, or use --runner local.") from error
+        raise VlmError(f"Cannot {action}: {error} Check the cluster, or use [[runner=local]].") from error
     import ray.data
 
     context = ray.data.DataContext.get_current()

@@ -7,21 +7,22 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.batch.inputs.paths import PHOTO_SUFFIXES, Paths, find_pictures
-from vlm_pipeline.batch.runners.local import in_order, run_local
-from vlm_pipeline.batch.tasks import Row, Task, failure
+from vlm_pipeline.batch.runners.local import run_local
+from vlm_pipeline.batch.tasks import InputOrder, Row, Task, failure
 from vlm_pipeline.batch.workloads.styles import STYLES, finish_caption
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.conversation import chat_prompt
+from vlm_pipeline.errors import InputError, Notice
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.documents import choose_pages, count_pages, read_pages
 from vlm_pipeline.images.readers.pillow_formats import MAX_PAGES
+from vlm_pipeline.images.reading import choose_pages, count_pages, read_pages
 from vlm_pipeline.images.sources import is_url, name_of, unreadable
-from vlm_pipeline.messages import Message, Prompt, system_turns
+from vlm_pipeline.messages import Message, Prompt
 from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
@@ -39,21 +40,21 @@ class Captioning:
 
     def __post_init__(self) -> None:
         if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
-            raise InputError("--prefix and --suffix would break the JSON of --schema. Drop them, or it.")
+            raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
 
     def tasks(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Task]:
         """The paths are checked at the call."""
         wanted = choose_pages(self.options.pages, MAX_PAGES, "the longest document that can be read")
         pictures = find_pictures(paths, note)
         if self.options.pages is not None and not any(map(_may_have_pages, pictures)):
-            raise InputError("--pages chooses from PDF and TIFF files, and there are none. Drop it.")
+            raise InputError("[[pages]] chooses from PDF and TIFF files, and there are none. Drop it.")
         return (task for path in pictures for task in self._tasks_of(path, wanted))
 
     def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
         images = [
             pipeline.prepare(_read(source, task.fields.get("page")), self.image_options) for source in task.images
         ]
-        return [*system_turns(self.options.system), Message("user", (*images, task.prompt))]
+        return chat_prompt(self.options.system, (), Message("user", (*images, task.prompt)))
 
     def result(self, answer: Answer) -> Row:
         row: Row
@@ -128,11 +129,11 @@ def _may_have_pages(path: str) -> bool:
 def caption_rows(pipeline: Pipeline, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
     """Rows in input order. The paths and options are checked at the call."""
     work = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    tasks = work.tasks(paths, partial(warnings.warn, stacklevel=2))
+    tasks = work.tasks(paths, lambda text: warnings.warn(Notice(text), stacklevel=2))
 
     def rows() -> Generator[Row, None, None]:
         with closing(run_local(pipeline, work, enumerate(tasks))) as outcomes:
-            for outcome in in_order(outcomes):
+            for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
                 yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
 
     return rows()

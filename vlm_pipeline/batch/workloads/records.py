@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.attachments import user_message
 from vlm_pipeline.batch.inputs.jsonl import read_records
 from vlm_pipeline.batch.tasks import Row, Task, failure
+from vlm_pipeline.conversation import chat_prompt, user_message
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.sources import is_url
-from vlm_pipeline.messages import Prompt, RawPrompt, system_turns
-from vlm_pipeline.options.attachments import AttachmentOptions
+from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.storage.paths import expand_home
 
@@ -39,15 +38,15 @@ class Answering:
                 seen |= notable & record.keys()
                 yield self._task(record, line, folder)
         if image_key not in seen and "image_key" in self.options.changed():
-            raise InputError(f"No record of {path} has the field {image_key!r}. Check --image-key.")
+            raise InputError(f"No record of {path} has the field {image_key!r}. Check [[image_key]].")
         for key in sorted(seen & set(self._result_keys)):
             note(f"The input's own {key!r} fields are kept as 'previous_{key}'.")
 
     def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
         if self.options.raw:
             return RawPrompt(task.prompt)
-        system = system_turns(self.options.system)
-        return [*system, user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.image_options)]
+        question = user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.image_options)
+        return chat_prompt(self.options.system, (), question)
 
     def result(self, answer: Answer) -> Row:
         tagged = f"<s>{answer.text}{'</s>' if answer.finish_reason == 'stop' else ''}"
@@ -66,14 +65,14 @@ class Answering:
         try:
             prompt, images = self._question(record), self._images(record)
         except InputError as error:
-            return Task(fields, result=failure(f"Line {line} {error}"))
+            return Task(fields, result=failure(f"Line {line} {error.template}"))
         return Task(fields, prompt, tuple(_resolve(image, folder) for image in images))
 
     def _question(self, record: Row) -> str:
         key = self.options.input_key
         if key not in record:
             present = ", ".join(list(record)[:8]) or "none"
-            raise InputError(f"has no field {key!r} (its fields: {present}). Add it, or set --input-key.")
+            raise InputError(f"has no field {key!r} (its fields: {present}). Add it, or set [[input_key]].")
         if not isinstance(question := record[key], str):
             raise InputError(f"has no text in its field {key!r}. Give a string.")
         return question
@@ -84,14 +83,14 @@ class Answering:
         if others and key not in record and others != [self.options.input_key]:
             raise InputError(
                 f"has {others[0]!r} but no field {key!r}. "
-                f"Rename it, set --image-key {others[0]}, or give {key!r} as null to show no image."
+                f"Rename it, set [[image_key]] {others[0]}, or give {key!r} as null to show no image."
             )
         value = record.get(key)
         images = [] if value in (None, "") else value if isinstance(value, list) else [value]
         if not all(isinstance(image, str) and image for image in images):
             raise InputError(f"has no path in its field {key!r}. Give a path or a list of them.")
         if images and self.options.raw:
-            raise InputError("has an image, which needs the chat template. Drop --raw.")
+            raise InputError("has an image, which needs the chat template. Drop [[raw]].")
         return images
 
 

@@ -29,7 +29,9 @@ def finish_caption(answer: Answer, style: str | None) -> str:
     text, is_cut = answer.text.strip(), answer.finish_reason != "stop"
     caption = _tags(text, is_cut) if style == "tags" else _sentences(text, is_cut, style in _ONE_SENTENCE)
     if not any(character.isalnum() for character in caption):
-        raise VlmError("The model gave an empty caption. Try another --style or --prompt, or more --max-new-tokens.")
+        raise VlmError(
+            "The model gave an empty caption. Try another [[style]] or [[prompt]], or more [[max_new_tokens]]."
+        )
     return caption
 
 

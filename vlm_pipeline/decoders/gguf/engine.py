@@ -1,7 +1,7 @@
 """The GGUF decoder."""
 
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,6 @@ from vlm_pipeline.answers import Chunk
 from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs, from_embeddings, from_tokens
-from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
 from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES
 from vlm_pipeline.decoders.gguf.execution.requests import ForwardRequest, GenerationRequest
@@ -23,12 +22,13 @@ from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.placement import cpu_scopes, gpu_layer_count
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
-from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
+from vlm_pipeline.decoders.gguf.text.prompt import PromptBuilder
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels
-from vlm_pipeline.messages import Prompt, RawPrompt, images_in
+from vlm_pipeline.messages import Embed, Prompt, RawPrompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
@@ -37,6 +37,7 @@ from vlm_pipeline.runtime.sessions import Session, open_session, return_free_mem
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_BATCH_SIZE = 16
+TokenIds = np.typing.NDArray[np.int32]
 
 
 class GgufEngine:
@@ -46,9 +47,9 @@ class GgufEngine:
         self.batch_size = options.batch_size or DEFAULT_BATCH_SIZE
         self.context_length = options.max_context_len or min(self.config.context, DEFAULT_CONTEXT)
         if self.context_length > self.config.context:
-            raise InputError(f"This model's context is {self.config.context} tokens. Lower --max-context-len.")
+            raise InputError(f"This model's context is {self.config.context} tokens. Lower [[max_context_len]].")
         if options.lora is None and options.lora_scale != 1:
-            raise InputError("--lora-scale needs an adapter. Add --lora, or drop it.")
+            raise InputError("[[lora_scale]] needs an adapter. Add [[lora]], or drop it.")
         provider = choose_provider(options.device)
         self.gpu_layers = gpu_layer_count(file, self.config.layers, provider, options)
         self.provider = provider if self.gpu_layers else CPU
@@ -64,26 +65,32 @@ class GgufEngine:
         # Also runs at exit, where a thread still inside the runtime would crash the process.
         self._stop = weakref.finalize(self, self.scheduler.close)
 
-    def generate(self, prompt: Prompt, options: GenerationOptions, cancel: Event) -> Generator[Chunk, None, None]:
-        tokens, make_inputs = self._read(prompt, options.enable_thinking, answer_room=1)
+    def count_tokens(self, prompt: Prompt, options: GenerationOptions) -> int:
+        return len(self._prompts.tokenize(prompt, enable_thinking=options.enable_thinking))
+
+    def generate(
+        self, prompt: Prompt, options: GenerationOptions, cancel: Event, embed: Embed
+    ) -> Generator[Chunk, None, None]:
+        tokens = self._read(prompt, options.enable_thinking, answer_room=1)
         room = self.context_length - len(tokens)
         completion = Completion(self.tokenizer, options, tokens, room, raw=isinstance(prompt, RawPrompt))
 
         def run() -> Generator[Chunk, None, None]:
-            request = GenerationRequest(make_inputs(), completion, cancel)
+            request = GenerationRequest(self._inputs(prompt, tokens, embed), completion, cancel)
             self.scheduler.submit(request)
             yield from request.results()
 
         return run()
 
     def forward(self, prompt: RawPrompt, output: ForwardOutput) -> Floats:
-        _, make_inputs = self._read(prompt, enable_thinking=False, answer_room=0)
-        request = ForwardRequest(replace(make_inputs(), history=None), output)
+        inputs = self._inputs(prompt, self._read(prompt, enable_thinking=False, answer_room=0))
+        request = ForwardRequest(replace(inputs, history=None), output)
         self.scheduler.submit(request)
         return np.concatenate(list(request.results()))
 
     def close(self) -> None:
         self._stop()
+        self.runner.table.close()
 
     def _open(self, file: GgufFile, options: ModelOptions, progress: Progress) -> tuple[Path, Session, Tokenizer]:
         """The runtime loads without holding the GIL, so the tokenizer is built meanwhile."""
@@ -101,17 +108,15 @@ class GgufEngine:
             session = open_session(path, self.provider, options.threads, cpu_scopes=on_cpu, operators=operators)
             return path, session, tokenizer.result()
 
-    def _read(
-        self, prompt: Prompt, enable_thinking: bool, answer_room: int
-    ) -> tuple[np.typing.NDArray[np.int32], Callable[[], Inputs]]:
-        """Check a prompt now. Its inputs are made later, once its images have been encoded."""
+    def _read(self, prompt: Prompt, enable_thinking: bool, answer_room: int) -> TokenIds:
         if isinstance(prompt, RawPrompt) and isinstance(prompt.content, np.ndarray):
-            given = from_embeddings(self.runner, prompt.content)
-            tokens = np.full(len(given.rows), IMAGE_ROW, np.int32)
-        else:
-            given, tokens = None, self._prompts.tokenize(prompt, enable_thinking=enable_thinking)
-        if not len(tokens):
-            raise InputError("The prompt is empty. Give at least one token.")
+            prompt = RawPrompt(from_embeddings(self.runner, prompt.content).rows)
+        tokens = self._prompts.tokenize(prompt, enable_thinking=enable_thinking)
         if len(tokens) + answer_room > self.context_length:
             raise ContextOverflowError(len(tokens), self.context_length)
-        return tokens, lambda: given or from_tokens(self.runner, tokens, list(images_in(prompt)))
+        return tokens
+
+    def _inputs(self, prompt: Prompt, tokens: TokenIds, embed: Embed | None = None) -> Inputs:
+        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, np.ndarray):
+            return from_embeddings(self.runner, prompt.content)
+        return from_tokens(self.runner, tokens, [(image, embed(image)) for image in images_in(prompt) if embed])

@@ -81,12 +81,7 @@ PerfStat = _struct(
     memory_usage_mb=c_float,
 )
 Result = _struct(
-    "RKLLMResult",
-    text=c_char_p,
-    token_id=c_int32,
-    last_hidden_layer=HiddenLayer,
-    logits=Logits,
-    perf=PerfStat,
+    "RKLLMResult", text=c_char_p, token_id=c_int32, last_hidden_layer=HiddenLayer, logits=Logits, perf=PerfStat
 )
 
 ResultCallback = CFUNCTYPE(c_int, POINTER(Result), c_void_p, c_int)
@@ -131,11 +126,7 @@ def _param(**tail: Any) -> type[Structure]:
 
 
 def _infer_param(**tail: Any) -> type[Structure]:
-    head = {
-        "mode": c_int,
-        "lora_params": POINTER(LoraParam),
-        "prompt_cache_params": POINTER(PromptCacheParam),
-    }
+    head = {"mode": c_int, "lora_params": POINTER(LoraParam), "prompt_cache_params": POINTER(PromptCacheParam)}
     return _struct("RKLLMInferParam", **head, **tail)
 
 

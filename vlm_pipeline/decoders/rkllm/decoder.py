@@ -1,6 +1,6 @@
 """The RKLLM runtime behind the `Decoder` protocol."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,11 +17,10 @@ from vlm_pipeline.decoders.rkllm.profile import Profile
 from vlm_pipeline.decoders.rkllm.prompt import RunInput, Script, estimate_tokens, with_answer, write_script
 from vlm_pipeline.decoders.rkllm.reply import Reply, sampling_for
 from vlm_pipeline.decoders.rkllm.run import POLL_SECONDS
-from vlm_pipeline.decoders.rkllm.session import ChildSession, TemplateParts
 from vlm_pipeline.decoders.rkllm.values import Images, Input, Multimodal, RunOptions, Token
-from vlm_pipeline.decoders.rkllm.worker import Setup
-from vlm_pipeline.errors import ContextOverflowError, InputError, VlmError
-from vlm_pipeline.messages import Prompt, RawPrompt
+from vlm_pipeline.decoders.rkllm.worker import ChildSession, Setup, TemplateParts
+from vlm_pipeline.errors import CLOSED, ContextOverflowError, InputError, VlmError
+from vlm_pipeline.messages import Embed, Message, Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.runtime.child import ChildLostError
 
@@ -38,6 +37,7 @@ class _Job:
     reply: Reply
     chunks: SimpleQueue[Chunk]
     stop: Event
+    embed: Embed
 
     def is_over(self) -> bool:
         """Cancelled, or complete before the runtime has stopped."""
@@ -50,11 +50,7 @@ class RkllmDecoder:
     batch_size = 1
 
     def __init__(
-        self,
-        setup: Setup,
-        profile: Profile,
-        role: Literal["user", "tool"] = "user",
-        keep_history: bool = True,
+        self, setup: Setup, profile: Profile, role: Literal["user", "tool"] = "user", keep_history: bool = True
     ) -> None:
         self._profile = profile
         self._role = role
@@ -65,7 +61,12 @@ class RkllmDecoder:
         self._turns = ThreadPoolExecutor(1, "rkllm")
         self.context_length = min(filter(None, (setup.settings.max_context_len, self._session.context_limit)))
 
-    def generate(self, prompt: Prompt, options: GenerationOptions, cancel: Event) -> Generator[Chunk, None, None]:
+    def count_tokens(self, prompt: Sequence[Message], options: GenerationOptions) -> int:
+        return _estimated_tokens(write_script(prompt, options, self._profile, self._keep_history))
+
+    def generate(
+        self, prompt: Prompt, options: GenerationOptions, cancel: Event, embed: Embed
+    ) -> Generator[Chunk, None, None]:
         source: Script | RawPrompt
         if isinstance(prompt, RawPrompt):
             source, tokens = prompt, self._check_raw(prompt)
@@ -74,7 +75,7 @@ class RkllmDecoder:
             tokens = self._check_script(source)
         limit = min(options.max_new_tokens, self.context_length - tokens)
         reply = Reply(options, limit, tokens, raw=isinstance(source, RawPrompt))
-        return self._stream(_Job(source, options, reply, SimpleQueue(), cancel))
+        return self._stream(_Job(source, options, reply, SimpleQueue(), cancel, embed))
 
     def forward(self, prompt: RawPrompt, output: ForwardOutput) -> NDArray[np.float32]:
         self._check_raw(prompt)
@@ -113,11 +114,11 @@ class RkllmDecoder:
                 f"RKLLM runtime {self._setup.library.version} blends several images with this family. "
                 "Use one image in a conversation, or upgrade the library to 1.3.0."
             )
-        return self._check_room(script.whole.estimated_tokens + estimate_tokens(script.system) + TEMPLATE_TOKENS)
+        return self._check_room(_estimated_tokens(script))
 
     def _check_open(self) -> None:
         if self._closed:
-            raise VlmError("This model is closed. Load it again.")
+            raise VlmError(CLOSED)
 
     def _check_room(self, tokens: int) -> int:
         self._check_open()
@@ -180,7 +181,7 @@ class RkllmDecoder:
             return None
         rest, answer = reply.finish(performance)
         if answer.prompt_tokens + answer.completion_tokens > self.context_length:
-            note = "The context filled up, so the runtime dropped early tokens. Raise --max-context-len."
+            note = "The context filled up, so the runtime dropped early tokens. Raise [[max_context_len]]."
             answer = replace(answer, notes=(*answer.notes, note))
         elif isinstance(source, Script) and run_options.keep_history and reply.is_verbatim:
             session.history = with_answer(source.seen, answer.text)
@@ -198,7 +199,7 @@ class RkllmDecoder:
             session.reset(_NO_TEMPLATE)
             return session, source.content, run
 
-        whole = self._input(source.whole, reply)
+        whole = self._input(source.whole, job)
         reply.notes += source.notes
         session = self._ready(setup)
         template = self._template(source, options, reply)
@@ -212,7 +213,7 @@ class RkllmDecoder:
             reply.limit = min(options.max_new_tokens, self.context_length - self._check_room(tokens))
             reply.cached_tokens, reply.prompt_tokens = cached, tokens
             run = replace(run, role=last_role, max_new_tokens=run.max_new_tokens and reply.limit)
-            return session, self._input(source.last, reply), run
+            return session, self._input(source.last, job), run
         session.reset(template)
         return session, whole, replace(run, role=last_role if source.whole == source.last else "user")
 
@@ -246,21 +247,25 @@ class RkllmDecoder:
         if options.enable_thinking and not known.thinking:
             if not (known.required or script.system):
                 return None
-            reply.notes.append("--enable-thinking was not applied: setting a chat template turns it off.")
+            reply.notes.append("[[enable_thinking]] was not applied: setting a chat template turns it off.")
         return known.parts(script.system, options.enable_thinking)
 
-    def _input(self, turn: RunInput, reply: Reply) -> Input:
+    def _input(self, turn: RunInput, job: _Job) -> Input:
         if not turn.images:
             return turn.text
-        rows = [image.embeddings for image in turn.images if image.embeddings is not None]
-        if len(rows) != len(turn.images) or len({each.shape for each in rows}) != 1:
-            raise InputError("The RKLLM runtime needs every image encoded, at one size. Use one encoder for all.")
+        rows = [job.embed(image) for image in turn.images]
+        if len({each.shape for each in rows}) != 1:
+            raise InputError("The RKLLM runtime needs every image at one size. Use one encoder for all.")
         self._profile.check_width(rows[0].shape[-1], self._profile.outputs)
         if len(self._profile.widths) > 1 and not self._width_noted:
             self._width_noted = True
-            reply.notes.append(
+            job.reply.notes.append(
                 "The encoder fits a model of this family, but the decoder's file name does not say "
-                "which size it is. Give --embedding-width to have the pair checked."
+                "which size it is. Give [[embedding_width]] to have the pair checked."
             )
         height, width = turn.images[0].views.pixels[0].shape[:2]
         return Multimodal(turn.text, Images(np.stack(rows), (height, width)))
+
+
+def _estimated_tokens(script: Script) -> int:
+    return script.whole.estimated_tokens + estimate_tokens(script.system) + TEMPLATE_TOKENS

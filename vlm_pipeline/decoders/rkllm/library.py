@@ -29,14 +29,14 @@ class Library:
         found = _locate(path or os.environ.get("RKLLM_LIB"))
         if version is not None:
             if _layout(version) is None:
-                raise InputError(f"--rkllm-version cannot be {version!r}. Supported are {SUPPORTED}.")
+                raise InputError(f"[[rkllm_version]] cannot be {version!r}. Supported are {SUPPORTED}.")
             return cls(found, version)
         banner = _BANNER.search(found.read_bytes())
         if banner is None or _layout(banner[1].decode()) is None:
             what = f"is RKLLM runtime {banner[1].decode()}" if banner else "does not state an RKLLM version"
             raise ModelError(
                 f"{found} {what}, and only {SUPPORTED} are supported. Install one of those, "
-                "or name the release whose layout it has with --rkllm-version."
+                "or name the release whose layout it has with [[rkllm_version]]."
             )
         return cls(found, banner[1].decode())
 
@@ -80,10 +80,10 @@ def _locate(given: str | os.PathLike[str] | None) -> Path:
             return found
         raise ModelError(
             f"{LIBRARY_NAME} is not on the loader's path. Copy it to /usr/lib from "
-            "github.com/airockchip/rknn-llm, or name it with --lib or RKLLM_LIB."
+            "github.com/airockchip/rknn-llm, or name it with [[lib]] or RKLLM_LIB."
         )
     path = expand_home(given).absolute()
     path = path / LIBRARY_NAME if path.is_dir() else path
     if not path.is_file():
-        raise ModelError(f"{path} does not exist. Point --lib or RKLLM_LIB at {LIBRARY_NAME}.")
+        raise ModelError(f"{path} does not exist. Point [[lib]] or RKLLM_LIB at {LIBRARY_NAME}.")
     return path

@@ -38,12 +38,12 @@ class Profile:
         if not self.widths:
             raise ModelError(
                 "The RKLLM runtime crashes on embeddings of the wrong width, and this model's is not known. "
-                "Give its hidden size with --embedding-width."
+                "Give its hidden size with [[embedding_width]]."
             )
         if found not in (width * outputs for width in self.widths):
             joined = f"{outputs} joined outputs of " if outputs > 1 else ""
             raise ModelError(
                 f"The embeddings are {found} wide but the decoder takes {joined}"
                 f"{' or '.join(map(str, self.widths))}. Use an encoder exported from the same model, "
-                "or correct --family and --embedding-width."
+                "or correct [[family]] and [[embedding_width]]."
             )

@@ -70,7 +70,7 @@ def write_script(
     notes = []
     if not keep_history and any(message.role == "assistant" for message in turns):
         turns = turns[max(at for at, message in enumerate(turns) if message.role == "assistant") + 1 :]
-        notes.append("Earlier turns were not shown to the model, because of --no-keep-history.")
+        notes.append("Earlier turns were not shown to the model, because of [[keep_history=False]].")
     if instruction := _format_instruction(options):
         turns[-1] = replace(turns[-1], parts=(*turns[-1].parts, instruction))
     if any(_CONTROL_TAG.search(_own_text(message)) for message in (*systems, *turns)):
@@ -81,7 +81,7 @@ def write_script(
         whole, system = f"{system}\n\n{whole}" if system else whole, ""
         notes.append(
             "This model's chat markup is not known, so a system prompt, or turns that the runtime "
-            "no longer holds, go in as plain text. A --family with a template avoids that."
+            "no longer holds, go in as plain text. A [[family]] with a template avoids that."
         )
     c_text(system)
     seen = _history([*systems, *turns])

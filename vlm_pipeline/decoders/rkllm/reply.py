@@ -7,7 +7,7 @@ from time import perf_counter
 from vlm_pipeline.answers import Answer, FinishReason, Timings
 from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream
 from vlm_pipeline.decoders.rkllm.values import Performance, Sampling, Token
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import IncompleteAnswerError, InputError, VlmError
 from vlm_pipeline.options.generation import GenerationOptions
 
 DEFAULT_TOP_K = 40  # the runtime documents no value that means every token
@@ -35,9 +35,9 @@ def sampling_for(options: GenerationOptions) -> Sampling:
 def unmet(options: GenerationOptions) -> list[str]:
     """A note for each option that this runtime cannot apply as asked."""
     notes = {
-        "--seed was not applied: the RKLLM runtime has no seed.": options.seed is not None,
-        "--min-p was not applied: the RKLLM runtime has no such filter.": options.min_p > 0,
-        f"--top-k 0 became {DEFAULT_TOP_K}: the RKLLM runtime needs a limit.": (
+        "[[seed]] was not applied: the RKLLM runtime has no seed.": options.seed is not None,
+        "[[min_p]] was not applied: the RKLLM runtime has no such filter.": options.min_p > 0,
+        f"[[top_k=0]] became {DEFAULT_TOP_K}: the RKLLM runtime needs a limit.": (
             options.temperature > 0 and not options.top_k
         ),
         "The RKLLM runtime cannot enforce a schema or choices, so the answer was checked afterwards.": (
@@ -140,7 +140,7 @@ def _conform(text: str, options: GenerationOptions) -> str:
 
 
 def _misfit(text: str, problem: str) -> VlmError:
-    return VlmError(
+    return IncompleteAnswerError(
         f"The answer {text[:QUOTED_CHARACTERS]!r} {problem}, and the RKLLM runtime cannot enforce a format. "
         "Describe the format in the prompt, or use a GGUF model."
     )

@@ -17,7 +17,7 @@ from vlm_pipeline.errors import VlmError
 
 ABORT_WAIT_SECONDS = 5.0
 POLL_SECONDS = 0.02
-_REMEDY = "The prompt may not fit the context: shorten it, or raise --max-context-len."
+_REMEDY = "The prompt may not fit the context: shorten it, or raise [[max_context_len]]."
 
 
 class RunTimeoutError(VlmError, TimeoutError):

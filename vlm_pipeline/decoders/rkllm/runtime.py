@@ -56,10 +56,7 @@ class Runtime:
         self._handle: ctypes.c_void_p | None = self._init(_existing(model))
 
     def start(
-        self,
-        given: Input,
-        options: RunOptions = _PLAIN_RUN,
-        on_token: Callable[[Token], object] | None = None,
+        self, given: Input, options: RunOptions = _PLAIN_RUN, on_token: Callable[[Token], object] | None = None
     ) -> Run:
         """Begin a run and return at once. `on_token` is called on the runtime's thread."""
         return self.start_batch([given], options, on_token)
@@ -78,10 +75,7 @@ class Runtime:
         with self._idle() as handle:
             run = Run(options.mode, len(inputs), lambda: self._native.rkllm_abort(handle), on_token)
             self._run, self._lent["run"] = run, (packed, parameters)
-            arguments = (
-                lambda: function(handle, packed, parameters, None),
-                self.is_running if is_async else None,
-            )
+            arguments = (lambda: function(handle, packed, parameters, None), self.is_running if is_async else None)
             Thread(target=run._execute, args=arguments, name="rkllm-run", daemon=True).start()
         return run
 
@@ -216,7 +210,7 @@ class Runtime:
         if (code := self._native.rkllm_init(handle, param, callbacks)) or not handle:
             raise ModelError(
                 f"RKLLM runtime {self.library.version} could not load {model} (code {code}). "
-                "Check that it was converted for this chip and runtime, lower --max-context-len, "
+                "Check that it was converted for this chip and runtime, lower [[max_context_len]], "
                 "or run `vlm doctor`."
             )
         return handle

@@ -28,8 +28,7 @@ def check_video(file: BinaryIO, name: str) -> None:
         return
     else:
         raise unreadable(
-            name,
-            "it is not a video in a supported format. Use MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV or GIF.",
+            name, "it is not a video in a supported format. Use MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV or GIF."
         )
     if declared > size:
         raise _cut_off(name)

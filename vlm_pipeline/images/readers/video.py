@@ -33,7 +33,7 @@ class Frame:
 def read_frames(path: str | os.PathLike[str], count: int) -> Generator[Frame, None, None]:
     """The upright frame at the middle of each of `count` equal spans of time; fewer from a short video."""
     if not 1 <= count <= MAX_FRAMES:
-        raise InputError(f"--frames cannot be {count}. Give a number from 1 to {MAX_FRAMES}.")
+        raise InputError(f"[[frames]] cannot be {count}. Give a number from 1 to {MAX_FRAMES}.")
     name = name_of(path)
     if is_url(path):
         raise unreadable(name, "videos are read from local files only. Download it first.")

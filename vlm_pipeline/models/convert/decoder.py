@@ -11,10 +11,11 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.models.convert import delta_net
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.rope import llama3_divisors, rope_metadata, rope_parameters
-from vlm_pipeline.models.convert.tensors import Contents, Entry, Floats, renamed
+from vlm_pipeline.models.convert.tensors import Contents, Entry, renamed
 from vlm_pipeline.models.convert.vocabulary import vocabulary_metadata
 from vlm_pipeline.options.model import Quant
 

@@ -8,7 +8,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from vlm_pipeline.models.convert.tensors import Entry, Floats
+from vlm_pipeline.gguf_format import Floats
+from vlm_pipeline.models.convert.tensors import Entry
 
 LAYER = r"layers\.(\d+)\.linear_attn\."
 NAMES = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.models.convert.tensors import Floats
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.models.convert.vocabulary import OTHER_ROUTE
 
 # Dynamic scaling only starts beyond the trained context, which is never exceeded. Llama 3's is a tensor.

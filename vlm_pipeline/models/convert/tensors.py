@@ -13,10 +13,10 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.writer import quantise, write_file
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 
-Floats = NDArray[np.float32]
 PIECE_WEIGHTS = 4 << 20
 
 

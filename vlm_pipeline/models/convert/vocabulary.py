@@ -12,7 +12,7 @@ from vlm_pipeline.models.convert.checkpoint import Checkpoint
 
 SAMPLE = "It's  12345 café's e\u0301 नमस्ते,\n\n  WE'LL see... (HelloWorld) ٣٤/x\t你好!\r\n"
 KNOWN = ("smollm", "gpt-2", "llama-bpe", "qwen2", "qwen35", "tekken")
-OTHER_ROUTE = "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass the .gguf file as --model."
+OTHER_ROUTE = "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass the .gguf file as [[model]]."
 
 
 def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:

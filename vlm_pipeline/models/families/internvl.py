@@ -8,9 +8,8 @@ from PIL import Image
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit
-from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, read_blocks
 from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
@@ -103,7 +102,7 @@ class InternVl(Family):
         most = self.setting("preproc_max_tiles", int, MAX_TILES)
         if options.max_image_tokens:
             if options.max_image_tokens < self.view_tokens:
-                raise InputError(f"One tile takes {self.view_tokens} tokens in this model. Raise --max-image-tokens.")
+                raise InputError(f"One tile takes {self.view_tokens} tokens in this model. Raise [[max_image_tokens]].")
             most = min(most, options.max_image_tokens // self.view_tokens - 1)  # one is the overview
         if options.detail == "auto":
             short, long = sorted(rgb.shape[:2])

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
 from vlm_pipeline.encoders.vision_tower.layers import Layers, Windows
-from vlm_pipeline.encoders.vision_tower.weights import Floats, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Norm, read_blocks
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.tensors import Contents, with_qkv_apart
 from vlm_pipeline.models.families.qwen_vl import BLOCK, EPSILON, VISUAL, QwenVl

@@ -4,9 +4,8 @@ import math
 import re
 from typing import ClassVar
 
-from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Norm
+from vlm_pipeline.encoders.vision_tower.weights import Norm, read_blocks
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.tensors import Contents

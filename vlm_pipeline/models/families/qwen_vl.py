@@ -12,7 +12,8 @@ from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit
 from vlm_pipeline.encoders.vision_tower.layers import Layers, Rotary
-from vlm_pipeline.encoders.vision_tower.weights import Floats, Linear
+from vlm_pipeline.encoders.vision_tower.weights import Linear
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.tensors import Entry, renamed_entries

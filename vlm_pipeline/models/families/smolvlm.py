@@ -7,9 +7,8 @@ import numpy as np
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit, resize
-from vlm_pipeline.encoders.vision_tower.blocks import read_blocks
 from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, read_blocks
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
@@ -87,10 +86,7 @@ class SmolVlm(Family):
         tiles = [tile for band in np.vsplit(sheet, rows) for tile in np.hsplit(band, columns)]
         whole = fit(sheet if self.exact and options.fit != "letterbox" else rgb, side, side, options, "stretch")
         return Views(
-            pixels=(*tiles, whole),
-            layout=(*layout, "\n", *overview),
-            placeholder="<image>",
-            tiles=(rows, columns),
+            pixels=(*tiles, whole), layout=(*layout, "\n", *overview), placeholder="<image>", tiles=(rows, columns)
         )
 
     def _affordable(self, rgb: Rgb, across: int, options: ImageOptions) -> int:
@@ -99,7 +95,9 @@ class SmolVlm(Family):
             views = math.prod(_grid(rgb, count * self.side, self.side)) + (count > 1)
             if views * self.view_tokens <= (options.max_image_tokens or math.inf):
                 return count
-        raise InputError(f"An image takes at least {self.view_tokens} tokens in this model. Raise --max-image-tokens.")
+        raise InputError(
+            f"An image takes at least {self.view_tokens} tokens in this model. Raise [[max_image_tokens]]."
+        )
 
     def build(self, layers: Layers) -> Value:
         file, op = self.file, layers.graph.op

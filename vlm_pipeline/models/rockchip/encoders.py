@@ -17,7 +17,6 @@ from vlm_pipeline.encoders.rknn_encoder import RknnEncoder
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.errors import InputError, ModelError, VlmError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.options.rockchip import FamilyName
@@ -48,10 +47,10 @@ class ExportedFamily:
         tokens = self.count(*grid)
         if options.detail == "high":
             raise InputError(
-                "An encoder exported for Rockchip sees one view, so --detail high cannot tile. Leave it out."
+                "An encoder exported for Rockchip sees one view, so [[detail=high]] cannot tile. Leave it out."
             )
         if options.max_image_tokens is not None and options.max_image_tokens < tokens:
-            raise InputError(f"This encoder always gives {tokens} tokens. Raise --max-image-tokens, or leave it out.")
+            raise InputError(f"This encoder always gives {tokens} tokens. Raise [[max_image_tokens]], or leave it out.")
         return Views(
             pixels=(fit(rgb, width, height, options, "letterbox", Image.Resampling.BILINEAR),),
             layout=tuple(part for part in (self.around[0], tokens, self.around[1]) if part),
@@ -145,16 +144,16 @@ EXPORTED_FAMILIES: dict[FamilyName, ExportedFamily] = {
 def load_exported_vision(options: ModelOptions, width: int | None, processor: ImageProcessor | None = None) -> Vision:
     """`width` is that of a whole row, if known. `processor` is the model's own, used if no family is named."""
     path = check_encoder_options(options)
-    family = EXPORTED_FAMILIES[options.family] if options.family else None
+    family = EXPORTED_FAMILIES[options.rockchip.family] if options.rockchip.family else None
     processor = family or processor
     if processor is None:
         raise InputError(
-            f"{path.name} does not say how images are prepared. Give --family: {', '.join(EXPORTED_FAMILIES)}."
+            f"{path.name} does not say how images are prepared. Give [[family]]: {', '.join(EXPORTED_FAMILIES)}."
         )
     if family is None and (
         name := next((each for each in options.changed() if each in EXPORTED_ENCODER_OPTIONS), None)
     ):
-        raise InputError(f"{flag(name)} adjusts a family's settings. Give --family too.")
+        raise InputError(f"[[{name}]] adjusts a family's settings. Give [[family]] too.")
     if path.suffix.lower() == ".rknn":
         processor = _adjust(family, options, None) if family else processor
         encoder: Encoder = RknnEncoder(path, processor.norm)
@@ -170,15 +169,17 @@ def check_encoder_options(options: ModelOptions) -> Path:
     """The encoder's file, once it is known to exist and to suit the other options."""
     path = options.vision_encoder
     if path is None or path.suffix.lower() not in EXPORTED_SUFFIXES:
-        raise ModelError(f"--vision-encoder must be an .onnx or .rknn file here, not {path}. `vlm export` writes one.")
+        raise ModelError(
+            f"[[vision_encoder]] must be an .onnx or .rknn file here, not {path}. `vlm export` writes one."
+        )
     if not path.is_file():
-        raise ModelError(f"{path} does not exist. Check --vision-encoder.")
+        raise ModelError(f"{path} does not exist. Check [[vision_encoder]].")
     on_npu = path.suffix.lower() == ".rknn"
     for name in options.changed():
         if name == "precision" and (on_npu or options.precision != "fp32"):
-            raise InputError(f"--precision cannot apply: {path.name} runs as it was exported. Leave it out.")
+            raise InputError(f"[[precision]] cannot apply: {path.name} runs as it was exported. Leave it out.")
         if on_npu and name in ("encoder_threads", "encoder_provider"):
-            raise InputError(f"{flag(name)} cannot apply: {path.name} runs on the NPU. Leave it out.")
+            raise InputError(f"[[{name}]] cannot apply: {path.name} runs on the NPU. Leave it out.")
     return path
 
 
@@ -190,25 +191,25 @@ def _open_onnx(path: Path, options: ModelOptions, family: ExportedFamily | None)
     try:
         session = open_session(path, provider, options.encoder_threads or options.threads, optimise=True)
     except VlmError as error:
-        raise ModelError(str(error)) from error
+        raise ModelError(error.template) from error
     patch = family.cell // 2 if family and family.has_grid else None  # 2x2 patches make a token
     return ExportedEncoder(session, path, patch)
 
 
 def _adjust(family: ExportedFamily, options: ModelOptions, onnx: ExportedEncoder | None) -> ExportedFamily:
     """The family, with what the file and the flags say in place of its defaults."""
-    stated, given = onnx.size if onnx else None, options.encoder_input_shape
+    stated, given = onnx.size if onnx else None, options.rockchip.encoder_input_shape
     if stated and given and stated != given:
-        raise InputError(f"The encoder takes {stated[0]}x{stated[1]} images. Leave out --encoder-input-shape.")
+        raise InputError(f"The encoder takes {stated[0]}x{stated[1]} images. Leave out [[encoder_input_shape]].")
     size = stated or given or family.size
     if onnx and (tokens := onnx.tokens) and not family.has_grid:
         family = replace(family, count=lambda rows, columns: tokens)
     elif any(side % family.cell for side in size):
         raise InputError(
-            f"A {options.family} encoder cannot take {size[0]}x{size[1]} images: both sides are multiples "
-            f"of {family.cell}. Check --family and --encoder-input-shape."
+            f"A {options.rockchip.family} encoder cannot take {size[0]}x{size[1]} images: both sides are multiples "
+            f"of {family.cell}. Check [[family]] and [[encoder_input_shape]]."
         )
-    start, end = options.img_start_token, options.img_end_token
+    start, end = options.rockchip.img_start_token, options.rockchip.img_end_token
     around = family.around[0] if start is None else start, family.around[1] if end is None else end
     return replace(family, size=size, around=around)
 

@@ -12,42 +12,33 @@ from vlm_pipeline.decoders.rkllm.values import Markers, Settings
 from vlm_pipeline.decoders.rkllm.worker import Setup
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, check_encoder_options, load_exported_vision
-from vlm_pipeline.options.fields import flag
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.options.model import ENCODER_OPTIONS, ModelOptions
 from vlm_pipeline.options.rockchip import MAX_CPU_MASK
 from vlm_pipeline.runtime.board import detect_chip
-from vlm_pipeline.storage.paths import expand_home
 
 DEFAULT_CONTEXT = 4096
 MAX_CONTEXT = 16384  # the most that Rockchip's converter allows
 
 _CANNOT_APPLY = {
     "quant": "its weights were quantised when it was converted",
-    "device": "it runs on the NPU; --encoder-provider places an .onnx encoder",
+    "device": "it runs on the NPU; [[encoder_provider]] places an .onnx encoder",
     "gpu_layers": "it runs on the NPU",
     "gpu_memory": "it runs on the NPU",
 }
-_NEED_AN_ENCODER = (
-    "precision",
-    "encoder_threads",
-    "encoder_provider",
-    "encoder_input_shape",
-    "img_start_token",
-    "img_end_token",
-    "img_content_token",
-)
+_NEED_AN_ENCODER = (*ENCODER_OPTIONS, "encoder_input_shape", "img_start_token", "img_end_token", "img_content_token")
 
 
 def load_rkllm(options: ModelOptions) -> tuple[Decoder, Vision | None]:
     setup, profile = plan_rkllm(options)
-    decoder = RkllmDecoder(setup, profile, options.role, options.keep_history)
+    decoder = RkllmDecoder(setup, profile, options.rockchip.role, options.rockchip.keep_history)
     try:
         if decoder.context_length < (options.max_context_len or 0):
             raise ModelError(
                 f"{setup.model.name} was converted for {decoder.context_length} tokens at most. "
-                "Lower --max-context-len."
+                "Lower [[max_context_len]]."
             )
         # After the language model, as in Rockchip's demo: the two share the NPU's address space.
         return decoder, load_exported_vision(options, None) if options.vision_encoder else None
@@ -59,7 +50,7 @@ def load_rkllm(options: ModelOptions) -> tuple[Decoder, Vision | None]:
 def plan_rkllm(options: ModelOptions) -> tuple[Setup, Profile]:
     """Make every check that needs no slow load."""
     _refuse_unusable(options)
-    model = expand_home(options.model).absolute()
+    model = resolve(options.model).path
     for path in (model, options.lora):
         if path and not path.is_file():
             raise ModelError(f"{path} does not exist. Check the path.")
@@ -69,13 +60,13 @@ def plan_rkllm(options: ModelOptions) -> tuple[Setup, Profile]:
         max_context_len=context,
         # Before 1.3.0 a request for more than this takes a second load, so leave room, as the demo does.
         max_new_tokens=min(context, max(GenerationOptions.max_new_tokens, context // 2)),
-        n_keep=options.n_keep,
+        n_keep=options.rockchip.n_keep,
         image_markers=profile.markers,
-        base_domain_id=options.base_domain_id,
+        base_domain_id=options.rockchip.base_domain_id,
         cpu_mask=_cpu_mask(options),
-        embed_flash=options.embed_flash,
+        embed_flash=options.rockchip.embed_flash,
     )
-    library = Library.find(options.lib, options.rkllm_version)
+    library = Library.find(options.rockchip.lib, options.rockchip.rkllm_version)
     lora = options.lora.absolute() if options.lora else None
     return Setup(library=library, model=model, settings=settings, lora=lora, lora_scale=options.lora_scale), profile
 
@@ -83,30 +74,30 @@ def plan_rkllm(options: ModelOptions) -> tuple[Setup, Profile]:
 def _refuse_unusable(options: ModelOptions) -> None:
     for name in options.changed():
         if name in _CANNOT_APPLY:
-            raise InputError(f"{flag(name)} cannot apply to an .rkllm model: {_CANNOT_APPLY[name]}. Leave it out.")
+            raise InputError(f"[[{name}]] cannot apply to an .rkllm model: {_CANNOT_APPLY[name]}. Leave it out.")
         if name in _NEED_AN_ENCODER and options.vision_encoder is None:
-            raise InputError(f"{flag(name)} applies to images. Add --vision-encoder, or leave it out.")
+            raise InputError(f"[[{name}]] applies to images. Add [[vision_encoder]], or leave it out.")
         if name == "lora_scale" and options.lora is None:
-            raise InputError("--lora-scale applies to an adapter. Add --lora, or leave it out.")
+            raise InputError("[[lora_scale]] applies to an adapter. Add [[lora]], or leave it out.")
     if options.batch_size not in (None, 1):
-        raise InputError("--batch-size cannot apply to an .rkllm model: requests take turns. Leave it out.")
+        raise InputError("[[batch_size]] cannot apply to an .rkllm model: requests take turns. Leave it out.")
     if (options.max_context_len or 0) > MAX_CONTEXT:
-        raise InputError(f"An .rkllm model holds {MAX_CONTEXT} tokens at most. Lower --max-context-len.")
-    if options.n_keep >= (options.max_context_len or DEFAULT_CONTEXT):
-        raise InputError("--n-keep must be less than the context. Lower it, or raise --max-context-len.")
+        raise InputError(f"An .rkllm model holds {MAX_CONTEXT} tokens at most. Lower [[max_context_len]].")
+    if options.rockchip.n_keep >= (options.max_context_len or DEFAULT_CONTEXT):
+        raise InputError("[[n_keep]] must be less than the context. Lower it, or raise [[max_context_len]].")
     if options.vision_encoder:
         check_encoder_options(options)
-        if options.family is None:
-            raise InputError(f"An .rkllm model with an encoder needs --family: {', '.join(EXPORTED_FAMILIES)}.")
+        if options.rockchip.family is None:
+            raise InputError(f"An .rkllm model with an encoder needs [[family]]: {', '.join(EXPORTED_FAMILIES)}.")
 
 
 def _profile(options: ModelOptions, model: Path) -> Profile:
-    stated = (options.embedding_width,) if options.embedding_width else ()
-    if options.family is None:
+    stated = (options.rockchip.embedding_width,) if options.rockchip.embedding_width else ()
+    if options.rockchip.family is None:
         return Profile(widths=stated)
-    family = EXPORTED_FAMILIES[options.family]
+    family = EXPORTED_FAMILIES[options.rockchip.family]
     markers = {
-        part: default if (given := getattr(options, f"img_{part}_token")) is None else given
+        part: default if (given := getattr(options.rockchip, f"img_{part}_token")) is None else given
         for part, default in asdict(family.markers).items()
     }
     return Profile(
@@ -119,14 +110,18 @@ def _profile(options: ModelOptions, model: Path) -> Profile:
 
 
 def _cpu_mask(options: ModelOptions) -> int | None:
-    if options.cpu_mask is None and options.threads is None:
+    if options.rockchip.cpu_mask is None and options.threads is None:
         return None
     chip = detect_chip()
     least, cpus = (chip.npu_cores, chip.cpus) if chip else (1, MAX_CPU_MASK.bit_length())
-    mask = int(options.cpu_mask, 0) if options.cpu_mask else last_cpus(min(options.threads or 0, cpus), cpus)
+    mask = (
+        int(options.rockchip.cpu_mask, 0)
+        if options.rockchip.cpu_mask
+        else last_cpus(min(options.threads or 0, cpus), cpus)
+    )
     if mask.bit_count() < least or mask >> cpus or options.threads not in (None, mask.bit_count()):
         raise InputError(
             f"The RKLLM runtime takes {least} to {cpus} of this chip's CPUs. "
-            "Give such a --threads or --cpu-mask, and the same count if you give both."
+            "Give such a [[threads]] or [[cpu_mask]], and the same count if you give both."
         )
     return mask

@@ -3,20 +3,19 @@
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models.resolver import FILE_SUFFIXES, resolve
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.storage.paths import expand_home, vlm_home
+from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.paths import vlm_home
 
 FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 64
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}")
-_MODEL_SUFFIXES = (".rkllm", ".gguf")
 
 
 def saved_names() -> list[str]:
@@ -27,8 +26,8 @@ def apply_saved(options: ModelOptions) -> ModelOptions:
     """If `options.model` names a combination, fill in from it. Options that were set win."""
     if options.model not in saved_names():
         return options
-    explicit = {name: getattr(options, name) for name in options.changed() if name != "model"}
-    return replace(_read(options.model), **explicit)
+    saved = _read(options.model)
+    return ModelOptions.of(saved.keywords() | options.changed() | {"model": saved.model})
 
 
 def save(name: str, options: ModelOptions) -> None:
@@ -39,16 +38,12 @@ def save(name: str, options: ModelOptions) -> None:
             "dots, dashes and underscores, not ending as a model file does."
         )
     options = apply_saved(options)
-    values = {key: getattr(options, key) for key in ("model", *options.changed())}
-    model = expand_home(options.model)
-    if model.exists() or model.suffix.lower() in _MODEL_SUFFIXES:
-        values["model"] = model
+    source = resolve(options.model)
+    values = options.changed() | {"model": source.path if source.is_local else options.model}
     stored = {key: _absolute(value) if isinstance(value, Path) else value for key, value in values.items()}
     _folder().mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile("w", dir=_folder(), suffix=".part", delete=False) as draft:
-        json.dump({"version": FORMAT_VERSION, "options": stored}, draft, indent=2)
-    Path(draft.name).chmod(0o644)
-    Path(draft.name).replace(_file(name))
+    with replacing(_file(name)) as file:
+        file.write(json.dumps({"version": FORMAT_VERSION, "options": stored}, indent=2).encode())
 
 
 def forget(name: str) -> bool:
@@ -82,7 +77,7 @@ def _absolute(path: Path) -> str:
 
 
 def _is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and not name.lower().endswith(_MODEL_SUFFIXES)
+    return bool(_NAME.fullmatch(name)) and not name.lower().endswith(FILE_SUFFIXES)
 
 
 def _folder() -> Path:

@@ -62,14 +62,9 @@ def hub_errors(repo: str) -> Iterator[None]:
                 f"{repo} is not a local path, and huggingface.co has no such model or denies access to it. "
                 "Check the name; for a private or gated model run `hf auth login`."
             ) from error
-        if isinstance(error, OSError) and error.errno in (
-            errno.ENOSPC,
-            errno.EACCES,
-            errno.EROFS,
-            errno.EFBIG,
-        ):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.EFBIG):
             raise VlmError(f"Cannot save {repo}: {error.strerror}. Free some disk space, or set HF_HOME.") from error
         raise VlmError(
             f"Cannot download {repo}: no working network connection to huggingface.co ({type(error).__name__}). "
-            "A model is needed online once; connect and try again, or pass a local folder as --model."
+            "A model is needed online once; connect and try again, or pass a local folder as [[model]]."
         ) from error

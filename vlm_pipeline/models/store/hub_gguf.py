@@ -11,7 +11,8 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import SPLIT_NAME, GgufFile
 from vlm_pipeline.gguf_format.writer import write_joined
 from vlm_pipeline.models.pairing import is_mmproj_name
-from vlm_pipeline.models.store.checkpoints import has_sound_headers, tagged_folder
+from vlm_pipeline.models.resolver import ModelSource
+from vlm_pipeline.models.store.checkpoints import has_sound_headers
 from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, DamagedModelError, Manifest
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage import atomic, cache
@@ -19,9 +20,9 @@ from vlm_pipeline.storage import atomic, cache
 MMPROJ_PREFERENCE = ("f16", "bf16", "f32")  # then any other
 
 
-def fetch_tagged(repo: str, tag: str, progress: Progress, *, mend: bool = False) -> Path:
+def fetch_tagged(source: ModelSource, progress: Progress, *, mend: bool = False) -> Path:
     """A folder in the store, like a converted model's. Only a first use, or mending it, touches the network."""
-    folder = tagged_folder(repo, tag)
+    repo, tag, (folder,) = source.name, source.tag, source.copies().values()
     if _is_ready(folder, mend):
         return folder
     from vlm_pipeline.models.store import hub
@@ -72,7 +73,7 @@ def choose_mmproj(names: list[str], repo: str, decoder: str) -> str | None:
     if len({_model_words(name) for name in candidates}) > 1:
         raise ModelError(
             f"Cannot tell which mmproj of {repo} belongs to {decoder}: {', '.join(candidates)}. "
-            "Download the two files, and pass them as --model and --vision-encoder."
+            "Download the two files, and pass them as [[model]] and [[vision_encoder]]."
         )
     preferred = (name for kind in MMPROJ_PREFERENCE for name in candidates if kind in _words(name))
     return next(preferred, candidates[0] if candidates else None)

@@ -58,7 +58,7 @@ def test_memory_follows_the_tokens_and_is_returned():
 
 
 def test_too_large_a_reservation_names_the_remedy():
-    with pytest.raises(VlmError, match="--batch-size"):
+    with pytest.raises(VlmError, match="`batch_size`"):
         KvCache(1 << 20, 256, 64, 1 << 24, 128, {})
 
 

@@ -4,6 +4,7 @@ import gc
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -74,7 +75,7 @@ def fail(*_):
 
 
 def answer(engine, prompt, count=8):
-    return list(engine.generate(RawPrompt(prompt), GenerationOptions(max_new_tokens=count), Event()))[-1].answer
+    return list(engine.generate(RawPrompt(prompt), GenerationOptions(max_new_tokens=count), Event(), None))[-1].answer
 
 
 @pytest.fixture
@@ -204,7 +205,7 @@ def test_threads_share_one_engine(engine):
 def test_a_stream_is_cancelled_by_its_event_or_by_closing_it(engine, by_event):
     cancel, step, calls = Event(), engine.runner.step, []
     engine.runner.step = lambda *given: (calls.append(1), len(calls) > 8 and cancel.wait(60), step(*given))[-1]
-    chunks = engine.generate(RawPrompt("hello"), GenerationOptions(max_new_tokens=300), cancel)
+    chunks = engine.generate(RawPrompt("hello"), GenerationOptions(max_new_tokens=300), cancel, None)
     next(chunks)
     if by_event:
         cancel.set()
@@ -269,3 +270,14 @@ def test_the_context_is_bounded_by_default_and_by_the_model(tmp_path, load):
     assert load(path).context_length == DEFAULT_CONTEXT
     with pytest.raises(InputError, match="10000 tokens"):
         load(path, max_context_len=10_001)
+
+
+def test_closing_closes_the_model_file(engine):
+    def is_open():
+        return engine.file.path in [path.resolve() for path in Path("/proc/self/fd").iterdir()]
+
+    assert is_open()
+    engine.close()
+    assert not is_open()
+    with pytest.raises(VlmError, match="closed"):
+        answer(engine, "more")

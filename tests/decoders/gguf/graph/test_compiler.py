@@ -29,7 +29,7 @@ def logits(engine):
     return stepwise_logits(engine, range(6), 4)
 
 
-@pytest.mark.parametrize("version", ["RECIPE", "__version__", "ort.__version__"])
+@pytest.mark.parametrize("version", ["GRAPH_VERSION", "__version__", "ort.__version__"])
 def test_a_graph_is_compiled_once_for_each_version(path, monkeypatch, version):
     assert compiles(path) and not compiles(path)
     monkeypatch.setattr(f"{compiler.__name__}.{version}", "another")

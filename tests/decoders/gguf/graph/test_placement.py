@@ -19,7 +19,7 @@ def count(tmp_path, monkeypatch):
 
     def count(free=None, provider=CUDA, **options):
         monkeypatch.setattr(placement, "free_gpu_bytes", lambda provider: free)
-        return gpu_layer_count(file, 4, provider, ModelOptions(**options))
+        return gpu_layer_count(file, 4, provider, ModelOptions.of(options))
 
     return count
 

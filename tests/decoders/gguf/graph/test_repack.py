@@ -7,7 +7,7 @@ from gguf import quants
 
 from tests.tiny_gguf import random_tensor, relative_error, stepwise_logits, tiny_gguf
 from vlm_pipeline.decoders.gguf.graph import matmul
-from vlm_pipeline.decoders.gguf.graph.repack import repack
+from vlm_pipeline.decoders.gguf.graph.matmul import repack
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.blocks import FORMATS
 from vlm_pipeline.gguf_format.reader import GgufFile, Tensor

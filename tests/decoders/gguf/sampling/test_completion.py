@@ -149,8 +149,8 @@ def test_a_stop_string_never_makes_cut_json_a_success():
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be used"),
         ({"schema": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"schema": {"$ref": "#"}}, "no value satisfies"),
-        ({"schema": "a", "enable_thinking": True}, "--enable-thinking"),
-        ({"choices": "a b,c", "stop": " "}, "--stop"),
+        ({"schema": "a", "enable_thinking": True}, "`enable_thinking`"),
+        ({"choices": "a b,c", "stop": " "}, "`stop`"),
         ({"choices": ["a" * MAX_CHOICE_CHARACTERS, "b"]}, "fewer choices"),
     ],
 )

@@ -102,7 +102,7 @@ def test_the_thinking_switch():
     assert shown(tokenize([user("a")], THINKING, enable_thinking=True)).endswith("assistant\n")
     assert shown(tokenize([user("a")], CHATML + "<think>", enable_thinking=True)).endswith("[<think>]")
     for prompt in ([user("a")], RawPrompt("a")):
-        with pytest.raises(InputError, match="--enable-thinking"):
+        with pytest.raises(InputError, match="`enable_thinking`"):
             tokenize(prompt, enable_thinking=True)
 
 

@@ -6,7 +6,7 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.errors import VlmError
+from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.gguf_format.reader import Tensor
 
 
@@ -18,7 +18,11 @@ class EmbeddingTable:
         self._tensor = tensor
         self._source = tensor.path.open("rb", buffering=0)
         self._lock = Lock()
-        weakref.finalize(self, self._source.close)
+        self._close = weakref.finalize(self, self._source.close)
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
 
     def __len__(self) -> int:
         return self._tensor.shape[0]
@@ -26,6 +30,8 @@ class EmbeddingTable:
     def rows(self, tokens: list[int]) -> NDArray[np.float32]:
         size, raw = self._tensor.row_bytes, bytearray()
         with self._lock:
+            if self._source.closed:
+                raise VlmError(CLOSED)
             for token in tokens:
                 self._source.seek(self._tensor.offset + token * size)
                 raw += self._source.read(size)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
 from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.messages import PromptImage
 
 
@@ -20,19 +20,18 @@ class Inputs:
     history: list[int] | None  # what identifies each token to the prefix cache, if anything does
 
 
-def from_tokens(runner: ModelRunner, tokens: NDArray[np.int32], images: Sequence[PromptImage]) -> Inputs:
+def from_tokens(runner: ModelRunner, tokens: NDArray[np.int32], images: Sequence[tuple[PromptImage, Floats]]) -> Inputs:
     """The one place where image rows are spliced among the text's."""
     rows, history = runner.embed(np.maximum(tokens, 0)), tokens.astype(np.int64)
     free, grids = np.flatnonzero(tokens == IMAGE_ROW), {}
-    for image in images:
-        assert image.embeddings is not None, "images are encoded before the stream is read"
-        if (width := image.embeddings.shape[1]) != runner.config.row_width:
+    for image, embeddings in images:
+        if (width := embeddings.shape[1]) != runner.config.row_width:
             raise ModelError(
                 f"The encoder gives {width}-wide embeddings but the decoder takes {runner.config.row_width}. "
                 "Use two files made from the same model."
             )
         places, free = np.split(free, [image.views.tokens])
-        rows[places] = image.embeddings
+        rows[places] = embeddings
         history[places] = -1 - int.from_bytes(image.key[:8]) // 2
         if runner.rope.is_spatial and image.views.token_grid:
             grids[int(places[0])] = image.views.token_grid

@@ -11,28 +11,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlm_pipeline.errors import VlmError
+from vlm_pipeline.gguf_format import Floats
 
 BLOCK = 16  # tokens; with heads of 64 floats, a block of one head is one 4 KiB page
 ALIGN_TOKENS = 1024  # keeps slots page-aligned even with 64 KiB pages
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13
-
-Floats = NDArray[np.float32]
 
 
 class KvCache:
     """`tokens` is (caches, slots, heads, context, head size). Recurrent `states` are (slots, ...) each."""
 
     def __init__(
-        self,
-        caches: int,
-        slots: int,
-        heads: int,
-        context: int,
-        head_size: int,
-        states: Mapping[str, tuple[int, ...]],
+        self, caches: int, slots: int, heads: int, context: int, head_size: int, states: Mapping[str, tuple[int, ...]]
     ) -> None:
         shape = (caches, slots, heads, context + -context % ALIGN_TOKENS, head_size)
         self._memory = _reserve(4 * math.prod(shape))
@@ -88,7 +80,7 @@ def _reserve(size: int) -> mmap.mmap:
     except (OSError, OverflowError) as error:
         raise VlmError(
             f"Cannot reserve {size / 2**30:.1f} GiB of address space for the KV cache. "
-            "Lower --batch-size or --max-context-len, or raise `ulimit -v`."
+            "Lower [[batch_size]] or [[max_context_len]], or raise `ulimit -v`."
         ) from error
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with suppress(OSError):  # kernels built without huge pages refuse the advice

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.execution.embedding import EmbeddingTable
-from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats, KvCache
+from vlm_pipeline.decoders.gguf.execution.kv_cache import KvCache
 from vlm_pipeline.decoders.gguf.graph.builder import KV, LORA_SCALE, NEXT, STATE
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import Session, runtime_errors
@@ -34,11 +35,11 @@ class ModelRunner:
         if LORA_SCALE in inputs:
             self._constants[LORA_SCALE] = np.array([lora_scale], np.float32)
         self._bound = lru_cache(maxsize=2 * slots)(self._bind_caches)
-        self._table = EmbeddingTable(file.tensor("token_embd.weight", None, config.width))
+        self.table = EmbeddingTable(file.tensor("token_embd.weight", None, config.width))
 
     def embed(self, tokens: NDArray[np.integer[Any]]) -> Floats:
         rows = np.zeros((len(tokens), self.config.row_width), np.float32)
-        rows[:, : self.config.width] = self._table.rows(tokens.tolist())
+        rows[:, : self.config.width] = self.table.rows(tokens.tolist())
         return rows
 
     def step(
@@ -61,7 +62,7 @@ class ModelRunner:
         }
         hidden, logits = (
             np.empty((batch, len(inputs["wanted"]), width), np.float32)
-            for width in (self.config.width, len(self._table))
+            for width in (self.config.width, len(self.table))
         )
         with CPU_LOCK, runtime_errors("decoding"):
             binding = self._bound(first, batch)

@@ -7,7 +7,8 @@ from itertools import takewhile
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, Floats, KvCache
+from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, KvCache
+from vlm_pipeline.gguf_format import Floats
 
 PREFIX_BYTES = 192 << 20
 

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 from vlm_pipeline.answers import Answer, Chunk, FinishReason, Timings
 from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs
-from vlm_pipeline.decoders.gguf.execution.kv_cache import Floats
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
+from vlm_pipeline.gguf_format import Floats
 
 T = TypeVar("T")
 

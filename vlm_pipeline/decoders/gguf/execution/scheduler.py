@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, Floats
+from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK
 from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, PrefixCache
 from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import CLOSED, VlmError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks

@@ -18,12 +18,12 @@ def gpu_layer_count(file: GgufFile, layers: int, provider: str, options: ModelOp
     if provider == CPU:
         if options.gpu_layers or options.gpu_memory:
             raise InputError(
-                "--gpu-layers and --gpu-memory need a GPU, and none is in use. Set --device, or drop them."
+                "[[gpu_layers]] and [[gpu_memory]] need a GPU, and none is in use. Set [[device]], or drop them."
             )
         return 0
     if options.gpu_layers is not None:
         if options.gpu_memory is not None:
-            raise InputError("--gpu-layers and --gpu-memory both place the layers. Give only one.")
+            raise InputError("[[gpu_layers]] and [[gpu_memory]] both place the layers. Give only one.")
         return min(options.gpu_layers, layers)
     if options.gpu_memory is not None:
         budget = options.gpu_memory * GIB
@@ -35,7 +35,7 @@ def gpu_layer_count(file: GgufFile, layers: int, provider: str, options: ModelOp
     if not count and options.device != "auto":
         raise InputError(
             f"Not one decoder layer fits in {max(budget, 0) / GIB:.2f} GiB of GPU memory. "
-            "Free some, raise --gpu-memory, or keep the decoder on the CPU with --gpu-layers 0."
+            "Free some, raise [[gpu_memory]], or keep the decoder on the CPU with [[gpu_layers=0]]."
         )
     return count
 

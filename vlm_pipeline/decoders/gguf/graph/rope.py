@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from vlm_pipeline.decoders.gguf.config import DecoderConfig, size
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
-
-Floats = NDArray[np.float32]
 
 
 class Rope:

@@ -47,7 +47,7 @@ class ChoiceScorer:
 
     def __init__(self, tokenizer: Tokenizer, choices: Sequence[str], max_steps: int) -> None:
         if sum(map(len, choices)) > MAX_CHOICE_CHARACTERS:
-            raise InputError(f"--choices has over {MAX_CHOICE_CHARACTERS:,} characters. Give fewer choices.")
+            raise InputError(f"[[choices]] has over {MAX_CHOICE_CHARACTERS:,} characters. Give fewer choices.")
         self.shares = np.zeros(len(choices))  # sums to 1 once `decided`
         self.decided = self.cut_off = False
         self.starts_over = False  # the next logits must be the prompt's again: a sequence cannot fork

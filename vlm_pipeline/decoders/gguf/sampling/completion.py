@@ -10,7 +10,7 @@ from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream
 from vlm_pipeline.decoders.gguf.sampling.choices import ChoiceScorer
 from vlm_pipeline.decoders.gguf.sampling.sampler import REPEAT_WINDOW, Logits, Sampler, likeliest
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import IncompleteAnswerError, InputError
 from vlm_pipeline.options.generation import GenerationOptions
 
 if TYPE_CHECKING:
@@ -99,7 +99,9 @@ class Completion:
     def _follow(self, json: "JsonConstraint", token: int) -> None:
         """Loops are not looked for: a schema may call for repetition, or end it with a bound."""
         if self._text.stopped:
-            raise VlmError("A stop string cut the JSON answer short. Remove --stop; the schema ends the answer.")
+            raise IncompleteAnswerError(
+                "A stop string cut the JSON answer short. Remove [[stop]]; the schema ends the answer."
+            )
         json.advance(token)
         if json.complete:
             self.finish_reason = "stop"
@@ -107,6 +109,6 @@ class Completion:
 
 def _check_compatible(options: GenerationOptions) -> None:
     if options.enable_thinking and (options.schema is not None or options.choices):
-        raise InputError("--schema and --choices leave no room for thoughts. Remove --enable-thinking.")
+        raise InputError("[[schema]] and [[choices]] leave no room for thoughts. Remove [[enable_thinking]].")
     if any(stop in choice for stop in options.stop for choice in options.choices):
-        raise InputError("A stop string would cut one of the choices short. Remove --stop.")
+        raise InputError("A stop string would cut one of the choices short. Remove [[stop]].")

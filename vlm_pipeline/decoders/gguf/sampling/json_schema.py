@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.gguf.sampling.sampler import Logits
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import IncompleteAnswerError, InputError
 
 _CLOSERS = '"}],'  # in the order in which they are tried
 _MAX_QUOTED_CHARACTERS = 300
@@ -58,7 +58,9 @@ class JsonConstraint:
         if not self._matcher.is_stopped():
             self._allowed = self._next_tokens()
         if self._matcher.is_error():
-            raise VlmError(f"The schema could not be followed ({_quote(self._matcher.get_error())}). Simplify it.")
+            raise IncompleteAnswerError(
+                f"The schema could not be followed ({_quote(self._matcher.get_error())}). Simplify it."
+            )
 
     def _next_tokens(self) -> NDArray[np.bool_]:
         return np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8).astype(np.bool_)
@@ -82,7 +84,7 @@ class _Vocabulary:
 
 def _guide(tokenizer: Tokenizer) -> LLTokenizer:
     if not tokenizer.end_tokens:
-        raise InputError("This model names no end token, which --schema needs. Use another model file.")
+        raise InputError("This model names no end token, which [[schema]] needs. Use another model file.")
     with _guides_lock:
         if tokenizer not in _guides:
             wrapper = TokenizerWrapper(_Vocabulary(tokenizer))

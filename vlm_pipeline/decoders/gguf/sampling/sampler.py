@@ -100,7 +100,7 @@ def likeliest(logits: Logits) -> int:
     if not math.isfinite(logits[token]):
         raise VlmError(
             "The model produced logits that are not finite numbers. "
-            "Its file may be damaged: download or convert it again, or try --device cpu."
+            "Its file may be damaged: download or convert it again, or try [[device=cpu]]."
         )
     return token
 

@@ -34,7 +34,9 @@ class PromptBuilder:
         if not isinstance(prompt, RawPrompt):
             tokens = self._with_bos(self._chat(prompt, enable_thinking))
         elif enable_thinking:
-            raise InputError("--enable-thinking is a switch of the chat template, which a raw prompt skips. Remove it.")
+            raise InputError(
+                "[[enable_thinking]] is a switch of the chat template, which a raw prompt skips. Remove it."
+            )
         elif isinstance(prompt.content, str):
             tokens = self._with_bos(self._tokenizer.encode(prompt.content, special=True))
         elif isinstance(prompt.content, np.ndarray):
@@ -85,7 +87,7 @@ class PromptBuilder:
         turns = [self._turn(message, escaper) for message in messages]
         text = self._template.render(turns, enable_thinking=enable_thinking)
         if enable_thinking and not self._thinks(turns, text):
-            raise InputError("This model's chat template has no thinking mode. Remove --enable-thinking.")
+            raise InputError("This model's chat template has no thinking mode. Remove [[enable_thinking]].")
         self._check_roles_shown(messages, turns, enable_thinking)
         return text
 

@@ -20,7 +20,7 @@ ARCHITECTURES = {
 
 def architecture_of(file: GgufFile) -> Architecture:
     if file.architecture == "clip":
-        raise ModelError(f"{file.path} is an mmproj. Pass it as --vision-encoder, and the decoder as --model.")
+        raise ModelError(f"{file.path} is an mmproj. Pass it as [[vision_encoder]], and the decoder as [[model]].")
     if file.architecture not in ARCHITECTURES:
         raise ModelError(
             f"{file.path} has the architecture {file.architecture!r:.60}, which is not supported. "

@@ -1,33 +1,32 @@
-"""Everything that decides a run's answers, so that a resumed run can tell whether it is the same job."""
+"""What a run remembers beside its rows: the settings that decide its answers, and which items it has seen."""
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.batch.tasks import Workload
-from vlm_pipeline.errors import ModelError
-from vlm_pipeline.models.resolver import locate
+from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models.loading import locate
+from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store.combinations import apply_saved
-from vlm_pipeline.models.store.manifest import MANIFEST, Manifest
-from vlm_pipeline.options.fields import flag
-from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.models.store.manifest import Manifest
+from vlm_pipeline.options.model import PLACEMENT, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.storage.atomic import replacing
 
 RunSettings = dict[str, Any]  # JSON values, by the name of their option
 
 # These change where and how fast a model runs, so a job may be resumed with others.
-_PLACEMENT = {"batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory"}
-_PLACEMENT |= {"lib", "rkllm_version", "cpu_mask", "base_domain_id", "embed_flash"}
+_PLACEMENT = {*PLACEMENT, "lib", "rkllm_version", "cpu_mask", "base_domain_id", "embed_flash"}
 _SAMPLES, _SAMPLE_BYTES = 32, 2**15
 _MAX_QUOTED_CHARACTERS = 80
 
 
 def workload_settings(work: Workload) -> RunSettings:
-    options = {name: value for group in vars(work).values() for name, value in asdict(group).items()}
+    options = {name: value for group in vars(work).values() for name, value in group.keywords().items()}
     options.pop("pages", None)  # chooses items, and changes no answer
     if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
         options["style"] = None
@@ -37,15 +36,15 @@ def workload_settings(work: Workload) -> RunSettings:
 def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
     """Names the model by what it is, not by how it was spelled. A first use downloads it, but it is not loaded."""
     options = apply_saved(options)
-    settings = {name: value for name, value in asdict(options).items() if name not in _PLACEMENT}
-    if options.model.lower().endswith(".rkllm"):
-        decoder, encoder = expand_home(options.model), options.vision_encoder
+    settings = {name: value for name, value in options.keywords().items() if name not in _PLACEMENT}
+    if (source := resolve(options.model)).kind == "rkllm":
+        decoder, encoder = source.path, options.vision_encoder
     else:
         files = locate(options, progress)
         decoder, encoder = files.decoder, options.vision_encoder or files.mmproj
         settings["precision"] = options.precision or _default_precision(options)
     settings |= {"model": _sample(decoder), "vision_encoder": _sample(encoder), "lora": _sample(options.lora)}
-    if (decoder.parent / MANIFEST).is_file() and not Path(options.model).is_file():
+    if source.kind not in ("rkllm", "gguf"):
         manifest = Manifest.read(decoder.parent)
         settings |= {"model": f"{manifest.source}@{manifest.revision[:12]}", "quant": manifest.quant}
         if options.vision_encoder is None:
@@ -57,7 +56,7 @@ def difference(before: RunSettings, now: RunSettings) -> str | None:
     """The first option that changed, in words. One that only a later vlm has does not count."""
     for name in sorted(before, key=lambda name: name != "model"):
         if before[name] != now.get(name):
-            return f"{flag(name)} {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"
+            return f"[[{name}]] {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"
     return None
 
 
@@ -95,3 +94,33 @@ def _as_json(settings: RunSettings) -> RunSettings:
 def _quoted(value: object) -> str:
     text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _MAX_QUOTED_CHARACTERS else f"{text[:_MAX_QUOTED_CHARACTERS]}..."
+
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+
+
+@dataclass(kw_only=True)
+class RunState:
+    settings: RunSettings
+    overwriting_since: int | None = None  # the file system's time in ns, while an --overwrite run is unfinished
+    table_digest: str | None = None  # of the CSV or Parquet file as it was last written
+    stamps: list[str] = field(default_factory=list)  # a digest of each item with its images' sizes and times
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / STATE) as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}).encode() + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunState | None":
+        """None if it is missing or damaged."""
+        try:
+            record = json.loads((folder / STATE).read_bytes())
+            if (version := record.pop("format_version")) <= FORMAT_VERSION:
+                return cls(**record)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+        raise InputError(
+            f"{folder / STATE} has run state format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
+            "Upgrade vlm."
+        )

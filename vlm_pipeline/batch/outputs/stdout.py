@@ -1,0 +1,15 @@
+"""Rows on stdout, in input order."""
+
+import sys
+
+from vlm_pipeline.batch.outputs.base import Output
+from vlm_pipeline.batch.tasks import InputOrder, Outcome, encode_row
+
+
+class Stdout(Output):
+    def __init__(self) -> None:
+        self._order = InputOrder()
+
+    def write(self, outcome: Outcome) -> None:
+        sys.stdout.buffer.writelines(encode_row(each.row) for each in self._order.add(outcome))
+        sys.stdout.buffer.flush()
