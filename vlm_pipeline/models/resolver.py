@@ -11,7 +11,11 @@ from vlm_pipeline.options.model import Quant
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import expand_home, vlm_home
 
-ALIASES = {"smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct"}
+ALIASES = {
+    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
+    "granite-docling": "ibm-granite/granite-docling-258M",
+}
 QUANTS: tuple[Quant, ...] = get_args(Quant)  # in order of preference
 TAG_PREFIX = "gguf-"
 FILE_SUFFIXES = (".rkllm", ".gguf")

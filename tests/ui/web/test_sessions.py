@@ -154,7 +154,9 @@ def test_an_edit_reaches_the_fields_of_a_structured_caption(session, models, upl
 
 
 def test_notes_are_shown():
-    answer = Answer(text="a", finish_reason="length", prompt_tokens=1, completion_tokens=1, notes=("No [[seed]] <here>",))
+    answer = Answer(
+        text="a", finish_reason="length", prompt_tokens=1, completion_tokens=1, notes=("No [[seed]] <here>",)
+    )
     html = render("transcript", turns=[ChatTurn("q", [], LOW, "a", answer, is_open=False)], examples=[])
     assert "No “Seed” &lt;here&gt;" in html
     assert "Cut off by the token limit" in html

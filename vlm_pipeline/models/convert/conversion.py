@@ -7,6 +7,7 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.decoder import ARCHITECTURES, decoder_contents, text_config
 from vlm_pipeline.models.convert.tensors import write_gguf
+from vlm_pipeline.models.convert.vocabulary import OTHER_ROUTE
 from vlm_pipeline.models.families import FAMILIES
 from vlm_pipeline.models.store.manifest import DECODER, MMPROJ
 from vlm_pipeline.options.model import Quant
@@ -31,7 +32,10 @@ def convert(source: Path, target: Path, quant: Quant, progress: Progress) -> Non
         decoder = decoder_contents(checkpoint, quant)
         encoder = family.convert(checkpoint) if family else None
     except (KeyError, IndexError, TypeError, AttributeError) as error:
-        raise ModelError(f"{source} is incomplete or inconsistent: {error!r}. Download it again.") from error
+        raise ModelError(
+            f"vlm cannot convert {source}: its files are not laid out as the converter expects ({error!r}). "
+            f"{OTHER_ROUTE}"
+        ) from error
     write_gguf(target / DECODER, checkpoint, decoder, partial(progress, "Converting the decoder"))
     if encoder:
         write_gguf(target / MMPROJ, checkpoint, encoder, partial(progress, "Converting the encoder"))

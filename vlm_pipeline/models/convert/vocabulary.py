@@ -21,9 +21,16 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     if model["type"] != "BPE" or model.get("byte_fallback"):
         raise ModelError(f"{checkpoint.folder} has a tokenizer that is not byte-level BPE. {OTHER_ROUTE}")
     tokens, types = [f"[PAD{index}]" for index in range(size)], [int(TokenType.UNUSED)] * size
+    if (needed := max(model["vocab"].values()) + 1) > size:
+        raise ModelError(
+            f"{checkpoint.folder} has a tokenizer of {needed:,} tokens but embeddings for {size:,}. "
+            "Use the tokenizer.json that was published with these weights."
+        )
     for text, index in model["vocab"].items():
         tokens[index], types[index] = text, int(TokenType.NORMAL)
     for added in _added_tokens(checkpoint, described):
+        if added["id"] >= size:  # added by a processor after training, so the model neither reads nor writes it
+            continue
         kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         tokens[added["id"]], types[added["id"]] = added["content"], int(kind)
     metadata = {
