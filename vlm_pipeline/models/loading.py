@@ -22,6 +22,7 @@ from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.models.store.hub_gguf import fetch_tagged
 from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, Manifest
+from vlm_pipeline.models.templates import correct_template
 from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
@@ -34,7 +35,7 @@ def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Visi
 
         return load_rkllm(options)
     files = locate(options, progress)
-    decoder = GgufFile(files.decoder)
+    decoder = open_decoder(files.decoder)
     family = open_family(files.mmproj, options, decoder) if files.mmproj else None
     vision = _load_vision(family, decoder, options, progress)
     return GgufEngine(decoder, options, progress), vision
@@ -42,7 +43,7 @@ def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Visi
 
 def load_engine(options: ModelOptions, progress: Progress) -> GgufEngine:
     """The decoder alone."""
-    return GgufEngine(GgufFile(locate(apply_saved(options), progress).decoder), options, progress)
+    return GgufEngine(open_decoder(locate(apply_saved(options), progress).decoder), options, progress)
 
 
 def prepare_model(options: ModelOptions, progress: Progress) -> Path:
@@ -62,6 +63,12 @@ def export_encoder(options: ModelOptions, target: Path, progress: Progress) -> N
     if mmproj is None:
         raise ModelError(f"{options.model} has no vision encoder to export. Name a vision model.")
     write_portable(open_family(mmproj, options), target)
+
+
+def open_decoder(path: Path) -> GgufFile:
+    file = GgufFile(path)
+    correct_template(file.metadata)
+    return file
 
 
 def open_family(mmproj: Path, options: ModelOptions, decoder: GgufFile | None = None) -> Family:

@@ -16,6 +16,8 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; slow to import, and only converting needs it)
 
         self.folder = folder
+        if (ready := sorted(path.name for path in folder.glob("*.gguf"))) and not any(folder.glob("*.safetensors")):
+            raise ModelError(f"{folder} has GGUF files and no checkpoint. Name one of them: {', '.join(ready)}.")
         self.config = self.json("config.json", required=True)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}

@@ -31,7 +31,9 @@ def convert(source: Path, target: Path, quant: Quant, progress: Progress) -> Non
     try:
         decoder = decoder_contents(checkpoint, quant)
         encoder = family.convert(checkpoint) if family else None
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
+    except ModelError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelError(
             f"vlm cannot convert {source}: its files are not laid out as the converter expects ({error!r}). "
             f"{OTHER_ROUTE}"

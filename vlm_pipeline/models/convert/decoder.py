@@ -41,6 +41,9 @@ NAMES = {
     r"layers\.(\d+)\.post_attention_layernorm": r"blk.\1.ffn_norm",
     r"layers\.(\d+)\.mlp\.(gate|up|down)_proj": r"blk.\1.ffn_\2",
 }
+# In generation_config.json, and under general.sampling in GGUF.
+SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+PENALTIES = {"repetition_penalty": "penalty_repeat"}
 
 
 def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -73,10 +76,19 @@ def decoder_contents(checkpoint: Checkpoint, quant: Quant) -> Contents:
         "general.architecture": architecture,
         "general.file_type": int(LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"]),
         "general.quantization_version": 2,
+        **_sampling(checkpoint.json("generation_config.json")),
         **{f"{architecture}.{key}": value for key, value in sizes.items()},
         **vocabulary_metadata(checkpoint, vocabulary),
     }
     return Contents(metadata, entries)
+
+
+def _sampling(settings: dict[str, Any]) -> dict[str, float]:
+    """What the publisher recommends. One who turns sampling off may still leave a temperature in the file."""
+    names = PENALTIES if settings.get("do_sample") is False else SAMPLING | PENALTIES
+    stated = {new: settings[old] for old, new in names.items() if settings.get(old) is not None}
+    values = ({"temp": 1} if settings.get("do_sample") else {}) | stated
+    return {f"general.sampling.{key}": int(value) if key == "top_k" else float(value) for key, value in values.items()}
 
 
 def _names(checkpoint: Checkpoint, rules: dict[str, str]) -> dict[str, str]:

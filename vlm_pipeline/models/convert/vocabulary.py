@@ -1,16 +1,17 @@
 """A checkpoint's tokenizer and chat template as GGUF metadata."""
 
 import json
+import unicodedata
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
 
-from vlm_pipeline.decoders.gguf.text.bpe import ByteLevelBpe
+from vlm_pipeline.decoders.gguf.text.bpe import COMPOSES, ByteLevelBpe
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
 
-SAMPLE = "It's  12345 café's e\u0301 नमस्ते,\n\n  WE'LL see... (HelloWorld) ٣٤/x\t你好!\r\n"
+SAMPLE = "It's  12345 café's e\u0301 नमस्ते,\n\n  WE'LL see... (HelloWorld) ٣٤/x\t你好! \ufb01\r\n"
 KNOWN = ("smollm", "gpt-2", "llama-bpe", "qwen2", "qwen35", "tekken")
 OTHER_ROUTE = "Convert it with llama.cpp's convert_hf_to_gguf.py, and pass the .gguf file as [[model]]."
 
@@ -35,7 +36,7 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         tokens[added["id"]], types[added["id"]] = added["content"], int(kind)
     metadata = {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": _pre_tokenizer_name(checkpoint, described),
+        **_text_rules(checkpoint, described),
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": [each if isinstance(each, str) else " ".join(each) for each in model["merges"]],
@@ -57,14 +58,19 @@ def _added_tokens(checkpoint: Checkpoint, described: dict[str, Any]) -> list[dic
     ]
 
 
-def _pre_tokenizer_name(checkpoint: Checkpoint, described: dict[str, Any]) -> str:
-    """Told by behaviour, since one rule can be spelt in many ways."""
+def _text_rules(checkpoint: Checkpoint, described: dict[str, Any]) -> dict[str, Any]:
+    """The pre-tokenizer and the normaliser. They are told by behaviour, since one rule can be spelt in many ways."""
     bare = {**described, "added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
-    theirs = tokenizers.Tokenizer.from_str(json.dumps(bare)).pre_tokenizer
-    for name in KNOWN if theirs else ():
-        ours = ByteLevelBpe({"tokenizer.ggml.pre": name}, {}).model.pre_tokenizer
-        if ours.pre_tokenize_str(SAMPLE) == theirs.pre_tokenize_str(SAMPLE):
-            return name
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(bare))
+    words = theirs.pre_tokenizer and theirs.pre_tokenizer.pre_tokenize_str(SAMPLE)
+    normalised = theirs.normalizer.normalize_str(SAMPLE) if theirs.normalizer else SAMPLE
+    if normalised not in (SAMPLE, unicodedata.normalize("NFC", SAMPLE)):
+        raise ModelError(f"{checkpoint.folder} has a text normaliser other than NFC. {OTHER_ROUTE}")
+    for name in KNOWN:
+        rules: dict[str, Any] = {"tokenizer.ggml.pre": name}
+        ours = ByteLevelBpe(rules, {})
+        if ours.model.pre_tokenizer.pre_tokenize_str(SAMPLE) == words:
+            return rules if ours.normalise(SAMPLE) == normalised else rules | {COMPOSES: normalised != SAMPLE}
     raise ModelError(f"{checkpoint.folder} has a pre-tokenizer that is not known. {OTHER_ROUTE}")
 
 

@@ -10,12 +10,14 @@ from tokenizers import Regex, models, pre_tokenizers
 
 from vlm_pipeline.errors import ModelError
 
+COMPOSES = "tokenizer.ggml.normalizer.nfc"  # our own key: llama.cpp never composes
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
     patterns: tuple[str, ...]  # each splits further what the one before has left
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
-    composes: bool = False  # text is put in Unicode form NFC first
+    composes: bool = False  # text is put in Unicode form NFC first, unless the file says otherwise
     adds_bos: bool = False  # unless the file says otherwise
 
 
@@ -47,7 +49,7 @@ PRE_TOKENIZERS = {
         "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
         "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((_words(),), composes=True),
-        "qwen35": PreTokenizer((_words(letters=r"\p{L}\p{M}"),)),
+        "qwen35": PreTokenizer((_words(letters=r"\p{L}\p{M}"),), composes=True),
         "tekken pixtral": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     }.items()
     for name in names.split()
@@ -79,7 +81,7 @@ class ByteLevelBpe:
                 f"Use a model with one of: {', '.join(sorted(PRE_TOKENIZERS))}."
             )
         rules = PRE_TOKENIZERS[name]
-        self.adds_bos, self._composes = rules.adds_bos, rules.composes
+        self.adds_bos, self._composes = rules.adds_bos, metadata.get(COMPOSES, rules.composes)
         merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges", ())]
         self.model = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rules.whole_words))
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
