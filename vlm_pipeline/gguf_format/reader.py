@@ -99,7 +99,7 @@ class GgufFile:
     def identity(self) -> str:
         """Changes when the file is replaced or rewritten."""
         # Images and archives give all their files one time, so a sample of the contents counts too.
-        return repr([(path.stat().st_mtime_ns, sampled_digest(path)) for path in self.paths])
+        return repr([(path.stat().st_mtime_ns, _sampled_digest(path)) for path in self.paths])
 
     @property
     def nbytes(self) -> int:
@@ -136,7 +136,7 @@ class GgufFile:
         return tensor
 
 
-def sampled_digest(path: Path) -> str:
+def _sampled_digest(path: Path) -> str:
     """Of the size and of pieces spread through the file. Reading all of it would slow every start."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())

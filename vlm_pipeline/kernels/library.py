@@ -1,6 +1,5 @@
 """Whether this machine can use the kernels, and their machine code, which is generated once and kept."""
 
-import hashlib
 import os
 import platform
 import shutil
@@ -16,7 +15,7 @@ from vlm_pipeline.gguf_format import blocks
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.kernels.jit.operators import operator_library
 from vlm_pipeline.kernels.operators import OPERATORS
-from vlm_pipeline.storage.cache import checked, digest
+from vlm_pipeline.storage.cache import derived, digest
 from vlm_pipeline.storage.paths import vlm_home
 
 SETTING = "VLM_KERNELS"
@@ -90,13 +89,10 @@ def _machine_code(instructions: InstructionSet) -> bytes:
         for outdated in sorted(folder.parent.glob("kernels-*"), key=os.path.getmtime)[: 1 - KEPT_VERSIONS]:
             shutil.rmtree(outdated, ignore_errors=True)
 
-    def checksum(folder: Path) -> bytes:
-        return hashlib.sha256((folder / CODE).read_bytes()).digest()
-
     # Named by its source, so that two versions of vlm can share a store.
     folder = vlm_home() / "cache" / f"kernels-{instructions.name}-{source_digest()}"
     try:
-        return (checked(folder, source_digest(), build, checksum) / CODE).read_bytes()
+        return (derived(folder, source_digest(), build) / CODE).read_bytes()
     except VlmError:  # a store that is read-only still has its compiled models
         return _generate(instructions)
 

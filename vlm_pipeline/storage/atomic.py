@@ -3,30 +3,43 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.paths import vlm_home
+
+SYNC_SECONDS = 1.0  # the most that a power cut loses of a file that is appended to
+
+_REMEDY = "Free some space or check its permissions"
+_STORE_REMEDY = "Free some disk space, or set VLM_HOME to a writable folder with room"
+_IN_USE_REMEDY = "Close any program that has it open, or check its permissions"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str, remedy: str | None = None) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # the reader has seen enough
+        raise
     except OSError as error:
-        raise VlmError(
-            f"Cannot write {path}: {error.strerror or error}. "
-            "Free some space or check its permissions, then run the same command again."
-        ) from error
+        if isinstance(error, PermissionError) and os.name == "nt":
+            remedy = _IN_USE_REMEDY
+        elif remedy is None:
+            remedy = _STORE_REMEDY if Path(path).is_relative_to(vlm_home()) else _REMEDY
+        cause = error.strerror or error
+        raise VlmError(f"Cannot write {path}: {cause}. {remedy}, then run the same command again.") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A draft that takes the file's place once it is whole."""
+    """A draft that takes the file's place once it is whole. Close the file before that, as Windows demands."""
     draft = path.with_name(f".vlm-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.part")
     try:
         with writing(path):
@@ -34,8 +47,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            with suppress(OSError):  # there is no earlier file, or its file system has no modes
-                draft.chmod(path.stat().st_mode)
+            with suppress(OSError):  # there is no earlier file, its file system has no modes, or we are not root
+                draft.chmod((earlier := path.stat()).st_mode)
+                if sys.platform != "win32":
+                    os.chown(draft, earlier.st_uid if os.geteuid() == 0 else -1, earlier.st_gid)
             draft.replace(path)
     finally:
         with suppress(OSError):
@@ -43,10 +58,35 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def appending(path: Path) -> Iterator[Callable[[bytes], int]]:
+    """A function that adds to the file, unbuffered so that a kill loses nothing, and returns where it did."""
+    with writing(path):
+        file = path.open("ab", buffering=0)
+    synced = monotonic()
+
+    def append(data: bytes) -> int:
+        nonlocal synced
+        with writing(path):
+            offset = file.tell()
+            while data:
+                data = data[file.write(data) :]
+            if monotonic() - synced > SYNC_SECONDS:
+                os.fsync(file.fileno())
+                synced = monotonic()
+        return offset
+
+    try:
+        yield append
+    finally:
+        with writing(path), file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
 def claimed(folder: Path, output: Path) -> Iterator[None]:
     """Be the only run that writes `output`, whose state is in `folder`. A killed run's claim lapses with it."""
     lock = FileLock(folder / "lock")
-    with writing(output):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=0)
@@ -61,15 +101,10 @@ def claimed(folder: Path, output: Path) -> Iterator[None]:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only process that changes `folder`."""
-    try:
+    with writing(folder, _STORE_REMEDY):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{folder.name}.lock")):
             yield
-    except OSError as error:
-        raise VlmError(
-            f"Cannot write {folder}: {error.strerror or error}. "
-            "Free some disk space, or set VLM_HOME to a writable folder with room."
-        ) from error
 
 
 @contextmanager
@@ -82,7 +117,7 @@ def staged(folder: Path) -> Iterator[Path]:
         for path in draft.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        shutil.rmtree(folder, ignore_errors=True)
+        _discard(folder)
         draft.rename(folder)
     finally:
         _clear_draft(folder)
@@ -90,8 +125,17 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def remove(folder: Path) -> None:
     with locked(folder):
-        folder.rename(_clear_draft(folder))
+        _discard(folder)
         _clear_draft(folder)
+
+
+def _discard(folder: Path) -> None:
+    """All of it or, where Windows refuses because a file in it is open, none."""
+    old = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        folder.rename(old)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _clear_draft(folder: Path) -> Path:

@@ -1,14 +1,33 @@
 """Paths as people type them, and where vlm keeps its own files."""
 
 import os
+import sys
 from pathlib import Path
 
 import platformdirs
+
+_NAMES_ARE_UTF_8 = sys.getfilesystemencoding() == "utf-8"
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """Unlike `Path.expanduser`, this leaves a name such as ~draft.jpg alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def as_text(path: str) -> str:
+    """A file's name as it is stored and shown: its bytes read as UTF-8, whatever the locale."""
+    try:
+        return path if _NAMES_ARE_UTF_8 else os.fsencode(path).decode("utf-8", "surrogateescape")
+    except UnicodeError:  # it did not come from the system, and is text already
+        return path
+
+
+def as_path(text: str) -> str:
+    """The name by which this process opens a file that `as_text` or a list names."""
+    try:
+        return text if _NAMES_ARE_UTF_8 else os.fsdecode(text.encode("utf-8", "surrogateescape"))
+    except UnicodeError:  # no file has such a name
+        return text
 
 
 def vlm_home() -> Path:

@@ -9,6 +9,14 @@ from vlm_pipeline.storage.paths import expand_home
 MAX_TEXT_FILE_BYTES = 8 * 2**20
 
 
+def as_typed(argument: str) -> str:
+    """The bytes of an argument that the locale could not decode, read as UTF-8."""
+    try:
+        return argument.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+    except UnicodeError:  # half a surrogate pair that stands for no byte
+        return argument
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with "\\n" for line ends."""
     try:

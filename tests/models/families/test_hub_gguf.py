@@ -161,3 +161,9 @@ def test_no_mmproj_is_a_text_model_and_doubt_is_an_error():
     assert choose_mmproj(["M-Q8_0.gguf"], REPO, "M-Q8_0.gguf") is None
     with pytest.raises(ModelError, match=r"mmproj-A-f16\.gguf, mmproj-B-f16\.gguf"):
         choose_mmproj(["mmproj-A-f16.gguf", "mmproj-B-f16.gguf"], REPO, "M-Q8_0.gguf")
+
+
+def test_a_gguf_repository_named_without_a_tag_lists_its_tags(hub, run_vlm):
+    hub.files["config.json"] = b'{"model_type": "qwen3_vl"}'
+    done = run_vlm("pull", REPO, env=hub.env)
+    assert done.returncode == 2 and "Its tags are: Q4_K_M, Q8_0" in done.stderr

@@ -11,6 +11,13 @@ from safetensors import SafetensorError, safe_open
 from vlm_pipeline.errors import ModelError
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Use a complete Hugging Face checkpoint.") from error
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; slow to import, and only converting needs it)
@@ -36,12 +43,7 @@ class Checkpoint:
 
     def json(self, name: str, required: bool = False) -> dict[str, Any]:
         path = self.folder / name
-        if not required and not path.exists():
-            return {}
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise ModelError(f"Cannot read {path}: {error}. Use a complete Hugging Face checkpoint.") from error
+        return read_json(path) if required or path.exists() else {}
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         # Opened anew each time, so that the mapping of a large file does not add up in memory.

@@ -1,38 +1,100 @@
 """Downloads from huggingface.co, into the hub client's own cache."""
 
 import errno
+import hashlib
 import io
-import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from vlm_pipeline.errors import ModelError, VlmError
-from vlm_pipeline.runtime.progress import Progress, silent
+from vlm_pipeline.errors import ModelError, VlmError, template_of
+from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.storage.cache import log
 
-CHECKPOINT_FILES = ["*.json", "chat_template.jinja", "model*.safetensors"]
-
-
-def read_config(repo: str) -> dict[str, Any]:
-    """Small, so that an unsupported model is refused before its weights are fetched."""
-    path = download(repo, ["config.json"], silent) / "config.json"
-    if not path.exists():
-        raise ModelError(f"{repo} has no config.json. For GGUF files name a quantisation, as in {repo}:Q4_K_M.")
-    return dict(json.loads(path.read_bytes()))
+WEIGHTS = "model*.safetensors"
+CHECKPOINT_FILES = ["*.json", "chat_template.jinja", WEIGHTS]
+SHA256_DIGITS = 64
 
 
-def list_files(repo: str) -> list[str]:
+def list_files(repo: str, revision: str | None = None, *, online: bool = True) -> list[str]:
+    """Offline, those that have been downloaded."""
+    if not online:
+        return _names(_snapshot(repo, str(revision)))
     with hub_errors(repo):
-        return list_repo_files(repo)
+        # Not `list_repo_files`, which retries for half a minute when there is no network.
+        return [each.rfilename for each in model_info(repo, revision=revision).siblings or ()]
 
 
-def download(repo: str, patterns: list[str], progress: Progress) -> Path:
-    """The folder that holds the repository's matching files."""
+def download(
+    repo: str, patterns: list[str], progress: Progress, revision: str | None = None, *, online: bool = True
+) -> Path:
+    """The folder that holds the repository's matching files. Any that is damaged is downloaded again."""
+    with hub_errors(repo):
+        bar = _reporter(repo, progress)
+        folder = Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, local_files_only=not online, tqdm_class=bar
+            )
+        )
+    wanted = [name for name in _names(folder) if any(fnmatchcase(name, each) for each in patterns)]
+    _mend(repo, folder, wanted, progress, online)
+    return folder
 
+
+def mend_cached(repo: str, revision: str, progress: Progress) -> None:
+    """Whatever of that revision is in the cache, which may be nothing."""
+    folder = _snapshot(repo, revision)
+    _mend(repo, folder, _names(folder), progress, online=True)
+
+
+def _snapshot(repo: str, revision: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots", revision)
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _mend(repo: str, folder: Path, names: Iterable[str], progress: Progress, online: bool) -> None:
+    for name in names:
+        if _is_sound(path := folder / name):
+            continue
+        if not online:
+            raise ModelError(f"The download {path} is damaged. Run `vlm pull` with the model's name.")
+        log.warning("The download %s is damaged. Fetching it again.", path)
+        try:
+            with hub_errors(repo):
+                bar = _reporter(repo, progress)
+                hf_hub_download(repo, name, revision=folder.name, force_download=True, tqdm_class=bar)
+        except VlmError as error:
+            raise VlmError(f"The download {path} is damaged. {template_of(error)}") from error
+        # A mirror may make up the names of small files, but a large one's is its SHA-256 everywhere.
+        if len(path.resolve().name) == SHA256_DIGITS and not _is_sound(path):
+            raise VlmError(f"{path} arrives damaged. Check the network and any mirror or proxy, and try again.")
+
+
+def _is_sound(path: Path) -> bool:
+    """The cache links each file to a blob that is named by its hash. Without links, the hash is not known."""
+    blob = path.resolve()
+    if not path.is_symlink() or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
+        return True
+    try:
+        as_git = hashlib.sha1(b"blob %d\0" % blob.stat().st_size, usedforsecurity=False)
+        state = hashlib.sha256() if len(blob.name) == SHA256_DIGITS else as_git
+        with blob.open("rb") as file:
+            return hashlib.file_digest(file, lambda: state).hexdigest() == blob.name
+    except OSError:
+        return False
+
+
+def _reporter(repo: str, progress: Progress) -> type[tqdm]:
     class Reporter(tqdm):
         """Hands the hub client's byte counts to `progress`, and draws nothing."""
 
@@ -44,8 +106,7 @@ def download(repo: str, patterns: list[str], progress: Progress) -> Path:
             settings |= {"disable": False, "file": io.StringIO(), "leave": False}
             super().__init__(*args, **settings)  # type: ignore[no-untyped-call]
 
-    with hub_errors(repo):
-        return Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=Reporter))
+    return Reporter
 
 
 @contextmanager
@@ -63,7 +124,10 @@ def hub_errors(repo: str) -> Iterator[None]:
                 "Check the name; for a private or gated model run `hf auth login`."
             ) from error
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.EFBIG):
-            raise VlmError(f"Cannot save {repo}: {error.strerror}. Free some disk space, or set HF_HOME.") from error
+            raise VlmError(
+                f"Cannot write {error.filename or constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Free some disk space, or set HF_HOME to a writable folder with room."
+            ) from error
         raise VlmError(
             f"Cannot download {repo}: no working network connection to huggingface.co ({type(error).__name__}). "
             "A model is needed online once; connect and try again, or pass a local folder as [[model]]."

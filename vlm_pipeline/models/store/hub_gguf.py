@@ -1,9 +1,9 @@
 """`owner/repo:Q4_K_M`: a decoder that the hub already has as GGUF, and its mmproj."""
 
-import glob
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,49 +11,40 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import SPLIT_NAME, GgufFile
 from vlm_pipeline.gguf_format.writer import write_joined
 from vlm_pipeline.models.pairing import is_mmproj_name
-from vlm_pipeline.models.resolver import ModelSource
-from vlm_pipeline.models.store.checkpoints import has_sound_headers
-from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, DamagedModelError, Manifest
+from vlm_pipeline.models.store.manifest import DECODER, MMPROJ
 from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.storage import atomic, cache
 
 MMPROJ_PREFERENCE = ("f16", "bf16", "f32")  # then any other
 
 
-def fetch_tagged(source: ModelSource, progress: Progress, *, mend: bool = False) -> Path:
-    """A folder in the store, like a converted model's. Only a first use, or mending it, touches the network."""
-    repo, tag, (folder,) = source.name, source.tag, source.copies().values()
-    if _is_ready(folder, mend):
-        return folder
-    from vlm_pipeline.models.store import hub
+def place(decoder: Path, mmproj: Path | None, target: Path, progress: Progress) -> None:
+    """Under the names that a converted model's files have."""
+    file = GgufFile(decoder)
+    if len(file.paths) > 1:
+        progress("Joining the decoder's parts", 0)
+        write_joined(target / DECODER, file)
+    else:
+        _link(decoder, target / DECODER)
+    if mmproj:
+        _link(mmproj, target / MMPROJ)
 
-    names = hub.list_files(repo)
-    parts = choose_decoder(names, repo, tag)
-    mmproj = choose_mmproj(names, repo, parts[0])
-    snapshot = hub.download(repo, [glob.escape(name) for name in (*parts, mmproj) if name], progress)
-    decoder = GgufFile(snapshot / parts[0])
-    with atomic.locked(folder):
-        if not _is_ready(folder, mend):
-            with atomic.staged(folder) as draft:
-                if len(decoder.paths) > 1:
-                    progress("Joining the decoder's parts", 0)
-                    write_joined(draft / DECODER, decoder)
-                else:
-                    _link(decoder.path, draft / DECODER)
-                if mmproj:
-                    _link(snapshot / mmproj, draft / MMPROJ)
-                files = cache.file_sizes(draft)
-                Manifest(source=f"{repo}:{tag}", revision=snapshot.name, quant=tag, files=files).write(draft)
-    return folder
+
+def tags(names: list[str]) -> list[str]:
+    """For each decoder, the shortest end of its name that no other shares."""
+    stems = list(_decoders(names))
+
+    def shortest(stem: str) -> str:
+        name = Path(stem).name
+        ends = [name[found.end() :] for found in re.finditer("[-.]", name)]
+        return next((end for end in reversed(ends) if _matching(stems, end) == [stem]), name)
+
+    return [shortest(stem) for stem in stems]
 
 
 def choose_decoder(names: list[str], repo: str, tag: str) -> list[str]:
     """The file whose name ends with `tag`, or its parts."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.endswith(".gguf") and not is_mmproj_name(Path(name).name):
-            models.setdefault(_stem(name), []).append(name)
-    matches = [stem for stem in models if re.search(rf"(^|[-._/]){re.escape(tag)}$", stem, re.IGNORECASE)]
+    models = _decoders(names)
+    matches = _matching(models, tag)
     if len(matches) == 1:
         return models[matches[0]]
     if not models:
@@ -79,6 +70,19 @@ def choose_mmproj(names: list[str], repo: str, decoder: str) -> str | None:
     return next(preferred, candidates[0] if candidates else None)
 
 
+def _decoders(names: list[str]) -> dict[str, list[str]]:
+    """The parts of each, by its name without an ending."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.endswith(".gguf") and not is_mmproj_name(Path(name).name):
+            models.setdefault(_stem(name), []).append(name)
+    return models
+
+
+def _matching(stems: Iterable[str], tag: str) -> list[str]:
+    return [stem for stem in stems if re.search(rf"(^|[-._/]){re.escape(tag)}$", stem, re.IGNORECASE)]
+
+
 def _stem(name: str) -> str:
     return split[1] if (split := SPLIT_NAME.fullmatch(name)) else name.removesuffix(".gguf")
 
@@ -99,12 +103,3 @@ def _link(source: Path, target: Path) -> None:
         os.link(source.resolve(), target)
     except OSError:
         shutil.copyfile(source, target)
-
-
-def _is_ready(folder: Path, mend: bool) -> bool:
-    try:
-        return folder.is_dir() and bool(Manifest.read(folder)) and (not mend or has_sound_headers(folder))
-    except DamagedModelError:
-        if mend:
-            return False
-        raise

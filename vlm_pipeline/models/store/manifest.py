@@ -27,28 +27,37 @@ class Manifest:
         (folder / MANIFEST).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        """Also checks that the files are all there, at their full size."""
-        remedy = "Run `vlm pull` with its name and --quant again."
+    def parse(cls, folder: Path) -> "Manifest":
         try:
             record = json.loads((folder / MANIFEST).read_bytes())
-            if (version := record["format_version"]) > FORMAT_VERSION:
-                raise ModelError(
-                    f"{folder} has manifest format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
-                    "Upgrade vlm."
-                )
-            manifest = cls(**{key: str(record[key]) for key in ("source", "revision", "quant")}, files=record["files"])
-            remedy = f"Run `vlm pull {manifest._pull_arguments()}`."
-            sizes = {name: (folder / name).stat().st_size for name in (DECODER, *manifest.files)}
-            cause = "" if sizes == manifest.files else "a file has the wrong size"
-        except ModelError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            cause = f"{type(error).__name__}: {error}"
-        if cause:
-            raise DamagedModelError(f"The model in {folder} is damaged ({cause}). {remedy}")
+            if (version := record["format_version"]) <= FORMAT_VERSION:
+                named = {key: str(record[key]) for key in ("source", "revision", "quant")}
+                if record["files"].keys() not in ({DECODER}, {DECODER, MMPROJ}):
+                    raise KeyError("files")
+                return cls(**named, files=record["files"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedModelError(
+                f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). "
+                "Run `vlm pull` with the model's name and --quant again."
+            ) from error
+        raise ModelError(
+            f"{folder} has manifest format version {version}, and this vlm reads up to {FORMAT_VERSION}. Upgrade vlm."
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Also checks that the files are all there, at their full size."""
+        manifest = cls.parse(folder)
+        if name := manifest.wrong_size(folder):
+            raise DamagedModelError(
+                f"{folder / name} is missing or has the wrong size. Run `vlm pull {manifest.pull_arguments()}`."
+            )
         return manifest
 
-    def _pull_arguments(self) -> str:
+    def wrong_size(self, folder: Path) -> str | None:
+        sizes = {name: (folder / name).stat().st_size for name in self.files if (folder / name).is_file()}
+        return next((name for name, size in self.files.items() if sizes.get(name, -1) != size), None)
+
+    def pull_arguments(self) -> str:
         is_tagged = self.source.endswith(f":{self.quant}")
         return shlex.join([self.source] if is_tagged else [self.source, "--quant", self.quant])

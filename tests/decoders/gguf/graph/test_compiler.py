@@ -44,7 +44,7 @@ def test_a_replaced_file_is_compiled_again_even_with_the_same_size_and_time(path
     assert relative_error(logits(load(path)), before) > 0.1
 
 
-@pytest.mark.parametrize("name", ["decoder.onnx", "decoder.data", "checksum"])
+@pytest.mark.parametrize("name", ["decoder.onnx", "decoder.data", "checksums.json"])
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: bytes(len(data)), None])
 def test_a_damaged_graph_is_compiled_again(path, load, name, damage):
     engine = load(path)

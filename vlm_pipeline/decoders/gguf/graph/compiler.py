@@ -1,6 +1,5 @@
 """A GGUF file to an ONNX graph, cached on disk."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,11 @@ from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.matmul import Target
 from vlm_pipeline.gguf_format.blocks import HALF_TYPES
-from vlm_pipeline.gguf_format.reader import GgufFile, sampled_digest
+from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels, source_digest
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
-from vlm_pipeline.storage.cache import checked, derived_root, digest
+from vlm_pipeline.storage.cache import derived, derived_root, digest
 
 GRAPH_VERSION = 3  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
@@ -41,7 +40,7 @@ def compile_decoder(
     name = f"decoder-{target.value}" + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
     kernels = (ort.__version__, target == Target.OWN and source_digest())
     key = digest(GRAPH_VERSION, __version__, kernels, file.identity, adapter and adapter.file.identity)
-    return checked(derived_root(file.path) / name, key, build, _checksum) / GRAPH
+    return derived(derived_root(file.path) / name, key, build) / GRAPH
 
 
 def _target(file: GgufFile, for_gpu: bool) -> Target:
@@ -49,11 +48,6 @@ def _target(file: GgufFile, for_gpu: bool) -> Target:
         return Target.OWN if own_kernels().library else Target.PORTABLE
     # Only 16-bit floats compile differently for a GPU; other files share the portable graph.
     return Target.GPU if any(tensor.type in HALF_TYPES for tensor in file.tensors.values()) else Target.PORTABLE
-
-
-def _checksum(folder: Path) -> bytes:
-    graph = folder / GRAPH
-    return hashlib.sha256(graph.read_bytes() + sampled_digest(graph.with_suffix(".data")).encode()).digest()
 
 
 def _build(net: GraphBuilder, progress: Progress) -> None:
