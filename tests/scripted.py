@@ -18,6 +18,7 @@ VIEW_TOKENS = 4
 
 class ScriptedProcessor:
     norm = PRESETS["siglip"]
+    prefers_questions = False
 
     def view(self, rgb, options):
         """One view at low detail, and otherwise two tiles more."""
@@ -59,6 +60,10 @@ def echo(prompt, options):
 class ScriptedDecoder:
     """`script(prompt, options)` gives the answer's pieces, one token each. A word of the prompt is a token."""
 
+    is_steerable = True
+    thinks = False
+    tool_format = None
+
     def __init__(self, script=echo, context_length=512, batch_size=4):
         self.script, self.context_length, self.batch_size = script, context_length, batch_size
         self.requests = []
@@ -82,7 +87,8 @@ class ScriptedDecoder:
             pieces.append(piece)
             yield Chunk(piece)
         answer = Answer(text="".join(pieces), finish_reason=reason, prompt_tokens=length, completion_tokens=len(pieces))
-        yield Chunk("", replace(answer, probability=0.75) if options.choices else answer)
+        shares = dict(zip(options.choices, (0.75, 0.25), strict=False))
+        yield Chunk("", replace(answer, probability=0.75, confidence=0.75, probabilities=shares) if shares else answer)
 
     def close(self):
         pass

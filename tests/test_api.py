@@ -96,7 +96,7 @@ def test_choices_and_schema(model, samples):
     chosen = model.ask(ANIMAL, cat, detail="low", choices=["dog", "cat", "horse"])
     assert (chosen.text, chosen.probability > 0.5) == ("cat", True)
     with pytest.raises(vp.VlmError, match="cut off"):
-        model.ask(ANIMAL, cat, detail="low", schema="animal, colour", max_new_tokens=3)
+        model.ask(ANIMAL, cat, detail="low", schema="animal, colour", max_new_tokens=1)
 
 
 def test_a_choice_gains_nothing_from_starting_like_the_free_answer(model, samples):

@@ -20,6 +20,16 @@ class Timings:
     decode: float = 0.0
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The natural logarithm of a token's probability among those allowed, before penalties and temperature."""
+
+    token: str  # part of a character is shown as U+FFFD; `utf8` is exact
+    logprob: float
+    utf8: tuple[int, ...]
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
@@ -31,6 +41,12 @@ class Answer:
     probability: float | None = None  # of the answer among `choices`
     images: tuple[str, ...] = ()  # how each image was shown to the model
     notes: tuple[str, ...] = ()  # what the user should know, such as an option that could not be applied
+    confidence: float | None = None  # from 0 to 1; RKLLM has none
+    confidences: dict[str, float] = field(default_factory=dict, hash=False)  # of each of a schema's fields
+    probabilities: dict[str, float] = field(default_factory=dict, hash=False)  # of each of `choices`
+    logprobs: tuple[TokenLogprob, ...] = ()  # of the text's tokens, if `logprobs` was given
+    thinking: str = ""  # a reasoning model's thoughts, which are not part of `text`
+    scales: tuple[tuple[float, float], ...] = ()  # for each image, its pixels per pixel of the view: across, and down
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,8 @@ class Chunk:
 
     text: str
     answer: Answer | None = None
+    thinking: str = ""
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 class Stream:

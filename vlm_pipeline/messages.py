@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from vlm_pipeline.encoders.base import Embeddings, Views
 from vlm_pipeline.encoders.normalise import Preset
 
+ToolFormat = Literal["json", "xml"]  # of a call, between <tool_call> and </tool_call>
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -18,12 +19,22 @@ class PromptImage:
     norm: Preset
     key: bytes  # digest of the pixels, their shapes and the normalisation
     read_seconds: float = 0.0
+    scale: tuple[float, float] = (1.0, 1.0)  # its pixels for each of the last view's: across, and down
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Message:
     role: Role
     parts: tuple[str | PromptImage, ...]
+    # Both only for a decoder that has a `tool_format`.
+    calls: tuple[ToolCall, ...] = ()  # that the assistant made
+    tools: tuple[dict[str, Any], ...] = ()  # on offer for the answer to this message, in OpenAI's form
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The protocol that both decoders implement."""
 
 from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from threading import Event
 from typing import Literal, Protocol
 
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.answers import Chunk
-from vlm_pipeline.messages import Embed, Message, Prompt, RawPrompt
+from vlm_pipeline.messages import Embed, Message, Prompt, RawPrompt, ToolFormat
 from vlm_pipeline.options.generation import GenerationOptions
 
 ForwardOutput = Literal["hidden", "logits"]
@@ -23,6 +25,18 @@ class Decoder(Protocol):
     @property
     def batch_size(self) -> int:
         """How many sequences make progress at once. Further ones wait."""
+
+    @property
+    def is_steerable(self) -> bool:
+        """Whether vlm chooses each token, as grammars, beams and a given start need."""
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the model has a thinking mode."""
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        """None if the model's template takes no tools."""
 
     def count_tokens(self, prompt: Sequence[Message], options: GenerationOptions) -> int:
         """The length of the prompt as `generate` would read it, whether or not it fits."""
@@ -40,3 +54,9 @@ class Decoder(Protocol):
         """The last hidden layer (T, H) or the logits (T, V) of each position that the runtime reports."""
 
     def close(self) -> None: ...
+
+
+def with_notes(chunks: Generator[Chunk, None, None], notes: Sequence[str]) -> Generator[Chunk, None, None]:
+    with closing(chunks):
+        for chunk in chunks:
+            yield replace(chunk, answer=chunk.answer and replace(chunk.answer, notes=(*notes, *chunk.answer.notes)))

@@ -3,6 +3,9 @@
 import codecs
 import re
 from collections.abc import Sequence
+from typing import Literal
+
+THINK, END_THINK = "<think>", "</think>"
 
 # A loop is a unit repeated this many times in a row, over at least this many bytes.
 PHRASE_REPEATS, PHRASE_BYTES = 4, 256
@@ -16,10 +19,43 @@ _SENTENCE_END = re.compile(r"[^\W\d_][.!?。]\s*\n")
 _FIELDS = re.compile(r"[\d,;]|\S {2,}\S")
 
 
+class ThoughtSplitter:
+    """Takes the thought that an answer opens with out of its text."""
+
+    def __init__(self, is_open: bool) -> None:
+        """`is_open` if the prompt has opened one."""
+        self.state: Literal["undecided", "thinking", "answering"] = "thinking" if is_open else "undecided"
+        self.thought = ""
+        self._held = ""
+
+    def push(self, new: str, final: bool = False) -> str:
+        """What belongs to the answer."""
+        text, self._held = self._held + new, ""
+        if self.state == "undecided":
+            if text.lstrip().startswith(THINK):
+                self.state, text = "thinking", text.lstrip().removeprefix(THINK)
+            elif THINK.startswith(text.lstrip()) and not final:
+                self._held, text = text, ""
+            else:
+                self.state = "answering"
+        if self.state != "thinking":
+            return text
+        thought, ended, answer = text.partition(END_THINK)
+        if ended:
+            self.state = "answering"
+        elif not final:  # the end may be part of the closing tag, or the space before it
+            cut = next(at for at in range(len(text) + 1) if END_THINK.startswith(text[at:].lstrip()))
+            thought, self._held = text[:cut], text[cut:]
+        self.thought = (self.thought + (thought.rstrip() if ended else thought)).lstrip()
+        return answer
+
+
 class TextStream:
     """Releases whole characters, and holds back whatever may turn out to be a stop string."""
 
-    def __init__(self, stop: Sequence[str], strip_leading: bool) -> None:
+    def __init__(self, stop: Sequence[str], strip_leading: bool, thoughts: ThoughtSplitter | None = None) -> None:
+        self.thoughts = thoughts
+        self._thought_shown = 0
         self.stopped = False
         self._stop = stop
         self._strip_leading = strip_leading
@@ -27,13 +63,23 @@ class TextStream:
         self._held = ""
 
     def push(self, piece: bytes) -> str:
-        return self._release(self._decoder.decode(piece))
+        return self._release(self._decode(piece, final=False))
 
     def flush(self) -> str:
         """End the stream. A character that was cut short becomes U+FFFD."""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        text = self._release(self._decode(b"", final=True)) + self._held
         self._held = ""
         return text
+
+    def new_thought(self) -> str:
+        """What has been thought since the last call."""
+        thought = self.thoughts.thought if self.thoughts else ""
+        new, self._thought_shown = thought[self._thought_shown :], len(thought)
+        return new
+
+    def _decode(self, piece: bytes, final: bool) -> str:
+        text = self._decoder.decode(piece, final)
+        return self.thoughts.push(text, final) if self.thoughts else text
 
     def _release(self, new: str) -> str:
         if self.stopped:

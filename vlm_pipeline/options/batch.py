@@ -11,7 +11,14 @@ Style = Literal["short", "detailed", "alt-text", "tags"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionOptions(Options):
+class RowOptions(Options):
+    review_below: float | None = option(
+        None, "Give each row `review`, which is true if its confidence is below this.", low=0, high=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionOptions(RowOptions):
     style: Style | None = option(None, "A ready-made prompt, and how its answer is tidied. Default: short.")
     prompt: str | None = option(None, "Your own prompt. {name} and {folder} stand for the file's.")
     system: str | None = option(None, "A system prompt.")
@@ -26,7 +33,7 @@ class CaptionOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordOptions(Options):
+class RecordOptions(RowOptions):
     input_key: str = option("query", "The field that holds the prompt.")
     image_key: str = option("image", "The field that holds an image's path, or a list of them.")
     system: str | None = option(None, "A system prompt.")
@@ -46,6 +53,7 @@ class BatchOptions(Options):
     output_file: Path | None = option(
         None, "A .jsonl, .csv or .parquet file, which a later run resumes.", flags=("--output-file", "-o")
     )
+    input_encoding: str | None = option(None, "Of a list that is not Unicode, such as cp1252.")
     overwrite: bool = option(False, "Replace earlier results, in place of resuming or keeping them.")
     runner: Literal["local", "ray"] = option("local", "Run on this machine, or on Ray.")
     ray_address: str | None = option(None, "The Ray cluster to join, as HOST:PORT or auto. Default: start one here.")

@@ -64,6 +64,13 @@ class _AnswerKeywords(TypedDict, total=False):
     stop: Sequence[str] | None
     schema: Any
     choices: Sequence[str] | None
+    regex: str | None
+    sampling: Literal["greedy", "publisher"]
+    beams: int | None
+    extraction: Literal["auto", "per-field", "joint"]
+    date_order: Literal["day-first", "month-first"] | None
+    answer_start: str
+    logprobs: int | None
     enable_thinking: bool
     skip_special_token: bool
 
@@ -79,3 +86,4 @@ class CaptionKeywords(_AnswerKeywords, total=False):
     system: str | None
     prefix: str
     suffix: str
+    review_below: float | None

@@ -88,10 +88,12 @@ def _field_type(name: str, depth: int = 0) -> dict[str, Any]:
         _too_deep()
     if match := _LIST.fullmatch("list[str]" if name == "list" else name):
         return {"type": "array", "items": _field_type(match[1] or match[2] or match[3], depth + 1)}
+    if name == "date":
+        return {"type": "string", "format": "date"}
     if name not in _TYPES:
         raise InputError(
             f"Unknown type {name[:80]!r} in the schema. "
-            "Use str, int, float, bool or a list such as list[str], and put commas between fields."
+            "Use str, int, float, bool, date or a list such as list[str], and put commas between fields."
         )
     return {"type": _TYPES[name]}
 

@@ -175,7 +175,7 @@ def test_flags_reach_the_runtime(stand_in, load):
     flags = {"n_keep": 9, "threads": 3, "base_domain_id": 2, "embed_flash": False, "max_context_len": 512}
     lora = stand_in.file("lora.rkllm")
     pipeline = load(family="smolvlm", keep_history=False, role="tool", lora=lora, lora_scale=0.5, **flags)
-    assert "`no_keep_history`" in ask(pipeline, "one", FINE, "two").notes[0]
+    assert "`keep_history=False`" in ask(pipeline, "one", FINE, "two").notes[0]
     assert stand_in.last("run", "prompt", "keep_history", "role", "lora") == ("two", 0, "tool", "adapter")
     assert stand_in.last("init", "n_keep", "mask", "domain", "flash", "context") == (9, 0xE0, 2, 0, 512)
     assert stand_in.last("load_lora", "scale") == (0.5,)
@@ -187,7 +187,7 @@ def test_flags_reach_the_runtime(stand_in, load):
 @both_layouts
 def test_sampling_is_applied_and_what_cannot_be_is_reported(stand_in, load):
     notes = " ".join(ask(load(), "hi", temperature=0.5, top_p=0.75, seed=1, min_p=0.1).notes)
-    assert "`seed`" in notes and "`min_p`" in notes and "`top_k`" in notes
+    assert "`seed`" in notes and "`min_p`" in notes and "`top_k=0`" in notes
     reloaded = stand_in.version < "1.3"
     sampling = stand_in.last("init" if reloaded else "run", "temperature", "top_p", "top_k")
     assert sampling == (0.5, 0.75, DEFAULT_TOP_K)

@@ -14,8 +14,8 @@ from vlm_pipeline.decoders.gguf.execution.inputs import from_tokens
 from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.messages import Message, RawPrompt
+from vlm_pipeline.models.catalogue import ALIASES
 from vlm_pipeline.models.loading import export_encoder, locate, open_family
-from vlm_pipeline.models.resolver import ALIASES
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
@@ -130,7 +130,10 @@ def compare(reference, model_path, pictures):
 
         assert_close(np.concatenate([pipeline.embed(image) for image in images]), embeddings)
 
-        runner, given = engine.runner, from_tokens(engine.runner, tokens, images)
+        runner, given = (
+            engine.runner,
+            from_tokens(engine.runner, tokens, [(each, pipeline.embed(each)) for each in images]),
+        )
         np.testing.assert_array_equal(given.positions, their_positions(model, inputs))
         assert_close(runner.step(0, given.rows[None], given.positions[None], every=True)[1][0], prefill)
         for step in range(STEPS):

@@ -48,11 +48,14 @@ class RkllmDecoder:
     """Requests take turns on a thread of their own, so a reader that walks away holds nobody up."""
 
     batch_size = 1
+    is_steerable = False
+    tool_format = None
 
     def __init__(
         self, setup: Setup, profile: Profile, role: Literal["user", "tool"] = "user", keep_history: bool = True
     ) -> None:
         self._profile = profile
+        self.thinks = bool(profile.template and profile.template.thinking)
         self._role = role
         self._keep_history = keep_history
         self._closed = self._busy = self._width_noted = False
@@ -74,7 +77,7 @@ class RkllmDecoder:
             source = write_script(prompt, options, self._profile, self._keep_history)
             tokens = self._check_script(source)
         limit = min(options.max_new_tokens, self.context_length - tokens)
-        reply = Reply(options, limit, tokens, raw=isinstance(source, RawPrompt))
+        reply = Reply(options, limit, tokens, isinstance(source, RawPrompt), options.enable_thinking and self.thinks)
         return self._stream(_Job(source, options, reply, SimpleQueue(), cancel, embed))
 
     def forward(self, prompt: RawPrompt, output: ForwardOutput) -> NDArray[np.float32]:
@@ -166,8 +169,8 @@ class RkllmDecoder:
         session, given, run_options = self._prepare(job)
 
         def on_token(token: Token) -> None:
-            if text := reply.push(token):
-                job.chunks.put(Chunk(text))
+            if (chunk := reply.push(token)).text or chunk.thinking:
+                job.chunks.put(chunk)
 
         reply.begin()
         try:

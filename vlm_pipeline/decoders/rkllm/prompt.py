@@ -133,6 +133,8 @@ def _history(messages: Sequence[Message]) -> History:
 def _format_instruction(options: GenerationOptions) -> str:
     if options.choices:
         return f"\nAnswer with exactly one of: {', '.join(options.choices)}."
+    if options.regex is not None:
+        return f"\nAnswer only with text that matches this regular expression: {options.regex}"
     if options.schema is not None:
         return f"\nAnswer only with JSON that fits this schema: {json.dumps(options.schema, ensure_ascii=False)}"
     return ""

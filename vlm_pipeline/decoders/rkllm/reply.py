@@ -4,15 +4,15 @@ import json
 import re
 from time import perf_counter
 
-from vlm_pipeline.answers import Answer, FinishReason, Timings
-from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream
+from vlm_pipeline.answers import Answer, Chunk, FinishReason, Timings
+from vlm_pipeline.decoders.detokenizer import END_THINK, LoopDetector, TextStream, ThoughtSplitter
 from vlm_pipeline.decoders.rkllm.values import Performance, Sampling, Token
 from vlm_pipeline.errors import IncompleteAnswerError, InputError, VlmError
 from vlm_pipeline.options.generation import GenerationOptions
 
 DEFAULT_TOP_K = 40  # the runtime documents no value that means every token
 QUOTED_CHARACTERS = 200
-_THINKING = re.compile(r"\A.*</think>", re.DOTALL)
+_LACKING = ("sampling", "beams", "answer_start", "logprobs")
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
@@ -36,23 +36,22 @@ def unmet(options: GenerationOptions) -> list[str]:
     """A note for each option that this runtime cannot apply as asked."""
     notes = {
         "[[seed]] was not applied: the RKLLM runtime has no seed.": options.seed is not None,
+        **{f"[[{name}]] was not applied: the RKLLM runtime lacks it.": name in options.changed() for name in _LACKING},
         "[[min_p]] was not applied: the RKLLM runtime has no such filter.": options.min_p > 0,
         f"[[top_k=0]] became {DEFAULT_TOP_K}: the RKLLM runtime needs a limit.": (
             options.temperature > 0 and not options.top_k
         ),
         "The RKLLM runtime cannot enforce a schema or choices, so the answer was checked afterwards.": (
-            is_structured(options)
+            options.is_constrained
         ),
     }
     return [note for note, applies in notes.items() if applies]
 
 
-def is_structured(options: GenerationOptions) -> bool:
-    return options.schema is not None or bool(options.choices)
-
-
 class Reply:
-    def __init__(self, options: GenerationOptions, limit: int, prompt_tokens: int, raw: bool) -> None:
+    def __init__(
+        self, options: GenerationOptions, limit: int, prompt_tokens: int, raw: bool, thinking: bool = False
+    ) -> None:
         self.text = ""
         self.tokens = 0
         self.limit = limit
@@ -62,19 +61,19 @@ class Reply:
         self.is_verbatim = False  # the model ended it, and the caller gets what the runtime holds
         self.notes = unmet(options)
         self._options = options
-        self._stream = TextStream(options.stop, strip_leading=not raw)
+        self._stream = TextStream(options.stop, not raw, None if raw else ThoughtSplitter(thinking))
         self._loops = LoopDetector()
         self._times = [perf_counter()]  # of the start, then of each token
 
     def begin(self) -> None:
         self._times = [perf_counter()]
 
-    def push(self, token: Token) -> str:
-        """Text that can be shown now. A structured answer is held back until it has been checked."""
+    def push(self, token: Token) -> Chunk:
+        """What can be shown now. A structured answer is held back until it has been checked."""
         if self.cut is None and self.tokens >= self.limit and token.id >= 0:
             self.cut = "length"
         if self.cut:
-            return ""
+            return Chunk("")
         self.tokens += token.id >= 0
         self._times.append(perf_counter())
         piece = token.text.encode()
@@ -84,7 +83,7 @@ class Reply:
             self.cut = "stop"
         elif self._loops.push(piece):
             self.cut = "repetition"
-        return "" if is_structured(self._options) else text
+        return Chunk("" if self._options.is_constrained else text, thinking=self._stream.new_thought())
 
     def finish(self, performance: Performance | None) -> tuple[str, Answer]:
         """The text not yet shown, and the answer."""
@@ -94,8 +93,8 @@ class Reply:
             self.prompt_tokens = self.cached_tokens + performance.prefill_tokens
         generated = max(self.tokens, performance.generate_tokens if performance else 0)
         reason = self.cut or ("length" if generated >= self.limit else "stop")
-        self.is_verbatim = reason == "stop" and not self.cut and not is_structured(self._options)
-        if is_structured(self._options) and reason == "stop":
+        self.is_verbatim = reason == "stop" and not self.cut and not self._options.is_constrained
+        if self._options.is_constrained and reason == "stop":
             self.text = rest = _conform(self.text, self._options)
         return rest, self.answer(self.text, reason)
 
@@ -109,12 +108,17 @@ class Reply:
             cached_tokens=self.cached_tokens,
             timings=Timings(prefill=first - started, decode=self._times[-1] - first),
             notes=tuple(self.notes),
+            thinking=self._stream.thoughts.thought if self._stream.thoughts else "",
         )
 
 
 def _conform(text: str, options: GenerationOptions) -> str:
     """The choice or the JSON that the text holds."""
-    text = _THINKING.sub("", text).strip()
+    text = text.rpartition(END_THINK)[2].strip()
+    if options.regex is not None:
+        if re.fullmatch(options.regex, text):
+            return text
+        raise _misfit(text, "does not match the regular expression")
     if options.choices:
         bare = text.strip(" .!\"'*").casefold()
         alike = (choice for choice in options.choices if choice.casefold() in (bare, text.casefold()))

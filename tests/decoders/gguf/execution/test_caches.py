@@ -36,12 +36,15 @@ def contents(kv, slot):
 
 
 def small_cache(hybrid):
-    return KvCache(2, SLOTS, 1, 128, 16, {"state": (100,)} if hybrid else {})
+    kv = KvCache(2, SLOTS, 1, 128, 16, {"state": (100,)} if hybrid else {})
+    kv.reserve(SLOTS)
+    return kv
 
 
 @pytest.mark.skipif(sys.platform != "linux" or mmap.PAGESIZE != 4096, reason="counts Linux's 4 KiB pages")
 def test_memory_follows_the_tokens_and_is_returned():
     kv = KvCache(4, 16, 2, 8192, 64, {"state": (4096,)})
+    kv.reserve(16)
 
     def committed():
         return committed_bytes(kv.tokens) + committed_bytes(kv.states["state"])
@@ -103,6 +106,7 @@ def test_the_oldest_prompt_leaves_first_and_from_its_end():
 
 def test_a_long_prompt_keeps_its_last_states():
     kv = KvCache(2, SLOTS, 1, 128, 16, {"state": (10_000,)})
+    kv.reserve(SLOTS)
     prefixes = PrefixCache(kv, 4 * kv.state_bytes)
     for length in range(BLOCK, 129, BLOCK):
         fill(kv, 0, [1] * length)

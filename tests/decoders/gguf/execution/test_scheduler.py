@@ -34,7 +34,7 @@ class Script(Request):
         if prompt_done:
             self.logits.append(logits[-1].copy())
             self.done = len(self.logits) > len(self.answer)
-            self.next_token = 0 if self.done else self.answer[len(self.logits) - 1]
+            self.next_tokens = [0 if self.done else self.answer[len(self.logits) - 1]]
             self.actions.get(len(self.logits), lambda job: None)(self)
 
 

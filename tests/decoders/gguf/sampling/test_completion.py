@@ -10,8 +10,9 @@ import pytest
 from tests.decoders.gguf.vocabularies import byte_level, small_tokenizer, token_of
 from tests.llama_cpp_source import llama_cpp_source
 from tests.ui.server.review import REVIEW_SCHEMA, text_between
+from vlm_pipeline.decoders.gguf.sampling.beam_search import BeamSearch
 from vlm_pipeline.decoders.gguf.sampling.choices import MAX_CHOICE_CHARACTERS
-from vlm_pipeline.decoders.gguf.sampling.completion import Completion
+from vlm_pipeline.decoders.gguf.sampling.completion import Completion, Start
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.gguf_format.reader import GgufFile
@@ -24,13 +25,13 @@ PROMPT = np.array([0, -1, 1], dtype=np.int32)
 
 
 def start(room=5000, raw=False, **options):
-    return Completion(small_tokenizer(), GenerationOptions(**options), PROMPT, room, raw=raw)
+    return Completion(small_tokenizer(), GenerationOptions(**options), Start(PROMPT, room, "raw" if raw else "answer"))
 
 
 def finish(completion, steps):
     text = ""
     while completion.finish_reason is None:
-        text += completion.accept(next(steps))[1]
+        text += completion.accept(next(steps)[None]).text
     return text
 
 
@@ -76,13 +77,18 @@ def babbling(seed, size=SIZE):
 )
 def test_how_answers_end(said, settings, expected):
     completion = start(**settings)
-    assert (finish(completion, saying(said)), completion.finish_reason, completion.token_count) == expected
+    assert (
+        finish(completion, saying(said)),
+        completion.finish_reason,
+        completion.answer().completion_tokens,
+    ) == expected
 
 
 def test_the_repeat_penalty_sees_the_prompt_but_not_image_rows():
     logits = np.zeros(SIZE, dtype=np.float32)
     logits[[0, SIZE - 1, 7]] = 4, 3, 2.5
-    assert start(repeat_penalty=2).accept(logits)[0] == SIZE - 1
+    (completion := start(repeat_penalty=2)).accept(logits[None])
+    assert completion.tokens == [SIZE - 1]
 
 
 @pytest.mark.parametrize("settings", [{}, {"schema": "a"}, {"choices": "a,b"}])
@@ -90,7 +96,7 @@ def test_nan_is_an_error(settings):
     logits = np.zeros(SIZE, dtype=np.float32)
     logits[token_of("z")] = np.nan
     with pytest.raises(VlmError, match="not finite"):
-        start(**settings).accept(logits)
+        start(**settings).accept(logits[None])
 
 
 class Line(pydantic.BaseModel, extra="forbid"):
@@ -131,7 +137,56 @@ def test_the_longest_chain_of_references_compiles():
 
 def test_a_schema_may_call_for_repetition():
     said = json.dumps({"a": "la " * 150})
-    assert finish(start(schema="a"), saying(said)) == said
+    assert finish(start(schema={"properties": {"a": {"type": "string", "minLength": 450}}}), saying(said)) == said
+
+
+def test_a_loop_under_a_schema_is_ended_and_marked():
+    completion = start(schema="a")
+    text = finish(completion, saying(json.dumps({"a": "la " * 150})))
+    assert json.loads(text)["a"].startswith("la la") and len(text) < 300
+    assert (completion.answer().confidences, "repeating" in completion.answer().notes[0]) == ({"a": 0}, True)
+
+
+def test_a_string_holds_quotation_marks():
+    completion, text = start(schema="a"), ""
+    wishes = iter('{"a": "Says "Stop" here"}')
+    while completion.finish_reason is None:
+        wish = '"' if text.endswith("\\") else next(wishes)  # the escape takes a step of its own
+        text += completion.accept(next(saying(wish))[None]).text
+    assert json.loads(text) == {"a": 'Says "Stop" here'}
+
+
+def test_each_field_has_the_confidence_of_its_own_tokens():
+    completion = start(schema="a int, b int")
+    steps = [{char: 1} for char in '{"a": 1, "b": '] + [{"2": 0.6, "7": 0.4}, {"}": 1}]
+    assert finish(completion, believing(*steps)) == '{"a": 1, "b": 2}'
+    assert completion.answer().confidences == pytest.approx({"a": 1, "b": 0.6})
+    assert completion.answer().confidence == pytest.approx(0.6)
+
+
+def test_logprobs_and_their_alternatives():
+    completion = start(logprobs=2)
+    finish(completion, believing({"a": 0.7, "b": 0.2, "c": 0.1}, {".": 0.5, "!": 0.5}, {END: 1}))
+    first, _ = completion.answer().logprobs
+    assert [(each.token, round(np.exp(each.logprob), 3)) for each in first.top] == [("a", 0.7), ("b", 0.2)]
+    assert completion.answer().confidence == pytest.approx(0.7)  # doubt about punctuation does not count
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"), [("open_thought", "hm\n</think>\n\nyes"), ("may_think", "<think>hm</think>yes")]
+)
+def test_thoughts_are_kept_apart(kind, said):
+    completion = Completion(small_tokenizer(), GenerationOptions(), Start(PROMPT, 99, kind))
+    assert (finish(completion, saying(said + END)), completion.answer().thinking) == ("yes", "hm")
+
+
+def test_beam_search_finds_what_greedy_decoding_misses():
+    chances = {"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.4, "y": 0.3, "z": 0.3}, "b": {"x": 1}}
+    search, texts = BeamSearch(small_tokenizer(), GenerationOptions(beams=2), Start(PROMPT, 9)), [""]
+    while not (text := search.accept(np.stack([*believing(*(chances.get(each, {END: 1}) for each in texts))])).text):
+        pieces = (small_tokenizer().piece(token).decode() for token in search.next_tokens)
+        texts = [texts[parent] + piece for parent, piece in zip(search.parents, pieces, strict=True)]
+    assert (text, search.answer().confidence) == ("bx", pytest.approx(0.4))
 
 
 def test_a_stop_string_never_makes_cut_json_a_success():
@@ -149,7 +204,7 @@ def test_a_stop_string_never_makes_cut_json_a_success():
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be used"),
         ({"schema": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"schema": {"$ref": "#"}}, "no value satisfies"),
-        ({"schema": "a", "enable_thinking": True}, "`enable_thinking`"),
+        ({"regex": "("}, "regular expression cannot be used"),
         ({"choices": "a b,c", "stop": " "}, "`stop`"),
         ({"choices": ["a" * MAX_CHOICE_CHARACTERS, "b"]}, "fewer choices"),
     ],
@@ -162,7 +217,7 @@ def test_unusable_constraints_fail_at_the_call(settings, named):
 
 def test_caches_let_a_tokenizer_go():
     tokenizer = Tokenizer(byte_level())
-    Completion(tokenizer, GenerationOptions(schema="a"), PROMPT, 9)
+    Completion(tokenizer, GenerationOptions(schema="a"), Start(PROMPT, 9))
     alive = weakref.ref(tokenizer)
     del tokenizer
     gc.collect()
@@ -188,17 +243,17 @@ def test_caches_let_a_tokenizer_go():
 def test_choices(choices, steps, expected, probability):
     completion = start(choices=choices)
     assert finish(completion, believing(*steps)) == expected
-    assert (completion.finish_reason, completion.token_count) == ("stop", len(steps))
-    assert completion.probability == pytest.approx(probability, abs=1e-4)
+    assert (completion.finish_reason, completion.answer().completion_tokens) == ("stop", len(steps))
+    assert completion.answer().probability == pytest.approx(probability, abs=1e-4)
 
 
 def test_a_second_group_of_choices_gets_a_pass_of_its_own():
     completion, first = start(choices="a1,a2,b1,b2"), {"a": 0.55, "b": 0.45}
     for logits in believing(first, {"1": 0.5, "2": 0.5}):
-        completion.accept(logits)
+        completion.accept(logits[None])
     assert completion.starts_over
     assert finish(completion, believing(first, {"1": 0.1, "2": 0.9})) == "b2"
-    assert (completion.probability, completion.token_count) == (pytest.approx(0.405), 2)
+    assert (completion.answer().probability, completion.answer().completion_tokens) == (pytest.approx(0.405), 2)
 
 
 def test_one_token_is_enough_for_choices_that_start_differently():
@@ -224,7 +279,7 @@ def test_any_model_gives_one_of_the_choices():
         choices = tuple({"".join(rng.choice([*"aA 1é,", "<s>"], rng.integers(1, 4))): 0 for _ in range(5)})
         completion = start(choices=choices)
         assert finish(completion, babbling(seed)) in choices
-        assert 1 / len(choices) - 1e-6 <= completion.probability <= 1
+        assert 1 / len(choices) - 1e-6 <= completion.answer().probability <= 1
 
 
 @pytest.mark.full
@@ -234,5 +289,5 @@ def test_published_vocabularies_follow_a_schema(name):
     fields = {"größe 猫": text_between(5, 30), "e\u0301": {"enum": ["🙂", "<s> <|im_end|>"]}}
     schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
     for seed in range(3):
-        completion = Completion(tokenizer, GenerationOptions(schema=schema), PROMPT, 200)
+        completion = Completion(tokenizer, GenerationOptions(schema=schema), Start(PROMPT, 200))
         jsonschema.validate(json.loads(finish(completion, babbling(seed, tokenizer.size))), schema)

@@ -50,6 +50,7 @@ class ModelRunner:
         Returns hidden states and logits, (batch, kept, ...): of the last token, or of `every` one.
         """
         batch, tokens = rows.shape[:2]
+        self.kv.reserve(first + batch)
         slots = slice(first, first + batch)
         lengths = self.kv.lengths[slots] + np.int32(tokens)
         self._angles[:, : batch * tokens] = self.rope.rows(positions.reshape(-1, 3))
@@ -65,7 +66,7 @@ class ModelRunner:
             for width in (self.config.width, len(self.table))
         )
         with CPU_LOCK, runtime_errors("decoding"):
-            binding = self._bound(first, batch)
+            binding = self._bound(first, batch, self.kv.slots)
             for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)
             binding.bind_output("hidden", *_place(hidden))
@@ -80,8 +81,8 @@ class ModelRunner:
         for slot in np.flatnonzero(self.kv.lengths).tolist():
             self.kv.release(slot)
 
-    def _bind_caches(self, first: int, batch: int) -> Any:
-        """Binding costs about as much as a small layer, so bindings are kept."""
+    def _bind_caches(self, first: int, batch: int, _reserved: int) -> Any:
+        """Binding costs about as much as a small layer, so bindings are kept until the cache grows."""
         binding, slots = self.session.io_binding(), slice(first, first + batch)
         for name, cache in (*zip(self._kv_names, self.kv.tokens, strict=True), *self.kv.states.items()):
             # One buffer as input and output: the operators update it in place.

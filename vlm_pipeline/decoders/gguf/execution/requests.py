@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event
 from time import perf_counter
 from typing import Generic, TypeVar
 
-from vlm_pipeline.answers import Answer, Chunk, FinishReason, Timings
+from vlm_pipeline.answers import Chunk, Timings
 from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
@@ -20,6 +21,7 @@ class Request(ABC, Generic[T]):
     """The scheduler's thread calls `accept` and `end`; the caller's thread reads `results`."""
 
     wants_every_position = False
+    width = 1  # its sequences, which share the prompt
 
     def __init__(self, inputs: Inputs, cancel: Event) -> None:
         self.inputs = inputs
@@ -33,12 +35,13 @@ class Request(ABC, Generic[T]):
         self.history = list(self.inputs.history or [])
         self.done = False
         self.starts_over = False  # set it to be queued again, from the prompt
-        self.next_token = 0
+        self.next_tokens = [0]  # for each sequence
+        self.parents = [0]  # the sequence that each goes on from
         self.next_position = int(self.inputs.positions.max()) + 1
 
     @abstractmethod
     def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
-        """Take a step's (kept, ...) results. Set `done`, or else `next_token` once the prompt is done."""
+        """Take a step's results, a row for each kept token. Set `done`, or `next_tokens` once the prompt is done."""
 
     def end(self) -> None:
         self.done = True
@@ -71,7 +74,7 @@ class GenerationRequest(Request[Chunk]):
     def __init__(self, inputs: Inputs, completion: Completion, cancel: Event) -> None:
         super().__init__(inputs, cancel)
         self._completion = completion
-        self._pieces: list[str] = []
+        self.width = completion.width
         self._started = perf_counter()
         self._first_token_at: float | None = None
         self._first_cached_tokens = 0  # a later pass finds its own prompt in the cache
@@ -81,27 +84,18 @@ class GenerationRequest(Request[Chunk]):
             return
         if self._first_token_at is None:
             self._first_token_at, self._first_cached_tokens = perf_counter(), self.cached_tokens
-        self.next_token, text = self._completion.accept(logits[-1])
-        self.done = self._completion.finish_reason is not None
-        self.starts_over = self._completion.starts_over
-        if text:
-            self._pieces.append(text)
-            self._outbox.put(Chunk(text))
+        completion = self._completion
+        chunk = completion.accept(logits)
+        self.next_tokens, self.parents = completion.next_tokens, completion.parents
+        self.done, self.starts_over = completion.finish_reason is not None, completion.starts_over
+        if chunk.text or chunk.thinking or chunk.logprobs:
+            self._outbox.put(chunk)
 
     def end(self) -> None:
         if self.failure is None:
-            self._outbox.put(Chunk("", self._answer(self._completion.finish_reason or "cancelled")))
+            now = perf_counter()
+            first = self._first_token_at or now
+            timings = Timings(prefill=first - self._started, decode=now - first)
+            answer = replace(self._completion.answer(), timings=timings, prompt_tokens=len(self.inputs.rows))
+            self._outbox.put(Chunk("", replace(answer, cached_tokens=self._first_cached_tokens)))
         super().end()
-
-    def _answer(self, reason: FinishReason) -> Answer:
-        now = perf_counter()
-        first = self._first_token_at or now
-        return Answer(
-            text="".join(self._pieces),
-            finish_reason=reason,
-            prompt_tokens=len(self.inputs.rows),
-            completion_tokens=self._completion.token_count,
-            cached_tokens=self._first_cached_tokens,
-            timings=Timings(prefill=first - self._started, decode=now - first),
-            probability=self._completion.probability,
-        )

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from threading import Condition, Thread, current_thread
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,15 +18,20 @@ from vlm_pipeline.runtime.sessions import return_free_memory
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
 
 
+class _Sequence(NamedTuple):
+    request: Request[Any]
+    member: int = 0  # which of its beams
+
+
 class Scheduler:
     """`_running[i]` owns KV slot i. Only the last may still be reading its prompt, so the rest are one batch."""
 
-    def __init__(self, runner: ModelRunner, prefix_bytes: int = PREFIX_BYTES) -> None:
+    def __init__(self, runner: ModelRunner, batch_size: int, prefix_bytes: int = PREFIX_BYTES) -> None:
         self.prefixes = PrefixCache(runner.kv, prefix_bytes)
         self._runner = runner
-        self._kv = runner.kv
+        self._kv, self._batch_size = runner.kv, batch_size
         self._waiting: deque[Request[Any]] = deque()
-        self._running: list[Request[Any]] = []
+        self._running: list[_Sequence] = []
         self._changed = Condition()
         self._closed = False
         self._refusal = CLOSED
@@ -58,7 +63,7 @@ class Scheduler:
         finally:
             with self._changed:
                 self._closed = True
-            for request in (*self._running, *self._waiting):
+            for request in {*(each.request for each in self._running), *self._waiting}:
                 request.failure = VlmError(self._refusal)
                 request.end()
             self._running.clear()
@@ -69,14 +74,14 @@ class Scheduler:
 
     def _advance(self) -> None:
         if self._can_admit():
-            self._running.append(self._waiting.popleft())
+            self._running.append(_Sequence(self._waiting.popleft()))
             self._joined += 1
             self._step(self._restore, self._running[-1:])
         if self._is_prefilling():
             self._step(self._prefill, self._running[-1:])
         # Short prompts that are waiting join first, which fills the batch sooner. But not without end,
         # or a flow of one-token requests would hold up every running answer.
-        if not self._can_admit() or self._joined >= len(self._kv.lengths):
+        if not self._can_admit() or self._joined >= self._batch_size:
             self._joined = 0
             self._step(self._decode, self._running[: len(self._running) - self._is_prefilling()])
 
@@ -90,29 +95,35 @@ class Scheduler:
 
     def _is_prefilling(self) -> bool:
         last = len(self._running) - 1
-        return last >= 0 and bool(self._kv.lengths[last] < len(self._running[last].inputs.rows))
+        return last >= 0 and bool(self._kv.lengths[last] < len(self._running[last].request.inputs.rows))
 
     def _can_admit(self) -> bool:
-        return bool(self._waiting) and len(self._running) < len(self._kv.lengths) and not self._is_prefilling()
+        if not self._waiting or self._is_prefilling():
+            return False
+        return not self._running or len(self._running) + self._waiting[0].width <= self._batch_size
 
-    def _restore(self, requests: list[Request[Any]]) -> None:
-        (request,) = requests
+    def _restore(self, sequences: list[_Sequence]) -> None:
+        request, slot = sequences[0].request, len(self._running) - 1
+        self._kv.reserve(slot + request.width)
         # The last token is always computed: its logits start the answer.
-        request.cached_tokens = self.prefixes.restore(len(self._running) - 1, request.history[:-1])
+        request.cached_tokens = self.prefixes.restore(slot, request.history[:-1])
 
-    def _step(self, run: Callable[[list[Request[Any]]], None], requests: list[Request[Any]]) -> None:
+    def _step(self, run: Callable[[list[_Sequence]], None], sequences: list[_Sequence]) -> None:
         try:
-            if requests:
-                run(requests)
+            if sequences:
+                run(sequences)
         except Exception as error:
-            for request in requests:
+            for request, _ in sequences:
                 request.failure = error
-        for slot, request in reversed(list(enumerate(self._running))):
-            if request.failure or request.done or request.starts_over or request.cancel.is_set():
+        over = {
+            each for each, _ in self._running if each.failure or each.done or each.starts_over or each.cancel.is_set()
+        }
+        for slot, (request, _) in reversed(list(enumerate(self._running))):
+            if request in over:
                 self._retire(slot)
 
-    def _prefill(self, requests: list[Request[Any]]) -> None:
-        (request,), slot = requests, len(self._running) - 1
+    def _prefill(self, sequences: list[_Sequence]) -> None:
+        request, slot = sequences[0].request, len(self._running) - 1
         start, total = int(self._kv.lengths[slot]), len(request.inputs.rows)
         stop = min(start + PREFILL_CHUNK, total)
         if self._kv.states and request.history:
@@ -121,20 +132,28 @@ class Scheduler:
         hidden, logits = self._runner.step(slot, rows, positions, request.wants_every_position)
         _deliver(request, hidden[0], logits[0], stop == total)
         self.prefixes.save(slot, request.history)
+        for member in range(1, request.width if stop == total else 1):
+            self._kv.copy(slot, slot + member)
+            self._running.append(_Sequence(request, member))
 
-    def _decode(self, requests: list[Request[Any]]) -> None:
-        rows = self._runner.embed(np.array([request.next_token for request in requests]))
-        positions = np.array([[[request.next_position] * 3] for request in requests])
+    def _decode(self, sequences: list[_Sequence]) -> None:
+        rows = self._runner.embed(np.array([request.next_tokens[member] for request, member in sequences]))
+        positions = np.array([[[request.next_position] * 3] for request, _ in sequences])
         hidden, logits = self._runner.step(0, rows[:, None], positions)
-        for slot, request in enumerate(requests):
+        slots_of: dict[Request[Any], list[int]] = {}
+        for slot in sorted(range(len(sequences)), key=lambda slot: sequences[slot].member):
+            slots_of.setdefault(sequences[slot].request, []).append(slot)
+        for request, slots in slots_of.items():
             request.next_position += 1
-            if request.history:
-                request.history.append(request.next_token)
-            _deliver(request, hidden[slot], logits[slot], True)
+            if request.history and request.width == 1:
+                request.history.append(request.next_tokens[0])
+            _deliver(request, hidden[slots, 0], logits[slots, 0], True)
+            if request.width > 1:
+                self._kv.reorder(slots, [slots[parent] for parent in request.parents], len(request.inputs.rows))
 
     def _retire(self, slot: int) -> None:
-        request, last = self._running[slot], len(self._running) - 1
-        # The hole is filled by the last decoding request, and that one's place by the prefilling request.
+        request, last = self._running[slot].request, len(self._running) - 1
+        # The hole is filled by the last decoding sequence, and that one's place by the prefilling one.
         movers = [last - 1, last] if self._is_prefilling() else [last]
         if request.failure is None:
             self.prefixes.save(slot, request.history)
@@ -148,7 +167,7 @@ class Scheduler:
             request.rewind()
             with self._changed:
                 self._waiting.appendleft(request)
-        else:
+        elif all(each is not request for each, _ in self._running):
             request.end()
 
 

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,14 @@ from vlm_pipeline.options.generation import GenerationOptions
 REPEAT_WINDOW = 64  # tokens that the repeat penalty looks back over, into the prompt too
 _NUCLEUS_GUESS = 256  # top-p sorts the whole vocabulary only if this many tokens fall short
 _ZIPF_TOKENS = 100  # from which Mirostat 1 estimates how fast probabilities fall
+
+_ADVICE = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
 
 Logits = NDArray[np.float32]
 Tokens = NDArray[np.intp]
@@ -93,6 +103,20 @@ class Sampler:
     def _random(self) -> "np.random.Generator":
         seed = self._options.seed
         return np.random.default_rng(None if seed is None else int(seed) % 2**64)
+
+
+def with_publishers_sampling(
+    options: GenerationOptions, metadata: Mapping[str, Any]
+) -> tuple[GenerationOptions, list[str]]:
+    """The options with what the GGUF advises, if that was asked for, and any note. Options that were set win."""
+    if options.sampling != "publisher":
+        return options, []
+    advised = {
+        name: metadata[key] for short, name in _ADVICE.items() if (key := f"general.sampling.{short}") in metadata
+    }
+    if not advised:
+        return options, ["[[sampling=publisher]] changed nothing: this model's file holds no such advice."]
+    return replace(options, **advised | options.changed()), []
 
 
 def likeliest(logits: Logits) -> int:

@@ -33,11 +33,11 @@ class ChatTemplate:
         except Exception as error:
             raise _unusable(error) from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, enable_thinking: bool) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], *, enable_thinking: bool, tools: Sequence[Any] = ()) -> str:
         """The conversation, up to where the assistant's answer begins."""
         variables = {"messages": messages, "add_generation_prompt": True, "enable_thinking": enable_thinking}
         try:
-            return self._sandbox.render(self._template, variables)
+            return self._sandbox.render(self._template, variables | ({"tools": tools} if tools else {}))
         except InputError:
             raise
         except Exception as error:  # a template is a program, so it can fail in any way

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer, check_length, well_formed
+from vlm_pipeline.decoders.gguf.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer, check_length, well_formed
 from vlm_pipeline.encoders.base import Views
-from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.messages import Message, Prompt, PromptImage, RawPrompt, images_in
+from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
+from vlm_pipeline.messages import Message, Prompt, PromptImage, RawPrompt, ToolFormat, images_in
 
 if TYPE_CHECKING:
     from vlm_pipeline.decoders.gguf.text.chat_template import ChatTemplate
@@ -19,15 +20,20 @@ IMAGE_ROW = -1
 MAX_PARTS = 10_000  # messages, and the texts and images in them
 
 _SURROGATES = range(0xD800, 0xE000)
+_PIECE_CHARACTERS = 1 << 14
+_HOPELESS = 4  # contexts; a template may leave out text, such as earlier thoughts
 _PROBE = "Qx7probe"
 
 
 class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int = MAX_TEXT_CHARACTERS) -> None:
+        self._tokenizer, self._context = tokenizer, context
         self._source = str(metadata.get("tokenizer.chat_template") or "")
+        self.tool_format: ToolFormat | None = None
+        if "tools" in self._source and "<tool_call>" in self._source:
+            self.tool_format = "xml" if "<function=" in self._source else "json"
 
     def tokenize(self, prompt: Prompt, *, enable_thinking: bool) -> NDArray[np.int32]:
         """Token ids, with `IMAGE_ROW` for each embedding row in the order of `images_in(prompt)`."""
@@ -38,6 +44,7 @@ class PromptBuilder:
                 "[[enable_thinking]] is a switch of the chat template, which a raw prompt skips. Remove it."
             )
         elif isinstance(prompt.content, str):
+            self._refuse_hopeless(prompt.content)
             tokens = self._with_bos(self._tokenizer.encode(prompt.content, special=True))
         elif isinstance(prompt.content, np.ndarray):
             tokens = [IMAGE_ROW] * len(prompt.content)
@@ -46,6 +53,15 @@ class PromptBuilder:
         if not tokens:
             raise InputError("The prompt is empty. Give the model something to continue.")
         return np.array(tokens, dtype=np.int32)
+
+    def _refuse_hopeless(self, text: str) -> None:
+        """Tokenising takes hundreds of bytes for each character, so a long text is first counted in pieces."""
+        check_length(len(text))
+        tokens = 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            tokens += len(self._tokenizer.encode(text[end - _PIECE_CHARACTERS : end], special=True))
+            if tokens > _HOPELESS * self._context:
+                raise ContextOverflowError(tokens * len(text) // end, self._context)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         first = self._tokenizer.first_token
@@ -60,6 +76,9 @@ class PromptBuilder:
 
     def _chat(self, messages: Sequence[Message], enable_thinking: bool) -> list[int]:
         _check_size(messages)
+        messages = _with_one_system_message(messages)
+        texts = (part for each in messages for part in (*each.parts, *map(repr, (*each.calls, *each.tools))))
+        self._refuse_hopeless("".join(part for part in texts if isinstance(part, str)))
         images = [image.views for image in images_in(messages)]
         markers = self._markers(images)
         escaper = _MarkerEscaper({*markers, *(views.placeholder for views in images)})
@@ -85,14 +104,15 @@ class PromptBuilder:
 
     def _render(self, messages: Sequence[Message], escaper: "_MarkerEscaper", enable_thinking: bool) -> str:
         turns = [self._turn(message, escaper) for message in messages]
-        text = self._template.render(turns, enable_thinking=enable_thinking)
-        if enable_thinking and not self._thinks(turns, text):
+        text = self._template.render(turns, enable_thinking=enable_thinking, tools=escaper.within(messages[-1].tools))
+        if enable_thinking and not self._thinks(turns):
             raise InputError("This model's chat template has no thinking mode. Remove [[enable_thinking]].")
         self._check_roles_shown(messages, turns, enable_thinking)
         return text
 
-    def _thinks(self, turns: list[dict[str, Any]], text: str) -> bool:
+    def _thinks(self, turns: list[dict[str, Any]]) -> bool:
         """Whether the switch does something, or the template opens a thought in any case."""
+        text = self._template.render(turns, enable_thinking=True)
         return text.rstrip().endswith("<think>") or text != self._template.render(turns, enable_thinking=False)
 
     def _check_roles_shown(
@@ -121,6 +141,10 @@ class PromptBuilder:
     def _turn(self, message: Message, escaper: "_MarkerEscaper") -> dict[str, Any]:
         parts = [escaper.escape(part) if isinstance(part, str) else part for part in message.parts]
         turn: dict[str, Any] = {"role": message.role}
+        if message.calls:
+            turn["tool_calls"] = [
+                {"type": "function", "function": escaper.within(vars(each))} for each in message.calls
+            ]
         # Such a template drops the thoughts of earlier turns, but cannot find them in escaped text.
         if message.role == "assistant" and "reasoning_content" in self._source and parts:
             opening, closing = escaper.escape("<think>"), escaper.escape("</think>")
@@ -182,8 +206,23 @@ class _MarkerEscaper:
     def escape(self, text: str) -> str:
         return well_formed(text).translate(self._hide)
 
+    def within(self, value: Any) -> Any:
+        """Escapes every text in a JSON value."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.within(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.within, value))
+        return self.escape(value) if isinstance(value, str) else value
+
     def unescape(self, text: str) -> str:
         return well_formed(text.translate(self._show))
+
+
+def _with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
+    """Clients send `system` and `developer` messages, and most templates take only one."""
+    leading = list(takewhile(lambda message: message.role == "system", messages))
+    parts = [part for message in leading if message.parts for part in ("\n\n", *message.parts)][1:]
+    return [Message("system", tuple(parts)), *messages[len(leading) :]] if len(leading) > 1 else messages
 
 
 def _check_size(messages: Sequence[Message]) -> None:
@@ -191,7 +230,6 @@ def _check_size(messages: Sequence[Message]) -> None:
         raise InputError("There is no message to answer. Send at least one.")
     if len(messages) + sum(len(message.parts) for message in messages) > MAX_PARTS:
         raise InputError(f"The conversation has over {MAX_PARTS:,} messages and parts. Shorten it.")
-    check_length(sum(len(part) for message in messages for part in message.parts if isinstance(part, str)))
 
 
 def _lay_out(text: str, images: list[Views]) -> Iterator[str | int]:
