@@ -8,7 +8,11 @@ PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 .PHONY: demo test test-full lint clean
 
 demo: $(VENV)/.installed
-	$(BIN)/vlm ask --image samples/chelsea.png "Describe this image in one sentence."
+	$(BIN)/vlm caption samples/*.jpg samples/astronaut.png samples/coffee.png
+	$(BIN)/vlm ask --image samples/chelsea.png --schema "caption, keywords list[str]" --hide-stats
+	$(BIN)/vlm ask --image samples/chart.png "Which fruit sold best?" --hide-stats
+	$(BIN)/vlm ask --image samples/receipt.png --schema "shop, date date, total float" "Read this receipt."
+	@printf '\nNow try your own pictures: %s\n' '$(BIN)/vlm ui'
 
 test: $(VENV)/.installed-test
 	$(PYTEST)

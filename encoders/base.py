@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from threading import Event
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,8 @@ class Views:
 
 class ImageProcessor(Protocol):
     """How a model family resizes and tiles images."""
+
+    prefers_questions: ClassVar[bool] = False  # its models answer a question for each field better than they write JSON
 
     @property
     def norm(self) -> Preset: ...

@@ -14,14 +14,18 @@ from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import IncompleteAnswerError, InputError, Notice
-from vlm_pipeline.images.reading import ImageSource, read_image
+from vlm_pipeline.images.reading import ImageSource, Page, read_image
 from vlm_pipeline.messages import Prompt, PromptImage, images_in
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.models.resolver import display_name
+from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import Progress, silent
+from vlm_pipeline.strategies.base import Asker
+from vlm_pipeline.strategies.extraction import extract
+from vlm_pipeline.strategies.styles import caption
 
 
 class Pipeline:
@@ -37,15 +41,17 @@ class Pipeline:
     def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
         return cls(display_name(options.model), *load_parts(options, progress))
 
-    def prepare(self, source: ImageSource, options: ImageOptions, started: float | None = None) -> PromptImage:
+    def prepare(self, source: ImageSource | Page, options: ImageOptions, started: float | None = None) -> PromptImage:
         """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it.
 
         `started` is the `perf_counter` at which a caller that decoded it began to.
         """
         processor, started = self._require_vision().processor, started or perf_counter()
-        views = processor.view(read_image(source), options)
+        rgb, reduction = (source.rgb, source.reduction) if isinstance(source, Page) else (read_image(source), 1)
+        views = processor.view(rgb, options)
         norm = choose_preset(options, processor.norm)
-        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started)
+        down, across = (reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
+        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started, (across, down))
 
     def embed(self, image: PromptImage, cancel: Event | None = None) -> Embeddings:
         """Kept for as long as the image is, so that later turns do not encode it again. May raise `CancelledError`."""
@@ -53,10 +59,14 @@ class Pipeline:
             self.embeddings[image] = self._require_vision().embed(image.views, image.norm, image.key, cancel or Event())
         return self.embeddings[image]
 
-    def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
+    def respond(self, prompt: Prompt, options: GenerationOptions, style: Style | None = None) -> Stream:
         """A bad request fails here, at the call. The work starts when the stream is first read."""
         cancel = Event()
-        chunks = self.decoder.generate(prompt, options, cancel, self.embed)
+        asker = Asker(self.decoder, cancel, self.embed)
+        if options.schema is not None:
+            chunks = extract(asker, prompt, options, bool(self.vision and self.vision.processor.prefers_questions))
+        else:
+            chunks = caption(style, asker, prompt, options) if style else asker.start(prompt, options)
         # A prompt that fits can hold an image without its pixels only in a turn that the decoder leaves out.
         images = [image for image in images_in(prompt) if image.views.pixels]
         return Stream(self._run(images, chunks, options, cancel), cancel)
@@ -85,10 +95,14 @@ class Pipeline:
                     continue
                 _refuse_cut_off(answer, options)
                 timings = replace(answer.timings, read=read, encode=encode)
-                shown = tuple(str(image.views) for image in images)
-                yield Chunk(
-                    chunk.text, replace(answer, timings=timings, images=shown, notes=tuple(map(Notice, answer.notes)))
+                answer = replace(
+                    answer,
+                    timings=timings,
+                    images=tuple(str(image.views) for image in images),
+                    scales=tuple(image.scale for image in images),
+                    notes=tuple(map(Notice, answer.notes)),
                 )
+                yield replace(chunk, answer=answer)
 
     def _require_vision(self) -> Vision:
         if self.vision is None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from vlm_pipeline.runtime.graph import Value
 
 
 class VisionTower(ABC):
+    prefers_questions: ClassVar[bool] = False
+
     def __init__(self, file: GgufFile, exact: bool, template: str = "") -> None:
         """With `exact`, pixels equal the publisher's to the last bit, whatever that costs.
 

@@ -35,6 +35,7 @@ class SmolVlm(Family):
     model_types = ("idefics3", "smolvlm")
     projector = "idefics3"
     architectures = ("llama",)
+    prefers_questions = True
 
     @classmethod
     def convert(cls, checkpoint: Checkpoint) -> Contents:
@@ -45,7 +46,8 @@ class SmolVlm(Family):
         width, _, patch, _ = shapes["v.patch_embd.weight"]
         settings = {
             "projection_dim": shapes["mm.model.fc.weight"][0],
-            "image_size": math.isqrt(shapes["v.position_embd.weight"][0]) * patch,
+            # The 2.2B model's 384 pixels are no whole number of patches.
+            "image_size": vision.get("image_size") or math.isqrt(shapes["v.position_embd.weight"][0]) * patch,
             "preproc_image_size": processor["size"]["longest_edge"],
             "patch_size": patch,
             "embedding_length": width,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from PIL import Image
 
@@ -27,6 +28,8 @@ EXPORTED_ENCODER_OPTIONS = ("family", "encoder_input_shape", "img_start_token", 
 @dataclass(frozen=True, kw_only=True)
 class ExportedFamily:
     """A `ImageProcessor` that shows one padded view, as Rockchip's demo does."""
+
+    prefers_questions: ClassVar[bool] = False
 
     size: tuple[int, int]  # height and width of the encoder's input
     norm: Preset
