@@ -1,8 +1,9 @@
 """An mmproj to an ONNX encoder, cached on disk."""
 
 import json
+import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,13 +45,16 @@ SINGLE_FILE_BYTES = 1800 << 20  # an ONNX file holds under 2 GiB
 VERIFIED = {"f5f61b35532d4926": "SmolVLM-256M-Instruct", "8e0193fe225afe38": "SmolVLM-500M-Instruct"}
 
 
-def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress) -> Path:
+Judge = Callable[[Path], bool]  # whether the model answers well with the graph at this path
+
+
+def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress, judge: Judge | None = None) -> Path:
     root = derived_root(tower.file.path)
     saturates = precision == "int8" and not signed_products_are_exact(root)
 
     def build(folder: Path) -> None:
         if precision == "int8":
-            _Quantiser(tower, folder, saturates, progress).write()
+            _Quantiser(tower, folder, saturates, progress).write(judge)
         else:
             progress("Compiling the encoder", 0)
             with Graph(folder / GRAPH) as graph:
@@ -90,13 +94,16 @@ class _Quantiser:
             self._ranges = measure(session, self._feeds(CALIBRATION_IMAGES, "Calibrating the encoder"))
             self._references = self._embed(session, checks)
 
-    def write(self) -> None:
+    def write(self, judge: Judge | None) -> None:
+        def passes(error: float) -> bool:
+            """Some encoders move far in directions that their decoder ignores, so right answers overrule the error."""
+            return error <= MAX_ERROR or bool(math.isfinite(error) and judge and judge(self._folder / GRAPH))
+
         kept: Sequence[str] = ()
-        error = self._attempt(kept)
-        if error > MAX_ERROR:
+        if not passes(error := self._attempt(kept)):
             worst_first = self._rank()
             for kept in (*fallbacks(worst_first), worst_first):
-                if (error := self._attempt(kept)) <= MAX_ERROR:
+                if passes(error := self._attempt(kept)):
                     break
             else:
                 raise ModelError(f"{self._tower.file.path} gives values that are not finite. Convert it again.")

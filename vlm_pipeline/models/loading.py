@@ -1,7 +1,9 @@
 """From a model's name to its decoder and encoder."""
 
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from vlm_pipeline.decoders.base import Decoder
@@ -12,20 +14,21 @@ from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.encoders.vision_tower.compiler import compile_encoder, write_portable
-from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
 from vlm_pipeline.models.pairing import check_pair, mmproj_beside
 from vlm_pipeline.models.resolver import resolve
+from vlm_pipeline.models.self_check import Verdict, ask_samples, check_once
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import apply_saved
-from vlm_pipeline.models.store.hub_gguf import fetch_tagged
-from vlm_pipeline.models.store.manifest import DECODER, MMPROJ, Manifest
+from vlm_pipeline.models.store.manifest import DECODER, MANIFEST, MMPROJ, Manifest
 from vlm_pipeline.models.templates import correct_template
 from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.storage.cache import CHECKSUMS, derived_root, discard_damaged
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
@@ -34,11 +37,7 @@ def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Visi
         from vlm_pipeline.models.rockchip.loading import load_rkllm
 
         return load_rkllm(options)
-    files = locate(options, progress)
-    decoder = open_decoder(files.decoder)
-    family = open_family(files.mmproj, options, decoder) if files.mmproj else None
-    vision = _load_vision(family, decoder, options, progress)
-    return GgufEngine(decoder, options, progress), vision
+    return _load_gguf(locate(options, progress), options, progress)[:2]
 
 
 def load_engine(options: ModelOptions, progress: Progress) -> GgufEngine:
@@ -46,15 +45,19 @@ def load_engine(options: ModelOptions, progress: Progress) -> GgufEngine:
     return GgufEngine(open_decoder(locate(apply_saved(options), progress).decoder), options, progress)
 
 
-def prepare_model(options: ModelOptions, progress: Progress) -> Path:
-    """Do all the slow work of a first use, and return the folder that holds the model."""
+def prepare_model(options: ModelOptions, progress: Progress) -> tuple[Path, Verdict | None]:
+    """Do all the slow work of a first use. Gives the folder that holds the model, and how its answers were judged."""
     options = apply_saved(options)
     files = locate(options, progress, mend=True)
-    decoder = GgufFile(files.decoder)
-    compile_decoder(decoder, progress=progress)
-    if files.mmproj:
-        compile_encoder(open_family(files.mmproj, options, decoder), options.precision or "int8", progress)
-    return files.decoder.parent
+    discard_damaged(derived_root(files.decoder))
+    if files.mmproj is None:
+        compile_decoder(GgufFile(files.decoder), progress=progress)
+        return files.decoder.parent, None
+    engine, vision, verdict = _load_gguf(files, options, progress)
+    engine.close()
+    if vision:
+        vision.encoder.close()
+    return files.decoder.parent, verdict
 
 
 def export_encoder(options: ModelOptions, target: Path, progress: Progress) -> None:
@@ -81,7 +84,30 @@ def open_family(mmproj: Path, options: ModelOptions, decoder: GgufFile | None = 
     return family
 
 
-def _load_vision(family: Family | None, decoder: GgufFile, options: ModelOptions, progress: Progress) -> Vision | None:
+def _load_gguf(
+    files: "ModelFiles", options: ModelOptions, progress: Progress
+) -> tuple[GgufEngine, Vision | None, Verdict | None]:
+    decoder = open_decoder(files.decoder)
+    family = open_family(files.mmproj, options, decoder) if files.mmproj else None
+    with ExitStack() as on_failure:
+        # Opened when first needed, so that a bad option of the encoder's is refused before the decoder is compiled.
+        engine = cache(lambda: on_failure.enter_context(closing(GgufEngine(decoder, options, progress))))
+        vision, verdict = _load_vision(family, decoder, engine, options, progress), None
+        if vision and files.is_stored and not (options.vision_encoder or options.lora):
+            with suppress(ContextOverflowError):  # then a load with more context checks it
+                verdict = check_once(decoder, lambda: ask_samples(engine(), vision, progress), options.model)
+        loaded = engine(), vision, verdict
+        on_failure.pop_all()
+        return loaded
+
+
+def _load_vision(
+    family: Family | None,
+    decoder: GgufFile,
+    engine: Callable[[], GgufEngine],
+    options: ModelOptions,
+    progress: Progress,
+) -> Vision | None:
     if options.vision_encoder and options.vision_encoder.suffix.lower() in EXPORTED_SUFFIXES:
         from vlm_pipeline.models.rockchip.encoders import EXPORTED_ENCODER_OPTIONS, load_exported_vision
 
@@ -95,8 +121,17 @@ def _load_vision(family: Family | None, decoder: GgufFile, options: ModelOptions
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":
         raise InputError("The int8 encoder runs on the CPU only. Add [[encoder_provider=cpu]], or drop [[precision]].")
-    graph = compile_encoder(family, options.precision or ("int8" if provider == CPU else "fp32"), progress)
-    return Vision(family, OnnxEncoder(graph, provider, options.encoder_threads or options.threads, family.feeds))
+
+    def vision_of(graph: Path) -> Vision:
+        return Vision(family, OnnxEncoder(graph, provider, options.encoder_threads or options.threads, family.feeds))
+
+    def answers_well(graph: Path) -> bool:
+        with closing((vision := vision_of(graph)).encoder), suppress(ContextOverflowError):
+            return not ask_samples(engine(), vision, progress).misses
+        return False
+
+    precision = options.precision or ("int8" if provider == CPU else "fp32")
+    return vision_of(compile_encoder(family, precision, progress, answers_well))
 
 
 def _refuse(names: set[str], needed: str) -> None:
@@ -110,6 +145,10 @@ class ModelFiles:
     known_mmproj: Path | None = None
     look_beside: bool = False
 
+    @property
+    def is_stored(self) -> bool:
+        return self.decoder.with_name(MANIFEST).exists()
+
     @cached_property
     def mmproj(self) -> Path | None:
         """Looked for only when asked, so that doubt about it does not stop work on the decoder alone."""
@@ -120,6 +159,7 @@ def locate(options: ModelOptions, progress: Progress, *, mend: bool = False) -> 
     files = _own_files(options, progress, mend)
     encoder = options.vision_encoder
     if encoder and encoder.suffix.lower() not in EXPORTED_SUFFIXES:
+        _check_if_stored(encoder, progress, mend)
         return ModelFiles(files.decoder, encoder)
     # An exported encoder with its --family needs no mmproj.
     return ModelFiles(files.decoder) if encoder and options.rockchip.family and files.look_beside else files
@@ -127,13 +167,20 @@ def locate(options: ModelOptions, progress: Progress, *, mend: bool = False) -> 
 
 def _own_files(options: ModelOptions, progress: Progress, mend: bool) -> ModelFiles:
     source = resolve(options.model)
-    if source.kind in ("checkpoint", "hub_checkpoint"):
-        return _converted(checkpoints.fetch(source, options.quant, progress, mend=mend))
-    if options.quant:
+    if options.quant and source.kind not in ("checkpoint", "hub_checkpoint"):
         raise InputError(f"[[quant]] applies when a checkpoint is converted, and {options.model} already is. Drop it.")
-    if source.kind == "hub_gguf":
-        return _converted(fetch_tagged(source, progress, mend=mend))
-    return _converted(source.path) if source.kind == "converted" else ModelFiles(source.path, look_beside=True)
+    if source.kind == "converted":
+        checkpoints.check(source.path, progress, mend=mend)
+        return _converted(source.path)
+    if source.kind in ("gguf", "rkllm"):
+        _check_if_stored(source.path, progress, mend)
+        return ModelFiles(source.path, look_beside=True)
+    return _converted(checkpoints.fetch(source, options.quant, progress, mend=mend))
+
+
+def _check_if_stored(file: Path, progress: Progress, mend: bool) -> None:
+    if file.name in (DECODER, MMPROJ) and file.with_name(CHECKSUMS).exists():
+        checkpoints.check(file.parent, progress, mend=mend)
 
 
 def _converted(folder: Path) -> ModelFiles:

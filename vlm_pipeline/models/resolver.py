@@ -6,16 +6,12 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.models.catalogue import ALIASES
 from vlm_pipeline.models.store.manifest import DECODER
 from vlm_pipeline.options.model import Quant
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import expand_home, vlm_home
 
-ALIASES = {
-    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
-    "granite-docling": "ibm-granite/granite-docling-258M",
-}
 QUANTS: tuple[Quant, ...] = get_args(Quant)  # in order of preference
 TAG_PREFIX = "gguf-"
 FILE_SUFFIXES = (".rkllm", ".gguf")
@@ -59,8 +55,8 @@ def resolve(model: str) -> ModelSource:
     if hub_id:
         return ModelSource("hub_checkpoint", model)
     raise ModelError(
-        f"Unknown model {model!r}. Use {' or '.join(ALIASES)}, a hub id such as owner/name, "
-        "a checkpoint folder, or a .gguf or .rkllm file."
+        f"Unknown model {model!r}. Use an alias from `vlm list --available`, such as smolvlm-500m, "
+        "a hub id such as owner/name, a checkpoint folder, or a .gguf or .rkllm file."
     )
 
 

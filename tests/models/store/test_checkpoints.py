@@ -1,6 +1,7 @@
 """The model store never holds a half-written model that loads."""
 
 import json
+import os
 import random
 import shutil
 import socket
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import vlm_pipeline as vp
+from tests.models.families.tiny import tiny_checkpoint
 from tests.tiny_checkpoint import write_checkpoint
 from vlm_pipeline import ModelError
 from vlm_pipeline.models.resolver import resolve
@@ -86,17 +89,64 @@ def test_a_changed_folder_is_converted_again(checkpoint):
     assert (checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf").read_bytes() != before
 
 
-def test_a_damaged_model_is_refused_until_it_is_pulled_again(checkpoint):
-    decoder = checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf"
-    whole = decoder.read_bytes()
-    decoder.write_bytes(whole[:-100])
-    with pytest.raises(ModelError, match=f"vlm pull {checkpoint} --quant q8_0"):
+def flip_a_byte(path):
+    """Its size and time stay."""
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink, lambda path: path.write_bytes(b"{")])
+@pytest.mark.parametrize("name", ["decoder.gguf", "manifest.json"])
+def test_a_damaged_model_is_rebuilt(checkpoint, name, damage, caplog):
+    file = checkpoints.fetch(resolve(checkpoint), None, silent) / name
+    whole = file.read_bytes()
+    damage(file)
+    checkpoints.fetch(resolve(checkpoint), None, silent)
+    assert file.read_bytes() == whole and name in caplog.text
+
+
+def test_damage_that_cannot_be_mended_is_an_error(checkpoint):
+    flip_a_byte(checkpoints.fetch(resolve(checkpoint), None, silent) / "decoder.gguf")
+    shutil.rmtree(checkpoint)
+    with pytest.raises(ModelError, match=r"decoder.gguf is damaged, and cannot be rebuilt"):
         checkpoints.fetch(resolve(checkpoint), None, silent)
+
+
+def test_pull_mends_damage_from_before_there_were_checksums(checkpoint):
+    folder = checkpoints.fetch(resolve(checkpoint), None, silent)
+    whole = (folder / "decoder.gguf").read_bytes()
+    (folder / "checksums.json").unlink()
+    flip_a_byte(folder / "decoder.gguf")
     checkpoints.fetch(resolve(checkpoint), None, silent, mend=True)
-    assert decoder.read_bytes() == whole
-    decoder.write_bytes(bytes(64) + whole[64:])
-    checkpoints.fetch(resolve(checkpoint), None, silent, mend=True)
-    assert decoder.read_bytes() == whole
+    assert (folder / "decoder.gguf").read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", ["encoder.data", "encoder.onnx", "decoder.data", "mmproj.gguf"])
+def test_damage_in_any_file_of_a_vision_model_changes_no_answer(home, tmp_path, samples, name, caplog):
+    folder = tiny_checkpoint(tmp_path / "seeing")
+
+    def ask():
+        with vp.load(folder) as model:
+            return model.ask("?", [samples / "text.png"], detail="low", max_new_tokens=4, logprobs=0).logprobs
+
+    before = ask()
+    flip_a_byte(next(home.rglob(name)))
+    assert ask() == before and f"{name} is damaged" in caplog.text
+
+
+def test_a_model_that_answers_nonsense_is_called_broken_at_each_use(run_vlm, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "random")
+    pulled, asked = run_vlm("pull", folder), run_vlm("ask", "--model", folder, "Hi", "--max-new-tokens", 1)
+    assert "looks broken" in pulled.stderr and "Ready" not in pulled.stderr
+    assert "looks broken" in asked.stderr and "Checking" not in asked.stderr
+
+
+def test_every_alias_is_listed_and_resolves(run_vlm):
+    aliases = [line.split()[0] for line in run_vlm("list", "--available").stdout.splitlines()[1:]]
+    assert {"smolvlm-500m", "qwen3-vl-2b", "qwen3.5-0.8b", "qwen2.5-vl-3b", "internvl3-1b"} <= set(aliases)
+    assert len({resolve(alias).name for alias in aliases if resolve(alias).kind == "hub_checkpoint"}) == len(aliases)
 
 
 def test_a_converted_copy_outlives_its_checkpoints_weights(checkpoint):

@@ -28,14 +28,22 @@ def pull(
 
     options = ModelOptions(model=one_model(name, model), quant=quant, precision=precision)
     with terminal_progress() as progress:
-        folder = prepare_model(options, progress)
+        folder, verdict = prepare_model(options, progress)
     print(folder)
+    if verdict and verdict.is_broken:
+        return  # the warning is the last word
+    if verdict:
+        say(f"It answered {verdict.asked - len(verdict.misses)} of {verdict.asked} questions about the samples right.")
     say(f"Ready. Use it with --model {options.model}" + (f" --quant {quant}" if quant else ""))
 
 
 @app.command("list")
-def list_models() -> None:
+def list_models(
+    available: Annotated[bool, typer.Option("--available", help="List the models that have an alias.")] = False,
+) -> None:
     """List the stored models and saved combinations."""
+    if available:
+        return _list_available()
     from vlm_pipeline.models.resolver import alias_of
     from vlm_pipeline.models.store import checkpoints
     from vlm_pipeline.models.store.combinations import saved_names
@@ -51,9 +59,22 @@ def list_models() -> None:
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         rows.append((alias_of(source), folder.name, f"{size / 1e6:.0f} MB", str(folder)))
     if not rows:
-        say(f"No models yet. Fetch one with: vlm pull {DEFAULT_MODEL}")
+        say(f"No models yet. Fetch one with `vlm pull {DEFAULT_MODEL}`, or see `vlm list --available`.")
     for name, kind, size_text, place in rows:
         print(f"{name:{max(len(row[0]) for row in rows)}}  {kind:5}  {size_text:>8}  {place}".rstrip())
+
+
+def _list_available() -> None:
+    from vlm_pipeline.models.catalogue import CATALOGUE
+
+    rows = [("Alias", "Download", "Memory", "Real weights", "Licence", "Good at")]
+    for alias, each in CATALOGUE.items():
+        sizes = f"{each.download_gigabytes:.1f} GB", f"{each.memory_gigabytes:.1f} GB"
+        rows.append((alias, *sizes, "run" if each.has_run else "not yet run", each.licence, each.good_at))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    say(f"Memory is an estimate. The default is {DEFAULT_MODEL}. Fetch another with `vlm pull ALIAS`.")
 
 
 @app.command()
