@@ -66,7 +66,7 @@ def _pages(
         started = perf_counter()
         for page in read_pages(source, attached.pages, spare_pictures=len(sources) > 1):
             longest = max(longest, page.count)
-            yield pipeline.prepare(page.rgb, options, started)
+            yield pipeline.prepare(page, options, started)
             started = perf_counter()
     choose_pages(attached.pages, longest, "every file given")
 

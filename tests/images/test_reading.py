@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from tests.images.pictures import PICTURE, encode, looks_like, png
 from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images.readers import pillow_formats
-from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.images.reading import read_image, read_page
 from vlm_pipeline.samples import SAMPLES
 
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "HEIC", "AVIF"]
@@ -185,3 +185,10 @@ def test_a_jpeg_loads_no_other_decoder():
         "print(*{'cv2', 'pillow_heif', 'pypdfium2', 'urllib.request'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, SAMPLES / "rocket.jpg"]).strip() == b""
+
+
+def test_a_huge_jpeg_is_decoded_at_the_size_that_is_needed(tmp_path):
+    Image.new("L", (8000, 6400), 90).save(path := tmp_path / "huge.jpg")
+    page = read_page(path)
+    assert (page.rgb.shape, page.reduction, page.rgb[0, 0, 0]) == ((3200, 4000, 3), 2, 90)
+    assert read_image(path).shape == (6400, 8000, 3)

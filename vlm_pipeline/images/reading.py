@@ -1,8 +1,9 @@
 """Whatever a caller calls an image, as numbered pages of upright sRGB pixels."""
 
+import math
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,10 +15,11 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.pixels import from_array, from_pillow
 from vlm_pipeline.images.readers.containers import check_heif
-from vlm_pipeline.images.readers.pillow_formats import decoding, identify, open_image
+from vlm_pipeline.images.readers.pillow_formats import check_size, decoding, identify, open_image
 from vlm_pipeline.images.sources import FileSource, name_of, open_source, unreadable
 
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[Any]
+ENOUGH_PIXELS = 12_000_000  # three times what any model is shown
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Document:
 
     pages: Sequence[Callable[[], Rgb]]  # call one to decode it
     is_pdf: bool = False
+    reduction: float = 1  # the file's pixels for each one that is decoded, along a side
 
 
 def read_image(source: ImageSource) -> Rgb:
@@ -45,7 +48,8 @@ def read_image(source: ImageSource) -> Rgb:
 
 
 @contextmanager
-def open_document(source: ImageSource) -> Iterator[Document]:
+def open_document(source: ImageSource, enough_pixels: int | None = None) -> Iterator[Document]:
+    """A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves `enough_pixels`."""
     name = name_of(source)
     if isinstance(source, Image.Image):
         yield Document([lambda: from_pillow(source, name)])
@@ -68,8 +72,12 @@ def open_document(source: ImageSource) -> Iterator[Document]:
             if kind in ("HEIC", "AVIF"):
                 check_heif(stream, name)
             with decoding(name):
-                image = open_image(stream, kind)
-            yield Document([lambda: from_pillow(image, name)])
+                width, height = (image := open_image(stream, kind)).size
+                if kind == "JPEG" and enough_pixels and width * height >= 4 * enough_pixels:
+                    check_size(width, height, name)
+                    share = math.sqrt(enough_pixels / (width * height))
+                    image.draft(None, (math.ceil(share * width), math.ceil(share * height)))
+            yield Document([lambda: from_pillow(image, name)], reduction=width / (image.width or 1))
 
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
@@ -80,21 +88,27 @@ class Page:
     rgb: Rgb
     number: int  # from 1
     count: int  # of the whole document, whichever pages were chosen
+    reduction: float = 1
 
 
 def read_pages(
-    source: ImageSource, pages: str | None = None, *, spare_pictures: bool = False
+    source: ImageSource, pages: str | None = None, *, spare_pictures: bool = False, enough_pixels: int = ENOUGH_PIXELS
 ) -> Generator[Page, None, None]:
     """Every page, or those chosen like "1-3,5" or "2-". An ordinary image is one page.
 
     With `spare_pictures`, the choice does not apply to such an image.
     The source is opened when the first page is asked for, and stays open until the generator ends.
     """
-    with open_document(source) as document:
+    with open_document(source, enough_pixels) as document:
         count = len(document.pages)
         is_spared = spare_pictures and count == 1 and not document.is_pdf
         for number in choose_pages(None if is_spared else pages, count, name_of(source)):
-            yield Page(document.pages[number - 1](), number, count)
+            yield Page(document.pages[number - 1](), number, count, document.reduction)
+
+
+def read_page(source: ImageSource, number: int = 1, enough_pixels: int = ENOUGH_PIXELS) -> Page:
+    with closing(read_pages(source, str(number), enough_pixels=enough_pixels)) as pages:
+        return next(pages)
 
 
 def count_pages(source: ImageSource) -> int:

@@ -11,3 +11,11 @@ PHOTO_SUFFIXES = RAW_SUFFIXES | (
 )
 # Files that may hold several pages.
 DOCUMENT_SUFFIXES = frozenset({".pdf", ".tif", ".tiff"})
+# What a camera saves beside a RAW file.
+CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".heic", ".heif", ".hif"})
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Stem and suffix, in lower case."""
+    stem, dot, suffix = name.lower().rpartition(".")
+    return (stem, dot + suffix) if stem else (dot + suffix, "")
