@@ -24,7 +24,7 @@ class BatchProgress:
         self.failed = 0
         self.spelling: Spelling = as_flag
         self._total: int | None = None
-        self._earlier = self._answered = self._cut = 0
+        self._earlier = self._answered = self._cut = self._doubtful = 0
         self._notes: set[str] = set()
         self._started = self._logged = monotonic()
         self._draws = sys.stderr.isatty() and not (prints_rows and sys.stdout.isatty())
@@ -48,6 +48,7 @@ class BatchProgress:
         else:
             self._answered += 1
             self._cut += outcome.is_cut
+            self._doubtful += outcome.row.get("output_review", outcome.row.get("review")) is True
         for note in outcome.notes:
             if note not in self._notes and len(self._notes) < MAX_SHOWN_NOTES:
                 self._notes.add(note)
@@ -68,6 +69,7 @@ class BatchProgress:
             self._bar.stop()
         counts = {"already done": self._earlier, "failed": self.failed, "left": self._total - self._done}
         counts["stopped by the token limit or for repeating"] = self._cut
+        counts["marked for review"] = self._doubtful
         others = "".join(f", {count:,} {label}" for label, count in counts.items() if count)
         say(f"{self._answered:,} done in {_clock(monotonic() - self._started)} ({self._rate:.2f}/s){others}.")
 

@@ -1,16 +1,23 @@
 """A whole run: what is left to do, who does it, and where its rows go."""
 
+from array import array
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Protocol
 
 from vlm_pipeline.batch.outputs.base import Output
-from vlm_pipeline.batch.runners.dispatch import Dispatcher
-from vlm_pipeline.batch.state import workload_settings
+from vlm_pipeline.batch.state import RunSettings, workload_settings
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Spool, Task, Workload
 from vlm_pipeline.errors import InputError, Notice, Spelling, spell
+
+
+class Runner(Protocol):
+    def settings(self) -> RunSettings:
+        """Those of the model."""
+
+    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]: ...
 
 
 class ProgressReporter(Protocol):
@@ -26,7 +33,7 @@ def run_job(
     work: Workload,
     source: Iterable[Task],
     outputs: Sequence[Output],
-    runner: Dispatcher,
+    runner: Runner,
     reporter: ProgressReporter,
     protected: Sequence[Path] = (),
 ) -> None:
@@ -42,8 +49,9 @@ def run_job(
             stack.enter_context(output.open(work, tasks, settings))
             for outcome in first.kept() if output is not first else ():
                 output.write(outcome)
-        reporter.begin(len(tasks), sum(map(first.has, range(len(tasks)))))
-        todo = ((place, _settled(task, outputs)) for place, task in enumerate(tasks) if not first.has(place))
+        missing = array("q", filterfalse(first.has, range(len(tasks))))
+        reporter.begin(len(tasks), len(tasks) - len(missing))
+        todo = ((place, _settled(task, outputs)) for place, task in tasks.at(missing))
         for outcome in stack.enter_context(closing(_outcomes(runner, work, todo))):
             if isinstance(error := outcome.row.get("error"), Notice):
                 outcome.row["error"] = spell(error, reporter.spelling)
@@ -56,11 +64,13 @@ def run_job(
 
 def _settled(task: Task, outputs: Sequence[Output]) -> Task:
     for output in outputs:
-        task = output.settle(task) if task.result is None else task
+        if task.result is not None:
+            break
+        task = output.settle(task)
     return task
 
 
-def _outcomes(runner: Dispatcher, work: Workload, tasks: Iterator[Numbered]) -> Generator[Outcome, None, None]:
+def _outcomes(runner: Runner, work: Workload, tasks: Iterator[Numbered]) -> Generator[Outcome, None, None]:
     """The model is not loaded until a task needs it."""
     for place, task in tasks:
         if task.result is None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from vlm_pipeline.options.model import PLACEMENT, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.text import as_typed
 
 RunSettings = dict[str, Any]  # JSON values, by the name of their option
 
@@ -55,7 +56,7 @@ def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
 def difference(before: RunSettings, now: RunSettings) -> str | None:
     """The first option that changed, in words. One that only a later vlm has does not count."""
     for name in sorted(before, key=lambda name: name != "model"):
-        if before[name] != now.get(name):
+        if _canonical(before[name]) != _canonical(now.get(name)):
             return f"[[{name}]] {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"
     return None
 
@@ -87,6 +88,15 @@ def _sample(path: Path | None) -> str | None:
     return f"a file of {size} bytes ({digest.hexdigest()[:12]})"
 
 
+def _canonical(value: object) -> object:
+    """The same in whichever locale it was typed."""
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    if isinstance(value, dict):
+        return {_canonical(name): _canonical(each) for name, each in value.items()}
+    return as_typed(value) if isinstance(value, str) else value
+
+
 def _as_json(settings: RunSettings) -> RunSettings:
     return dict(json.loads(json.dumps(settings, default=str)))
 
@@ -96,7 +106,7 @@ def _quoted(value: object) -> str:
     return text if len(text) <= _MAX_QUOTED_CHARACTERS else f"{text[:_MAX_QUOTED_CHARACTERS]}..."
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE = "state.json"
 
 
@@ -105,11 +115,15 @@ class RunState:
     settings: RunSettings
     overwriting_since: int | None = None  # the file system's time in ns, while an --overwrite run is unfinished
     table_digest: str | None = None  # of the CSV or Parquet file as it was last written
-    stamps: list[str] = field(default_factory=list)  # a digest of each item with its images' sizes and times
+    stamps: list[str] | None = None  # only in a state of version 1
 
     def write(self, folder: Path) -> None:
+        record = {"format_version": 1, **vars(self)}
+        if self.stamps is None:
+            del record["stamps"]
+            record["format_version"] = FORMAT_VERSION
         with replacing(folder / STATE) as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}).encode() + b"\n")
+            file.write(json.dumps(record).encode() + b"\n")
 
     @classmethod
     def read(cls, folder: Path) -> "RunState | None":

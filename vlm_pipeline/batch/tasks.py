@@ -3,18 +3,29 @@
 import json
 import pickle
 import tempfile
+from bisect import bisect
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import Notice, template_of
 from vlm_pipeline.messages import Prompt
+from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.storage.atomic import writing
 
 Row = dict[str, Any]
+
+ASSESSMENTS = ("confidence", "confidences", "probabilities", "review", "logprobs", "thinking")
+
+_DIGITS = 6
+_BLOCK_BYTES = 2**16  # of tasks that are stored together
+_MEMORY_BYTES = 2**20  # fewer tasks than this need no file
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 class Task(NamedTuple):
@@ -58,13 +69,28 @@ class Workload(Protocol):
     @property
     def generation(self) -> GenerationOptions: ...
 
+    @property
+    def style(self) -> Style | None: ...
+
     def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
         """Read the task's images and put them in a prompt."""
 
-    def result(self, answer: Answer) -> Row: ...
+    def result(self, task: Task, answer: Answer) -> Row: ...
 
     def identity(self, row: Row) -> object:
         """What a row shares with the `fields` of its task, as a JSON value."""
+
+
+def assessment(answer: Answer, review_below: float | None) -> Row:
+    """What a row says of its answer beside the text: those of `ASSESSMENTS` that apply."""
+    row: Row = {} if answer.confidence is None else {"confidence": round(answer.confidence, _DIGITS)}
+    for name, shares in (("confidences", answer.confidences), ("probabilities", answer.probabilities)):
+        row |= {name: {key: round(share, _DIGITS) for key, share in shares.items()}} if shares else {}
+    if review_below is not None:
+        row["review"] = row.get("confidence", 0) < review_below
+    if answer.logprobs:
+        row["logprobs"] = [asdict(each) for each in answer.logprobs]
+    return row | ({"thinking": answer.thinking} if answer.thinking else {})
 
 
 def failure(error: object) -> Row:
@@ -73,26 +99,48 @@ def failure(error: object) -> Row:
 
 def encode_row(row: Row) -> bytes:
     # Half a surrogate pair, as in the name of a misencoded file, becomes the JSON escape that stands for it.
-    return json.dumps(row, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
+    return _ENCODER.encode(row).encode("utf-8", "backslashreplace") + b"\n"
 
 
 class Spool:
     """Tasks read once into a temporary file, so that a pipe or a huge input can be gone through several times."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._count = 0
-        for task in tasks:
-            pickle.dump(tuple(task), self._file)
-            self._count += 1
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, buffering=0)  # noqa: SIM115
+        self._places, self._offsets = [0], [0]  # where each block starts, and where the last one ends
+        rest, size = map(tuple, tasks), 1
+        while block := list(islice(rest, size)):
+            self._store(data := pickle.dumps(block))
+            self._places.append(self._places[-1] + len(block))
+            self._offsets.append(self._offsets[-1] + len(data))
+            size = max(1, min(2 * size, size * _BLOCK_BYTES // len(data)))
 
     def __len__(self) -> int:
-        return self._count
+        return self._places[-1]
 
     def __iter__(self) -> Iterator[Task]:
-        """One pass at a time."""
-        self._file.seek(0)
-        return (Task(*pickle.load(self._file)) for _ in range(self._count))
+        for number in range(len(self._places) - 1):
+            yield from map(Task._make, self._block(number))
+
+    def at(self, places: Iterable[int]) -> Iterator[Numbered]:
+        """Blocks that hold none of these places are not read."""
+        start = end = 0
+        for place in places:
+            if not start <= place < end:
+                number = bisect(self._places, place) - 1
+                block, (start, end) = self._block(number), self._places[number : number + 2]
+            yield place, Task._make(block[place - start])
 
     def close(self) -> None:
         self._file.close()
+
+    def _store(self, data: bytes) -> None:
+        with writing(f"the list of items in {tempfile.gettempdir()}", "Free some space or set TMPDIR"):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _block(self, number: int) -> list[tuple[Any, ...]]:
+        start, end = self._offsets[number : number + 2]
+        self._file.seek(start)
+        block: list[tuple[Any, ...]] = pickle.loads(self._file.read(end - start))
+        return block

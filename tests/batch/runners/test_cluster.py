@@ -13,7 +13,7 @@ from vlm_pipeline.batch.runners.ray_session import on_loopback
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.model import ModelOptions
 
-MODEL = ("`model`", "smolvlm-256m", "`detail`", "low")
+MODEL = ("--model", "smolvlm-256m", "--detail", "low")
 CPU_NODES = [{}, {"CPU": 8.0}, {"CPU": 17.0}]
 GPU_NODES = [{"CPU": 4.0}, {"CPU": 8.0, "GPU": 4.0}]
 
@@ -68,10 +68,10 @@ def test_a_local_ray_resumes_a_local_run_and_gives_its_rows(run_vlm, ray_environ
     (tmp_path / "bad.png").touch()
     output = tmp_path / "out.jsonl"
     arguments = ("caption", samples / "coffee.png", samples / "chelsea.png", tmp_path / "bad.png", "-o", output, *MODEL)
-    run_vlm(*arguments, "`batch_size`", 1)
+    run_vlm(*arguments, "--batch-size", 1)
     local = output.read_bytes()
     output.write_bytes(local[: local.index(b"\n") + 9])
-    done = run_vlm(*arguments, "`batch_size`", 1, "`runner`", "ray")
+    done = run_vlm(*arguments, "--batch-size", 1, "--runner", "ray")
     assert "1 done" in done.stderr and "1 already done, 1 failed" in done.stderr
     assert output.read_bytes() == local and not done.stdout
     session = ray_environment / "ray" / "session_latest"
@@ -83,8 +83,8 @@ def test_a_local_ray_resumes_a_local_run_and_gives_its_rows(run_vlm, ray_environ
 def test_no_row_is_lost_when_a_node_is_killed(cluster, start, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     write_records(source, [{"id": number, "query": f"{number}, {number + 1}, {number + 2},"} for number in range(60)])
-    arguments = ["batch", "`input_file`", source, "-o", output, *MODEL, "`raw`", "`output_max_tokens`", 12]
-    arguments += ["`batch_size`", 2, "`runner`", "ray", "`ray_address`", cluster.address]
+    arguments = ["batch", "--input-file", source, "-o", output, *MODEL, "--raw", "--output-max-tokens", 12]
+    arguments += ["--batch-size", 2, "--runner", "ray", "--ray-address", cluster.address]
     run = start([sys.executable, "-m", "vlm_pipeline.ui.cli", *arguments], has_rows(output, 12))
     cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
     remarks = run.communicate(timeout=600)[1].decode()
@@ -100,13 +100,13 @@ def test_a_worker_that_lacks_the_model_says_so(cluster, run_vlm, tmp_path):
     write_records(tmp_path / "in.jsonl", [{"query": "x"}])
     done = run_vlm(
         "batch",
-        "`input_file`",
+        "--input-file",
         tmp_path / "in.jsonl",
-        "`model`",
+        "--model",
         model,
-        "`runner`",
+        "--runner",
         "ray",
-        "`ray_address`",
+        "--ray-address",
         cluster.address,
     )
     assert done.returncode == 2 and "A Ray worker cannot load the model" in done.stderr

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.batch.commands import command, parse_rows, read_rows, write_pictures, write_records
-from vlm_pipeline.batch.inputs.jsonl import MAX_DEPTH, MAX_LINE_CHARACTERS
+from vlm_pipeline.batch.inputs.jsonl import MAX_DEPTH
+from vlm_pipeline.batch.inputs.lists import MAX_LINE_CHARACTERS
 
 BATCH = ("batch", "--input-file", "in.jsonl")
 RECORDS = [{"id": 1, "query": "Grüße 猫 🐈", "more": {"a": [1.5, None]}}, {"query": "two", "note": "a\u2028b"}]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import BatchOptions, CaptionOptions, RecordOptions
 from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.generation import GenerationOptions
@@ -44,7 +45,9 @@ class OutputTokenOptions(GenerationOptions):
 @app.command()
 @expand_options
 def caption(
-    paths: Annotated[list[str], typer.Argument(help="Pictures, PDFs, folders and globs.", metavar="PATH...")],
+    paths: Annotated[
+        list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
+    ],
     captions: CaptionOptions,
     run: BatchOptions,
     model: ModelOptions,
@@ -55,6 +58,8 @@ def caption(
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
+    from vlm_pipeline.batch.inputs.lists import ListFile
+    from vlm_pipeline.batch.inputs.paths import is_list
     from vlm_pipeline.batch.outputs.report import Report
     from vlm_pipeline.batch.outputs.sidecars import Sidecars
     from vlm_pipeline.batch.workloads.captions import Captioning
@@ -65,13 +70,17 @@ def caption(
     outputs = _row_outputs(run) if run.output_file or not sidecar else []
     outputs += [Report(expand_home(report), run.overwrite)] if report else []
     outputs += [Sidecars(run.overwrite, say)] if sidecar else []
-    _run(work, work.tasks(paths, say), outputs, model, run, [prompt_file] if prompt_file else [])
+    lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}
+    if run.input_encoding and not lists:
+        raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")
+    inputs = [*(each.path for each in lists.values()), *([prompt_file] if prompt_file else [])]
+    _run(work, work.tasks([lists.get(path, path) for path in paths], say), outputs, model, run, inputs)
 
 
 @app.command()
 @expand_options
 def batch(
-    input_file: Annotated[Path, typer.Option(help="JSONL or a JSON array of records; - is stdin.")],
+    input_file: Annotated[Path, typer.Option(help="JSONL, a JSON array, CSV or TSV; - is stdin.")],
     records: RecordOptions,
     run: BatchOptions,
     model: CheckpointOptions,
@@ -79,11 +88,12 @@ def batch(
     generation: OutputTokenOptions,
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
+    from vlm_pipeline.batch.inputs.lists import ListFile
     from vlm_pipeline.batch.workloads.records import Answering
 
     work, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
-    _run(work, work.tasks(source, say), _row_outputs(run), model, run, [protected])
+    _run(work, work.tasks(ListFile(source, run.input_encoding), say), _row_outputs(run), model, run, [protected])
 
 
 def _row_outputs(run: BatchOptions) -> "list[Output]":

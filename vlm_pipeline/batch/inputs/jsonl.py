@@ -1,59 +1,49 @@
-"""The records of a JSONL file or a JSON array, however it was saved, one at a time."""
+"""The records of a JSONL file or a JSON array, one at a time."""
 
-import codecs
 import io
 import json
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from vlm_pipeline.batch.inputs.lists import BLANK, BLOCK, MAX_LINE_CHARACTERS, UNDECODABLE, ListText, undecodable
 from vlm_pipeline.errors import InputError
 
-MAX_LINE_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 100  # of objects and lists inside each other
-_BLOCK = 2**16
 
-# A byte that is not text spoils its own record only, where this lone surrogate gives it away.
-_UNDECODABLE = "\udcff"
-codecs.register_error("vlm-mark", lambda error: (_UNDECODABLE, error.end))
-
-# Joined files have byte-order marks in the middle, and those joined by Windows' `copy` end in \x1a.
-_BLANK = " \t\r\n\xa0\ufeff\x1a"
 _SPANS_LINES = re.compile(r"\[\s*[{\]]|\{[ \t]*[\r\n]\s*\"")
-_BETWEEN_RECORDS = re.compile(rf"[{_BLANK},\[\]]*")
+_BETWEEN_RECORDS = re.compile(rf"[{BLANK},\[\]]*")
 
 Record = tuple[int, dict[str, Any] | InputError]  # the line it starts on, and its fields or its fault
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """A path of "-" is stdin."""
+def parse_json(text: str | bytes) -> Any:
     try:
-        file = io.FileIO(sys.stdin.fileno(), closefd=False) if str(path) == "-" else io.FileIO(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    buffered = io.BufferedReader(file, _BLOCK)
-    head = buffered.peek(_BLOCK)
-    encoding = json.detect_encoding(head)
-    with io.TextIOWrapper(buffered, encoding, "vlm-mark") as text:
-        start = head.decode(encoding, "ignore").lstrip(_BLANK)
-        yield from _from_document(text, path) if _SPANS_LINES.match(start) else _from_lines(text)
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(text, strict=False)  # much slower, but takes NaN, bare tabs and half a surrogate pair
+
+
+def json_records(source: ListText) -> Iterator[Record]:
+    return _from_document(source.text, source.path) if _SPANS_LINES.match(source.start) else _from_lines(source.text)
 
 
 def _from_lines(text: io.TextIOWrapper) -> Iterator[Record]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-        if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
+        if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
-                line = text.readline(_BLOCK)
+                line = text.readline(BLOCK)
             yield number, InputError(f"Line {number} is over {MAX_LINE_CHARACTERS:,} characters long. Shorten it.")
-        elif line := line.strip(_BLANK):
+        elif line := line.strip(BLANK):
             yield number, _parse(line.removesuffix(","), number)
 
 
 def _parse(line: str, number: int) -> dict[str, Any] | InputError:
     try:
-        return _checked(json.loads(line, strict=False), line, number)
+        return _checked(parse_json(line), line, number)
     except (ValueError, RecursionError) as error:
         return InputError(f"Line {number} is not JSON ({_cause(error)}). Write one object on each line.")
 
@@ -70,7 +60,7 @@ def _from_document(text: io.TextIOWrapper, path: Path) -> Iterator[Record]:
             value, end = decoder.raw_decode(buffer, start)
         except (ValueError, RecursionError) as error:
             held = len(buffer) - start
-            if held < MAX_LINE_CHARACTERS and (more := text.read(min(max(_BLOCK, held), MAX_LINE_CHARACTERS - held))):
+            if held < MAX_LINE_CHARACTERS and (more := text.read(min(max(BLOCK, held), MAX_LINE_CHARACTERS - held))):
                 buffer, start = buffer[start:] + more, 0
                 continue
             if not held and not open_arrays:
@@ -85,11 +75,11 @@ def _from_document(text: io.TextIOWrapper, path: Path) -> Iterator[Record]:
 
 
 def _checked(value: Any, source: str, number: int) -> dict[str, Any] | InputError:
-    if _UNDECODABLE in source:
-        return InputError(f"Line {number} is not Unicode text. Save the file as UTF-8.")
+    if UNDECODABLE in source:
+        return undecodable(number)
     if not isinstance(value, dict):
         return InputError(f'Line {number} is not a JSON object. Write records such as {{"query": "Hello"}}.')
-    if source.count("{") + source.count("[") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+    if len(source) > 2 * MAX_DEPTH and source.count("{") + source.count("[") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
         return InputError(f"Line {number} is nested over {MAX_DEPTH} levels deep. Flatten it.")
     return value
 

@@ -29,7 +29,7 @@ class Output(ABC):
         return iter(())
 
     def settle(self, task: Task) -> Task:
-        """The task, with its result if this output knows that without the model."""
+        """The task, whose turn has come, with its result if this output knows that without the model."""
         return task
 
     @abstractmethod

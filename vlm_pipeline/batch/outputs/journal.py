@@ -2,29 +2,30 @@
 
 import hashlib
 import json
-import os
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import compress, count, pairwise
 from pathlib import Path
-from time import monotonic
 
-from vlm_pipeline.batch.tasks import Outcome, Row, Task, Workload, encode_row
-from vlm_pipeline.storage.atomic import replacing, writing
+import msgspec
 
-SYNC_SECONDS = 1.0  # the most that a power cut loses; a kill loses no finished row
+from vlm_pipeline.batch.inputs.jsonl import parse_json
+from vlm_pipeline.batch.outputs.stamps import StampLog
+from vlm_pipeline.batch.tasks import Outcome, Row, Spool, Workload, encode_row
+from vlm_pipeline.storage.atomic import appending, replacing, writing
+
 _MISSING = -1
+_pack = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 @dataclass
 class ResumeScan:
     """How the lines of a file stand to the tasks of a run. A line is known by its offset."""
 
-    offsets: "array[int]" = field(default_factory=lambda: array("q"))  # of each task's finished row
+    offsets: "array[int]"  # of each task's finished row
     strays: list[int] = field(default_factory=list)  # finished rows that no task claims, and foreign lines
-    stamps: list[str] = field(default_factory=list)
     failed: int = 0
     is_clean: bool = True  # no failed rows and no torn end, so that rows can be added straight away
 
@@ -33,56 +34,60 @@ class ResumeScan:
         return len(self.offsets) - self.offsets.count(_MISSING)
 
 
-def scan_rows(path: Path | None, work: Workload, tasks: Iterable[Task], old_stamps: Iterable[str]) -> ResumeScan:
+def no_rows(tasks: Spool) -> ResumeScan:
+    return ResumeScan(array("q", [_MISSING]) * len(tasks))
+
+
+def scan_rows(path: Path, work: Workload, tasks: Spool, stamps: StampLog) -> ResumeScan:
     """Rows are matched by what they say of their item, so a caption that was corrected in the file is kept."""
-    found, unchanged = ResumeScan(), set(old_stamps)
-    lines = _finished_lines(path, work, found) if path and path.exists() else {}
-    for task in tasks:
-        key = _key(work, task.fields)
-        if task.images:
-            found.stamps.append(_stamp(key, task.images))
-        is_current = not task.images or found.stamps[-1] in unchanged
-        found.offsets.append(lines[key].pop() if is_current and lines.get(key) else _MISSING)
-    found.strays += (offset for offsets in lines.values() for offset in offsets)
+    found = no_rows(tasks)
+    lines, repeats = _finished_lines(path, work, found) if path.exists() else ({}, {})
+    for place, task in enumerate(tasks):
+        if not lines:
+            break
+        key = key_of(work, task.fields)
+        if key in lines and (not task.images or stamps.is_current(key, task.images)):
+            found.offsets[place] = lines.pop(key)
+            if repeats.get(key):
+                lines[key] = repeats[key].pop()
+    found.strays += [*lines.values(), *(offset for offsets in repeats.values() for offset in offsets)]
     return found
 
 
-def _finished_lines(path: Path, work: Workload, found: ResumeScan) -> dict[bytes, list[int]]:
-    lines: dict[bytes, list[int]] = {}
-    offset = 0
+def _finished_lines(path: Path, work: Workload, found: ResumeScan) -> tuple[dict[bytes, int], dict[bytes, list[int]]]:
+    """Each item's first row, and the further rows of equal records, last first."""
+    lines: dict[bytes, int] = {}
+    repeats: dict[bytes, list[int]] = {}
+    offset, line = 0, b"\n"
     with path.open("rb") as file:
         for line in file:
-            row = _parse(line)
-            is_finished = _is_finished(row)
-            if row is not None and is_finished:
-                lines.setdefault(_key(work, row), []).append(offset)
-            elif row is not None:
-                found.failed += 1
-            elif line.strip() and not _is_torn(line):
-                found.strays.append(offset)
-            found.is_clean = found.is_clean and is_finished and line.endswith(b"\n")
+            if (row := parse_row(line)) is None or "error" in row:
+                found.is_clean = False
+                found.failed += row is not None
+                if row is None and line.strip() and not _is_torn(line):
+                    found.strays.append(offset)
+            elif lines.setdefault(key := key_of(work, row), offset) != offset:
+                repeats.setdefault(key, []).append(offset)
             offset += len(line)
-    for offsets in lines.values():
-        offsets.reverse()  # equal records take their rows from the end of the list, first row first
-    return lines
+    found.is_clean &= line.endswith(b"\n")
+    for offsets in repeats.values():
+        offsets.reverse()
+    return lines, repeats
 
 
 def has_answers(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        return any(map(_is_finished, map(_parse, file)))
+        return any(row is not None and "error" not in row for row in map(parse_row, file))
 
 
-def _is_finished(row: Row | None) -> bool:
-    return row is not None and "error" not in row
-
-
-def _parse(line: bytes) -> Row | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict):
-            return row
-    return None
+def parse_row(line: bytes) -> Row | None:
+    try:
+        row = parse_json(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
 
 
 def _is_torn(line: bytes) -> bool:
@@ -90,17 +95,14 @@ def _is_torn(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not line.endswith((b"}\n", b"}\r\n"))
 
 
-def _key(work: Workload, row: Row) -> bytes:
-    return hashlib.blake2b(json.dumps(work.identity(row), sort_keys=True).encode(), digest_size=16).digest()
-
-
-def _stamp(key: bytes, images: Iterable[str]) -> str:
-    digest = hashlib.blake2b(key, digest_size=8)
-    for image in images:
-        with suppress(OSError, ValueError):  # a URL, or a missing file
-            status = Path(image).stat()
-            digest.update(f"{status.st_size},{status.st_mtime_ns};".encode())
-    return digest.hexdigest()
+def key_of(work: Workload, row: Row) -> bytes:
+    """Stamps are stored under this, so it is part of the state's format."""
+    identity = work.identity(row)
+    try:
+        data = _pack(identity)
+    except (UnicodeError, OverflowError):  # half a surrogate pair, or a huge integer
+        data = json.dumps(identity, sort_keys=True).encode()
+    return hashlib.blake2b(data, digest_size=16).digest()
 
 
 class Journal:
@@ -110,53 +112,44 @@ class Journal:
         """Keeps the finished rows of `found`, and nothing else."""
         self._path = path
         self._offsets = found.offsets
-        self._synced = monotonic()
         if not found.finished:
             with writing(path):
                 path.write_bytes(b"")
         elif found.strays or not found.is_clean:
             self._rewrite()
-        with writing(path):
-            self._file = path.open("ab", buffering=0)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with appending(self._path) as self._append:
+            yield
 
     def has(self, place: int) -> bool:
         return self._offsets[place] != _MISSING
 
     def add(self, outcome: Outcome) -> None:
-        with writing(self._path):
-            offset, rest = self._file.tell(), memoryview(encode_row(outcome.row))
-            while rest:
-                rest = rest[self._file.write(rest) :]
-            self._offsets[outcome.place] = offset
-            if monotonic() - self._synced > SYNC_SECONDS:
-                os.fsync(self._file.fileno())
-                self._synced = monotonic()
+        self._offsets[outcome.place] = self._append(encode_row(outcome.row))
 
     def places(self) -> Iterator[int]:
-        return filter(self.has, range(len(self._offsets)))
+        return compress(count(), map(_MISSING.__ne__, self._offsets))
 
     def rows(self) -> Iterator[Row]:
         """In input order."""
-        return map(json.loads, read_lines(self._path, self._present()))
-
-    def close(self) -> None:
-        with writing(self._path), self._file:
-            os.fsync(self._file.fileno())
+        return map(parse_json, read_lines(self._path, self._present()))
 
     def sort(self) -> None:
-        """Call it after `close`."""
+        """Call it when the file is not open."""
         if any(first > second for first, second in pairwise(self._present())):
             self._rewrite()
 
     def _present(self) -> Iterator[int]:
-        return (offset for offset in self._offsets if offset != _MISSING)
+        return filter(_MISSING.__ne__, self._offsets)
 
     def _rewrite(self) -> None:
-        moved = array("q", self._offsets)
+        moved, offset = array("q", self._offsets), 0
         with replacing(self._path) as draft:
             for place, line in zip(self.places(), read_lines(self._path, self._present()), strict=True):
-                moved[place] = draft.tell()
-                draft.write(line)
+                moved[place] = offset
+                offset += draft.write(line)
         self._offsets = moved
 
 

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Sequence
-from contextlib import closing
 from html import escape
 from pathlib import Path
 
@@ -12,8 +11,9 @@ from PIL import Image
 from vlm_pipeline.batch.outputs.base import Output
 from vlm_pipeline.batch.tasks import Outcome, Row, Spool
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.images.reading import read_pages
+from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.paths import as_path
 
 MAX_REPORT_ROWS = 2000  # about 25 MB, which a browser still opens quickly
 THUMBNAIL_EDGE = 256
@@ -67,14 +67,15 @@ class Report(Output):
 def _figure(row: Row) -> str:
     kind = "error" if "error" in row else "caption"
     name = f"{row['path']}, page {row['page']}" if "page" in row else row["path"]
+    if "confidence" in row:
+        name += f" · confidence {row['confidence']:.2f}{' · REVIEW' if row.get('review') else ''}"
     text = f'<p class="{kind}">{escape(str(row.get(kind, "")))}</p><small>{escape(name)}</small>'
     return f"<figure>{_thumbnail(row)}<figcaption>{text}</figcaption></figure>\n"
 
 
 def _thumbnail(row: Row) -> str:
     try:
-        with closing(read_pages(row["path"], str(row.get("page", 1)))) as pages:
-            image = Image.fromarray(next(pages).rgb)
+        image = Image.fromarray(read_page(as_path(row["path"]), row.get("page", 1), 4 * THUMBNAIL_EDGE**2).rgb)
     except InputError:
         return ""
     image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))

@@ -1,19 +1,22 @@
 """An output file that a later run resumes."""
 
 import hashlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from itertools import chain, count
 from pathlib import Path
 
 from vlm_pipeline.batch.outputs.base import Output
-from vlm_pipeline.batch.outputs.journal import Journal, ResumeScan, has_answers, read_lines, scan_rows
-from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS
+from vlm_pipeline.batch.outputs.journal import Journal, ResumeScan, has_answers, key_of, no_rows, read_lines, scan_rows
+from vlm_pipeline.batch.outputs.migration import adopt_version_1, count_system_files
+from vlm_pipeline.batch.outputs.stamps import StampLog, stamp_of
+from vlm_pipeline.batch.outputs.tables import TABLE_WRITERS, flat_row
 from vlm_pipeline.batch.state import STATE, RunSettings, RunState, difference, raised_limits
-from vlm_pipeline.batch.tasks import Outcome, Spool, Workload
+from vlm_pipeline.batch.tasks import Outcome, Spool, Task, Workload
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.paths import same_file
@@ -31,13 +34,15 @@ class RowFile(Output):
         self._journal_path = self._folder / "rows.jsonl" if self._write_table else self._path
         self._overwrite = overwrite
         self._note = note
+        self._started: dict[bytes, int] = {}  # the stamps of items in flight, taken before their images are read
         self.files = (path,)
 
     def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
-        file, images = self.files[0], (Path(image) for task in tasks for image in task.images)
+        file, is_own = self.files[0], os.path.lexists(self._folder / STATE)
+        images = () if is_own else (image for task in tasks for image in task.images)
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not a regular file. Name one, or leave out [[output_file]] to print the rows.")
-        if file.exists() and any(same_file(file, each) for each in chain(protected, images)):
+        if file.exists() and any(same_file(file, each) for each in chain(map(str, protected), images)):
             raise InputError(f"{file} is an input of this run. Choose another [[output_file]].")
         if file.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
             raise InputError("Parquet needs pyarrow. Install this package's `parquet` extra, or write .jsonl or .csv.")
@@ -50,28 +55,37 @@ class RowFile(Output):
     def kept(self) -> Iterator[Outcome]:
         return map(Outcome, self._journal.places(), self._journal.rows())
 
+    def settle(self, task: Task) -> Task:
+        if task.images:
+            self._started[key_of(self._work, task.fields)] = stamp_of(task.images)
+        return task
+
     def write(self, outcome: Outcome) -> None:
+        stamp = self._started.pop(key := key_of(self._work, outcome.row), None)
+        if stamp is not None and "error" not in outcome.row:
+            self._stamps.add(key, stamp)
         self._journal.add(outcome)
 
     @contextmanager
     def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
         with claimed(self._folder, self._path), ExitStack() as stack:
             before = RunState.read(self._folder)
+            self._work, self._tasks, self._stamps = work, tasks, StampLog(self._folder / "stamps")
             if self._overwrite and not (
                 before and before.overwriting_since and not difference(before.settings, settings)
             ):
-                found = scan_rows(None, work, tasks, ())
+                found = no_rows(tasks)
                 stack.enter_context(self._undone_if_fruitless(before))
             else:
                 found = self._resume(before, work, tasks, settings)
             # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
             self._journal = journal = Journal(self._journal_path, found)
-            state = RunState(settings=settings, stamps=found.stamps)
+            state = RunState(settings=settings)
             state.overwriting_since = time.time_ns() if self._overwrite else None
             if self._write_table:
                 state.table_digest = _digest(self._path)
             try:
-                with closing(journal):
+                with journal.open(), self._stamps.open():
                     state.write(self._folder)
                     yield
             except KeyboardInterrupt:
@@ -89,14 +103,15 @@ class RowFile(Output):
         if not has_answers(self._journal_path):
             yield
             return
-        with writing(self._path):
+        with writing(earlier):
             shutil.copyfile(self._journal_path, earlier)
         try:
             yield
         except BaseException:
             if not has_answers(self._journal_path):
                 (self._folder / STATE).unlink(missing_ok=True)
-                shutil.copyfile(earlier, self._journal_path)
+                with writing(self._journal_path):
+                    shutil.copyfile(earlier, self._journal_path)
                 if before:
                     before.write(self._folder)
             earlier.unlink()
@@ -111,14 +126,19 @@ class RowFile(Output):
         if before is None:
             if any(path.exists() and path.stat().st_size for path in (self._path, self._journal_path)):
                 raise InputError(f"{self._path} exists, and there is no record of a run that wrote it. {_REMEDY}")
-            return scan_rows(None, work, tasks, ())
-        found = scan_rows(self._journal_path, work, tasks, before.stamps)
+            return no_rows(tasks)
+        if before.stamps is not None:
+            adopt_version_1(self._journal_path, work, tasks, before.stamps, self._stamps)
+        found = scan_rows(self._journal_path, work, tasks, self._stamps)
         raised = raised_limits(before.settings, settings) if found.failed else {}
         if (found.finished or found.strays) and (changed := difference(before.settings | raised, settings)):
             raise InputError(f"{self._path} was written with {changed}. Change it back to resume. {_REMEDY}")
-        if len(found.strays) > found.finished:
+        strays = len(found.strays)
+        if strays and before.stamps is not None:
+            strays -= count_system_files(read_lines(self._journal_path, found.strays))
+        if strays > found.finished:
             raise InputError(
-                f"{len(found.strays):,} of the {len(found.strays) + found.finished:,} rows in {self._path} are for "
+                f"{strays:,} of the {strays + found.finished:,} rows in {self._path} are for "
                 f"items that have changed or are not in this input. Give the same input to resume. {_REMEDY}"
             )
         if found.finished and raised:
@@ -136,8 +156,9 @@ class RowFile(Output):
     def _finish(self, journal: Journal, state: RunState) -> None:
         journal.sort()
         if self._write_table:
+            given = {name for task in self._tasks for name in task.fields}
             with replacing(self._path) as file:
-                self._write_table(journal.rows, file)
+                self._write_table(lambda: (flat_row(row, given) for row in journal.rows()), file)
             state.table_digest = _digest(self._path)
         state.write(self._folder)
 

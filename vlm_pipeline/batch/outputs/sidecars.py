@@ -14,7 +14,7 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import same_file, vlm_home
+from vlm_pipeline.storage.paths import as_path, same_file, vlm_home
 from vlm_pipeline.storage.text import read_text
 
 FOLDERS = "folders.json"
@@ -22,7 +22,7 @@ MAX_BLANK_BYTES = 64  # a larger sidecar is taken to have text, without being re
 
 
 def sidecar_of(row: Row) -> Path:
-    path = Path(row["path"])
+    path = Path(as_path(row["path"]))
     return path.with_name(f"{path.stem}-page{row['page']}.txt" if "page" in row else f"{path.stem}.txt")
 
 
@@ -47,7 +47,7 @@ class Sidecars(Output):
                 continue
             sidecar = sidecar_of(task.fields)
             owner = owners.setdefault(os.path.abspath(sidecar), path)  # noqa: PTH100
-            if owner != path or same_file(sidecar, path):
+            if owner != path or same_file(sidecar, as_path(path)):
                 raise InputError(f"{owner} and {path} would share {sidecar}. Rename one of them.")
 
     @contextmanager

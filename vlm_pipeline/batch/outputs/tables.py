@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -20,7 +20,7 @@ def write_csv(rows: Rows, file: BinaryIO) -> None:
     writer = csv.writer(text)
     columns = _columns(rows)
     writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(name)) for name in columns] for row in map(_flat, rows()))
+    writer.writerows([_inert(row.get(name)) for name in columns] for row in rows())
     text.detach()
 
 
@@ -29,10 +29,10 @@ def write_parquet(rows: Rows, file: BinaryIO) -> None:
     import pyarrow.parquet as pq
 
     columns = _columns(rows)
-    flat = map(_flat, rows())
+    rest = rows()
     schema = pa.schema([(_text(name), pa.type_for_alias(kind)) for name, kind in columns.items()])
     with pq.ParquetWriter(file, schema) as writer:
-        while group := list(islice(flat, ROW_GROUP)):
+        while group := list(islice(rest, ROW_GROUP)):
             values = [[_typed(row.get(name), kind) for row in group] for name, kind in columns.items()]
             writer.write_table(pa.table(values, schema=schema))
 
@@ -40,19 +40,19 @@ def write_parquet(rows: Rows, file: BinaryIO) -> None:
 TABLE_WRITERS = {".csv": write_csv, ".parquet": write_parquet}
 
 
-def _flat(row: Row) -> Row:
-    """The fields of a structured caption get a column each."""
-    if not isinstance(fields := row.get("fields"), dict):
-        return row
-    return {name: value for name, value in row.items() if name != "fields"} | {
-        f"fields.{name}": value for name, value in fields.items()
-    }
+def flat_row(row: Row, given: Container[str]) -> Row:
+    """Each entry of a result that is an object gets a column. Fields that were `given` in the input stay whole."""
+    nested = [
+        name for name, value in row.items() if isinstance(value, dict) and (name == "fields" or name not in given)
+    ]
+    entries = {f"{name}.{key}": value for name in nested for key, value in row[name].items()}
+    return {name: value for name, value in row.items() if name not in nested} | entries if nested else row
 
 
 def _columns(rows: Rows) -> dict[str, str]:
     """Each column's Arrow type, in order of appearance. `error` is always there, and last."""
     kinds: dict[str, set[str]] = {}
-    for row in map(_flat, rows()):
+    for row in rows():
         for name, value in row.items():
             kinds.setdefault(name, set()).update(() if value is None else (_kind(value),))
     kinds["error"] = kinds.pop("error", set())

@@ -40,7 +40,7 @@ def check_options(pipeline: Pipeline, work: Workload, task: Task) -> None:
     """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
     if task.images:
         pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.image_options)
-    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.generation).close()
+    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.generation, work.style).close()
 
 
 def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
@@ -75,7 +75,9 @@ class _RequestPool:
     def _attempt(self, place: int, task: Task) -> Outcome:
         try:
             answer = self._ask(task)
-            return Outcome(place, task.fields | self._work.result(answer), answer.notes, answer.finish_reason != "stop")
+            return Outcome(
+                place, task.fields | self._work.result(task, answer), answer.notes, answer.finish_reason != "stop"
+            )
         except ModelError:
             raise  # every other task would fail in the same way
         except VlmError as error:
@@ -85,7 +87,7 @@ class _RequestPool:
 
     def _ask(self, task: Task) -> Answer:
         prompt = self._readers.submit(self._work.prompt, self._pipeline, task).result()
-        stream = self._pipeline.respond(prompt, self._work.generation)
+        stream = self._pipeline.respond(prompt, self._work.generation, self._work.style)
         with self._lock:
             self._streams.add(stream)
             if self._stopped:
