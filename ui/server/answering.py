@@ -1,13 +1,13 @@
 """From a question in either protocol to its answer, whole or streamed."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from starlette.responses import Response, StreamingResponse
 
-from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
@@ -15,6 +15,8 @@ from vlm_pipeline.ui.server.failures import Json, RequestError, in_request_terms
 from vlm_pipeline.ui.server.fitting import RequestImages, RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.service import AdmittedRequest
+from vlm_pipeline.ui.server.tools import Tools
+from vlm_pipeline.ui.server.videos import with_frames
 
 
 @dataclass(frozen=True)
@@ -23,36 +25,47 @@ class Question:
     options: GenerationOptions
     notes: Sequence[str]
     stream: bool
+    tools: Tools = Tools()
 
 
-class ResponseFormat(Protocol):
-    """How a protocol writes one answer."""
+class ResponseFormat(ABC):
+    """How a protocol writes one answer: whole, or as server-sent events unless it says otherwise."""
 
     path: str
-    media_type: str
-    frame: str  # of one JSON object in a stream
-    trailer: str
+    media_type = "text/event-stream"
+    trailer = "data: [DONE]\n\n"
 
+    def frame(self, value: Json) -> str:
+        return f"data: {json.dumps(value)}\n\n"
+
+    @abstractmethod
     def whole(self, answer: Answer) -> Json: ...
 
-    def piece(self, text: str) -> Json: ...
+    @abstractmethod
+    def pieces(self, chunk: Chunk) -> Iterable[Json]: ...
 
+    @abstractmethod
     def ending(self, answer: Answer) -> Iterable[Json]: ...
+
+    def failure(self, error: RequestError) -> Json:
+        return error.body(self.path)
 
 
 async def answer(admitted: AdmittedRequest, question: Question, response_format: ResponseFormat) -> Response:
-    turns = [] if isinstance(question.prompt, RawPrompt) else question.prompt
-    parts = [part for turn in turns for part in turn.parts]
-    if not parts and not isinstance(question.prompt, RawPrompt):
-        raise InputError("There is nothing to answer. Send a message with some text or an image.")
-    files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
+    files: dict[Picture, bytes] = {}
+    if not isinstance(turns := question.prompt, RawPrompt):
+        if not (parts := [part for turn in turns for part in turn.parts]):
+            raise InputError("There is nothing to answer. Send a message with some text or an image.")
+        files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
+        question = replace(question, prompt=question.tools.shown_in(await with_frames(turns, files, admitted)))
     chunks = admitted.service.run(lambda: _generate(admitted, question, files, response_format.path))
     # The status line waits for the first chunk, so that whatever is wrong with the request can still set it.
     first = await anext(chunks)
     if question.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        admitted.error_frame = lambda error: response_format.frame(response_format.failure(error))
         return StreamingResponse(
-            _frames(admitted, first, chunks, response_format), headers=headers, media_type=response_format.media_type
+            _frames(first, chunks, response_format), headers=headers, media_type=response_format.media_type
         )
     last = first
     while last.answer is None:
@@ -61,42 +74,59 @@ async def answer(admitted: AdmittedRequest, question: Question, response_format:
 
 
 def protocol_reason(answer: Answer) -> str:
-    """Both protocols know only these two."""
+    """The protocols know only these two."""
     return "stop" if answer.finish_reason == "stop" else "length"
 
 
-async def _frames(
-    admitted: AdmittedRequest, chunk: Chunk, rest: AsyncIterator[Chunk], response_format: ResponseFormat
-) -> AsyncIterator[str]:
-    def framed(value: Json) -> str:
-        return response_format.frame.format(json.dumps(value))
+def assessment(answer: Answer) -> Json:
+    """vlm's own fields, which every protocol's reply gains."""
+    names = ("confidence", "confidences", "probability", "probabilities", "scales")
+    return {"notes": answer.notes} | {
+        name: value for name in names if (value := getattr(answer, name)) not in (None, {}, ())
+    }
 
-    try:
-        while True:
-            if chunk.text:
-                yield framed(response_format.piece(chunk.text))
-            if chunk.answer:
-                break
-            chunk = await anext(rest)
-        yield "".join(map(framed, response_format.ending(chunk.answer))) + response_format.trailer
-    except Exception as error:
-        admitted.failure = RequestError.of(error)
-        yield framed(admitted.failure.body(response_format.path))
+
+def logprob_entries(logprobs: Iterable[TokenLogprob]) -> list[Json]:
+    def entry(each: TokenLogprob) -> Json:
+        return {"token": each.token, "logprob": max(each.logprob, -9999.0), "bytes": each.utf8}  # JSON has no infinity
+
+    return [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in logprobs]
+
+
+async def _frames(chunk: Chunk, rest: AsyncIterator[Chunk], response_format: ResponseFormat) -> AsyncIterator[str]:
+    while True:
+        if chunk.text or chunk.thinking or chunk.logprobs:
+            yield "".join(map(response_format.frame, response_format.pieces(chunk)))
+        if chunk.answer:
+            break
+        chunk = await anext(rest)
+    yield "".join(map(response_format.frame, response_format.ending(chunk.answer))) + response_format.trailer
 
 
 def _generate(
     admitted: AdmittedRequest, question: Question, files: Mapping[Picture, bytes], path: str
 ) -> Iterator[Chunk]:
-    service, options, images = admitted.service, question.options, RequestImages(files, admitted)
+    service, images = admitted.service, RequestImages(files, admitted)
+    options = question.tools.constrain(question.options)
     prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
     stream = service.pipeline.respond(prompt, options)
     admitted.over.add_done_callback(lambda _: stream.close())
-    for chunk in stream:
+    # A client that began the answer itself gets only the rest.
+    is_continued = options.answer_start != service.generation.answer_start
+    for chunk in question.tools.parse(_without_start(stream, options.answer_start if is_continued else "")):
         notes = [*question.notes, *images.notes]
-        yield _conclude(admitted, chunk.text, chunk.answer, notes, path) if chunk.answer else chunk
+        yield replace(chunk, answer=_conclude(admitted, chunk.answer, notes, path)) if chunk.answer else chunk
 
 
-def _conclude(admitted: AdmittedRequest, text: str, answer: Answer, notes: list[str], path: str) -> Chunk:
+def _without_start(chunks: Iterable[Chunk], start: str) -> Iterator[Chunk]:
+    left = start.lstrip()
+    for chunk in chunks:
+        answer = chunk.answer and replace(chunk.answer, text=chunk.answer.text.removeprefix(start.lstrip()))
+        yield replace(chunk, text=chunk.text[len(left) :], answer=answer)
+        left = left[len(chunk.text) :]
+
+
+def _conclude(admitted: AdmittedRequest, answer: Answer, notes: list[str], path: str) -> Answer:
     context = admitted.service.context_length
     if answer.finish_reason == "repetition":
         notes.append("The answer was ended because it kept repeating itself.")
@@ -107,4 +137,4 @@ def _conclude(admitted: AdmittedRequest, text: str, answer: Answer, notes: list[
     )
     admitted.service.metrics.record(answer)
     admitted.summary = " ".join([f"{answer.prompt_tokens} tokens in, {answer.completion_tokens} out.", *answer.notes])
-    return Chunk(text, answer)
+    return answer

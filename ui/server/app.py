@@ -12,9 +12,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.ui.server import llama_cpp_api, ollama_api, openai_api
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.guard import OPEN_PATHS, Guard
+from vlm_pipeline.ui.server.protocols import (
+    embeddings,
+    llama_cpp,
+    ollama,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+)
 from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.settings import ServerOptions
 
@@ -68,9 +75,11 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
     # FastAPI's documentation pages load their scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
     for prefix in ("/v1", ""):  # a base URL is as often given without /v1 as with it
-        app.include_router(openai_api.routes(service), prefix=prefix)
-    app.include_router(ollama_api.routes(service), prefix="/api")
-    app.include_router(llama_cpp_api.routes(service))
+        for api in (openai_chat, openai_completions, openai_responses):
+            app.include_router(api.routes(service), prefix=prefix)
+    app.include_router(embeddings.routes(service))
+    app.include_router(ollama.routes(service), prefix="/api")
+    app.include_router(llama_cpp.routes(service))
 
     async def health() -> Json:
         return {"status": "ok"}
@@ -98,6 +107,6 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
     message = (
         f"There is no {request.method} {path[:100]}. This server answers with the one model it was started with; "
-        "POST to /v1/chat/completions, /api/chat or /api/generate."
+        "POST to /v1/chat/completions, /v1/responses, /api/chat or /api/generate."
     )
     return RequestError(error.status_code, "no_such_route", message, error.headers).response(path)

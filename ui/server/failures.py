@@ -29,13 +29,21 @@ _CODES = {
     IncompleteAnswerError: (422, "incomplete_answer"),  # clients retry a 5xx, and would miss the schema again
     VlmError: (500, "model_failed"),
 }
-_OPENAI_FIELDS = {"max_new_tokens": "max_tokens", "schema": "response_format"}
+_OPENAI_FIELDS = {
+    "max_new_tokens": "max_tokens",
+    "schema": "response_format",
+    "choices": "guided_choice",
+    "regex": "guided_regex",
+}
+_OPENAI_FIELDS |= {"answer_start": "continue_final_message", "skip_special_token": "skip_special_tokens"}
 _OLLAMA_FIELDS = {"max_new_tokens": "num_predict", "schema": "format", "enable_thinking": "think"}
 
 
 def in_request_terms(message: object, path: str) -> str:
     """An option that a request cannot set was given to `vlm serve`."""
     renamed = _OLLAMA_FIELDS if path.startswith("/api/") else _OPENAI_FIELDS
+    if path.endswith("/responses"):
+        renamed = renamed | {"max_new_tokens": "max_output_tokens", "schema": "text.format"}
 
     def as_field(option: str, value: str | None) -> str:
         is_field = option in declared(GenerationOptions) or option == "detail"

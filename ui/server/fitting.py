@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.images.reading import count_pages, open_document
-from vlm_pipeline.messages import Message, PromptImage, Role
+from vlm_pipeline.images.reading import count_pages, read_page
+from vlm_pipeline.messages import Message, PromptImage, Role, ToolCall
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered
 from vlm_pipeline.ui.server.service import AdmittedRequest
 
@@ -23,6 +24,8 @@ Pages = dict[Picture, list[PromptImage]]
 class RequestMessage:
     role: Role
     parts: tuple[str | Picture, ...]
+    calls: tuple[ToolCall, ...] = ()
+    tools: tuple[Json, ...] = ()
 
 
 class RequestImages:
@@ -30,7 +33,7 @@ class RequestImages:
 
     def __init__(self, files: Mapping[Picture, bytes], admitted: AdmittedRequest) -> None:
         self.notes: list[str] = []
-        self._files, self._visit, self._service = files, admitted, admitted.service
+        self._files, self._admitted, self._service = files, admitted, admitted.service
         self._pipeline = admitted.service.pipeline
         self._page_counts = {}
         for number, (picture, file) in enumerate(files.items(), 1):
@@ -64,17 +67,16 @@ class RequestImages:
                 yield self._service.reader.submit(self._read, picture, index, cap).result()
 
     def _read(self, picture: Picture, index: int, cap: int | None) -> PromptImage:
-        self._visit.raise_if_over()
+        self._admitted.raise_if_over()
         started = perf_counter()
-        with open_document(self._files[picture]) as document:
-            rgb = document.pages[index]()
+        page = read_page(self._files[picture], index + 1)
         default = self._service.image_options
         limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
         options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
         try:
-            return self._pipeline.prepare(rgb, options, started)
+            return self._pipeline.prepare(page, options, started)
         except InputError:  # the encoder cannot go that low, or cannot tile
-            image = self._pipeline.prepare(rgb, replace(default, detail="low"), started)
+            image = self._pipeline.prepare(page, replace(default, detail="low"), started)
         if cap is None:
             self.notes.append("High detail was not applied: this encoder sees one view of an image.")
         return image
@@ -111,4 +113,7 @@ def _messages(turns: Sequence[RequestMessage], pages: Pages) -> list[Message]:
     def expand(part: str | Picture) -> Sequence[str | PromptImage]:
         return [part] if isinstance(part, str) else pages[part]
 
-    return [Message(turn.role, tuple(each for part in turn.parts for each in expand(part))) for turn in turns]
+    return [
+        Message(turn.role, tuple(each for part in turn.parts for each in expand(part)), turn.calls, turn.tools)
+        for turn in turns
+    ]

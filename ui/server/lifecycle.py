@@ -14,6 +14,7 @@ from vlm_pipeline.ui.server.failures import Json, RequestError, log
 from vlm_pipeline.ui.server.service import AdmittedRequest, Service, check_request_size, client_left
 
 UPLOAD_SECONDS = 120.0
+STALL_SECONDS = 20.0  # without a byte; until then, what has come counts against the memory for requests
 MAX_JSON_VALUES = 500_000  # a small value takes some 30 times its size once it is parsed
 
 Handler = Callable[[AdmittedRequest, Json], Awaitable[Response]]
@@ -29,11 +30,11 @@ class ModelResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, path = perf_counter(), scope["path"]
-        failure, summary = None, ""
+        failure, admitted, summary = None, None, ""
         try:
-            with self._service.admit() as admitted:
+            with self._service.receive() as admitted:
                 await self._serve(admitted, Request(scope, receive), send)
-                failure, summary = admitted.failure, admitted.summary
+                summary = admitted.summary
         except asyncio.CancelledError:
             failure = RequestError(503, "shutting_down", "The server is shutting down. Try again later.")
         except Exception as error:
@@ -45,9 +46,16 @@ class ModelResponse(Response):
         log.info("%d %s %.1f s. %s", status, path, seconds, failure or summary)
         if failure and not self._replying:
             await failure.response(path)(scope, receive, send)
+        elif failure and admitted and admitted.error_frame:
+            await send({"type": "http.response.body", "body": admitted.error_frame(failure).encode()})
 
     async def _serve(self, admitted: AdmittedRequest, request: Request, send: Send) -> None:
-        replying = asyncio.create_task(self._reply(admitted, await _read_json(admitted, request), request, send))
+        body = await _read_json(admitted, request)
+        with self._service.place():
+            await self._reply_unless_left(admitted, body, request, send)
+
+    async def _reply_unless_left(self, admitted: AdmittedRequest, body: Json, request: Request, send: Send) -> None:
+        replying = asyncio.create_task(self._reply(admitted, body, request, send))
         leaving = asyncio.create_task(_disconnection(request.receive))
         try:
             await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -77,14 +85,17 @@ async def _read_json(admitted: AdmittedRequest, request: Request) -> Json:
     check_request_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
+        async with asyncio.timeout(UPLOAD_SECONDS), asyncio.timeout(STALL_SECONDS) as stall:
             async for block in request.stream():
+                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
                 admitted.hold(len(block))
                 body += block
     except ClientDisconnect:
         raise client_left() from None
     except TimeoutError:
-        raise RequestError(408, "timeout", f"The upload took over {UPLOAD_SECONDS:g} s. Send less at once.") from None
+        raise RequestError(
+            408, "timeout", f"The upload stalled, or took over {UPLOAD_SECONDS:g} s. Try again."
+        ) from None
     return await asyncio.to_thread(_parse, body)
 
 

@@ -22,6 +22,7 @@ DOWNLOAD_SECONDS = 20.0  # for all of a request's links together
 class Picture:
     given: str  # a data URI, bare base64 or a link
     detail: Detail | None = None  # None is the server's
+    is_video: bool = False
 
 
 async def load_files(pictures: Sequence[Picture], admitted: AdmittedRequest) -> dict[Picture, bytes]:

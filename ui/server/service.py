@@ -48,17 +48,28 @@ class Service:
         self._admitted = 0
 
     @contextmanager
-    def admit(self) -> Iterator["AdmittedRequest"]:
-        if self._admitted >= self._capacity:
-            raise _busy(f"The server is full, with {self._admitted} requests in hand.")
+    def receive(self) -> Iterator["AdmittedRequest"]:
+        """A request holds only its bytes until it has arrived whole, so one that stalls takes nobody's place."""
+        self.refuse_if_full()
         admitted = AdmittedRequest(self)
-        self._admitted += 1
         try:
             yield admitted
         finally:
-            self._admitted -= 1
             self.held_bytes -= admitted.held_bytes
             admitted.over.set_result(None)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        self.refuse_if_full()
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    def refuse_if_full(self) -> None:
+        if self._admitted >= self._capacity:
+            raise _busy(f"The server is full, with {self._admitted} requests in hand.")
 
     async def run(self, work: Callable[[], Iterable[T]]) -> AsyncIterator[T]:
         """Wait for a slot, then yield what `work` yields on a thread. The slot is free once that thread is."""
@@ -97,7 +108,7 @@ class AdmittedRequest:
         self.service = service
         self.held_bytes = 0
         self.over: Future[None] = Future()  # done once the reply is sent or the client has left; any thread may watch
-        self.failure: RequestError | None = None
+        self.error_frame: Callable[[RequestError], str] | None = None  # ends a stream that has begun
         self.summary = ""  # for the log
 
     def hold(self, size: int) -> None:

@@ -61,7 +61,7 @@ def test_frigate_llamacpp_probe_then_review(server):
     }
     reply = server.chat("Review", *[image(FRAME)] * 88, response_format=REVIEW_FORMAT, **provider)
     assert text_of(reply).count("128,128,128") == 88
-    assert "lowered for 88 of 88" in reply.json()["notes"][0]
+    assert "lowered for 88 of 88" in reply.json()["notes"][-1]
 
 
 def test_frigate_chat(server):
@@ -69,7 +69,7 @@ def test_frigate_chat(server):
     *pieces, last = events_of(server.chat("who came", tools=TOOLS, stream=True, **fields))
     assert "".join(piece["choices"][0]["delta"].get("content", "") for piece in pieces) == "who came"
     assert last["usage"]["completion_tokens"] == last["timings"]["predicted_n"] == 2
-    assert "`tools` was not applied" in last["notes"][0]
+    assert "`tools` was not applied" in last["notes"][-1]
 
 
 @pytest.mark.parametrize(("model", "limit"), [("gpt-4o-mini", "max_completion_tokens"), ("llava", "max_tokens")])
@@ -115,7 +115,7 @@ def test_llm_vision_ollama(server, keep_alive):
     }
     reply = server.post("/api/chat", body).json()
     assert reply["message"]["content"] == "255,0,0 0,0,255 Rules Who? Memory"
-    assert reply["notes"] == ["`num_ctx` was not applied: the context is 512 tokens."]
+    assert [note.split("`")[1] for note in reply["notes"]] == ["keep_alive", "num_ctx"]
 
 
 def test_open_webui_openai(server):
@@ -124,7 +124,7 @@ def test_open_webui_openai(server):
     events = events_of(server.chat("hi", image(picture(RED)), stream=True, max_tokens=1000, **sampling, **extras))
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == "255,0,0 hi"
     assert server.asked[1] == GenerationOptions(**sampling, max_new_tokens=1000)
-    assert [note.split("`")[1] for note in events[-1]["notes"]] == ["tools", "logit_bias", "reasoning_effort"]
+    assert [note.split("`")[1] for note in events[-1]["notes"]] == ["logit_bias", "custom", "reasoning_effort", "tools"]
 
 
 def test_open_webui_ollama_and_its_returning_images(serve):

@@ -53,7 +53,7 @@ def test_errors_reach_the_client_as_its_own(client):
         client.chat.completions.create(**question("word " * 600), stream=True)
     assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        client.responses.create(model="any", input="hi")
+        client.moderations.create(model="any", input="hi")
 
 
 def test_failures_before_and_after_the_first_chunk(serve):
@@ -124,7 +124,10 @@ def test_a_cut_off_schema_answer_is_not_a_server_error(server):
         ({"n": 2}, "`n`"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function"}}, "tool_choice"),
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 99}, "logprobs"),
+        ({"guided_regex": "a", "guided_choice": ["b"]}, "both shape"),
+        ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
+        ({"continue_final_message": True}, "assistant's text"),
         ({"grammar": "root ::= 'a'"}, "grammar"),
     ],
 )
@@ -173,11 +176,11 @@ def test_every_page_is_shown_and_counted(server):
 
 
 def test_odd_text_and_roles(server):
-    call = {"function": {"name": "look"}}
+    call, shown = {"function": {"name": "look", "arguments": ""}}, {"name": "look", "arguments": {}}
     messages = [
         {"role": "developer", "content": "{rules}"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "猫\ud83d"},
     ]
-    assert text_of(server.post(CHAT, {"messages": messages})) == f"{{rules}} {json.dumps(call)} 猫\ud83d"
+    assert text_of(server.post(CHAT, {"messages": messages})) == f"{{rules}} {json.dumps(shown)} 猫\ud83d"
     assert [message.role for message in server.asked[0]] == ["system", "assistant", "tool"]

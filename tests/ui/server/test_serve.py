@@ -11,10 +11,12 @@ import ollama
 import openai
 import pytest
 
+from benchmarks.report import resident_megabytes
 from tests.decoders.rkllm.stand_in import StandIn
 from tests.encoders.exported import install_rknnlite
 from tests.ui.server.review import REVIEW_FORMAT, REVIEW_SCHEMA
 from tests.ui.server.serving import (
+    CHAT,
     PATIENCE,
     RED,
     b64,
@@ -26,7 +28,7 @@ from tests.ui.server.serving import (
     vlm_serve,
     wait_until,
 )
-from vlm_pipeline.ui.server.llama_cpp_api import MAX_EMBEDDINGS
+from vlm_pipeline.ui.server.protocols.embeddings import MAX_EMBEDDINGS
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +62,53 @@ def test_seed_and_stop(real):
     story = tell(seed=1)
     assert story == tell(seed=1) != tell(seed=2)
     assert tell(seed=1, stop=" ") == story.split(" ")[0]
+
+
+def test_real_logprobs_in_each_dialect(real):
+    with openai.OpenAI(base_url=f"{real.url}/v1", api_key="unused") as client:
+        (chat,) = client.chat.completions.create(
+            **question("Hello", max_tokens=3), logprobs=True, top_logprobs=2
+        ).choices
+        raw = client.completions.create(model="any", prompt="One, two,", max_tokens=2, logprobs=2)
+        pieces = client.completions.create(model="any", prompt=["One, two,"], max_tokens=2, stream=True)
+        assert "".join(each.choices[0].text for each in pieces) == raw.choices[0].text == " three,"
+        vectors = [each.embedding for each in client.embeddings.create(model="any", input=["a cat", "tax"]).data]
+    assert openai.types.Completion.model_validate(raw.to_dict()).choices[0].logprobs.tokens == [" three", ","]
+    assert "".join(each.token for each in chat.logprobs.content).strip() == chat.message.content
+    with ollama.Client(real.url) as client:
+        first = client.generate("any", "Hello", logprobs=True, top_logprobs=2, options={"num_predict": 3}).logprobs[0]
+        assert client.embed("any", "a cat").embeddings[0] == pytest.approx(vectors[0], abs=1e-3)
+    assert first.logprob == pytest.approx(chat.logprobs.content[0].top_logprobs[0].logprob, abs=0.05)
+
+
+def test_real_choices_continuation_and_forced_calls(real, cat):
+    seen = image(cat, detail="low")
+    shares = real.chat(seen, "What animal is this?", guided_choice=["dog", "cat"]).json()["probabilities"]
+    assert shares["cat"] > 0.9 > 0.1 > shares["dog"]
+    begun = [*question(seen, "What is this?")["messages"], {"role": "assistant", "content": "The animal is a"}]
+    assert text_of(real.post(CHAT, {"messages": begun, "continue_final_message": True, "max_tokens": 4})).startswith(
+        " "
+    )
+    parameters = {
+        "properties": {"animal": {"enum": ["dog", "cat"]}},
+        "required": ["animal"],
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": name, "parameters": parameters}} for name in ("log", "feed")]
+    for choice in ("required", {"type": "function", "function": {"name": "feed"}}):
+        (call,) = real.chat(seen, "Feed it.", tools=tools, tool_choice=choice).json()["choices"][0]["message"][
+            "tool_calls"
+        ]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
+    assert call["function"] == {"name": "feed", "arguments": '{"animal": "cat"}'}
+
+
+def test_huge_prompts_are_refused_before_they_take_memory(real):
+    before = resident_megabytes(real.process.pid, peak=True)
+    text = "".join(chr(0x4E00 + 7 * at % 20_000) for at in range(1_999_000))
+    with ThreadPoolExecutor(3) as pool:
+        assert all("context holds" in error_of(reply) for reply in pool.map(real.chat, [text] * 3))
+    assert resident_megabytes(real.process.pid, peak=True) - before < 200
 
 
 def test_frigate_search_embeddings(real, cat):

@@ -142,3 +142,21 @@ def test_shutting_down_ends_an_answer_that_takes_too_long(monkeypatch):
         wait_until(lambda: pipeline.decoder.requests)
     with connection:
         assert b" 503 " in connection.recv(100)
+
+
+def test_shutting_down_ends_a_stream_with_an_error_object(monkeypatch):
+    monkeypatch.setattr(app, "SHUTDOWN_SECONDS", 0.05)
+    with running(scripted_pipeline(endless_on_request, context_length=ENDLESS)) as server:
+        connection = server.begin(question("endless", max_tokens=ENDLESS, stream=True))
+        received = connection.recv(100)
+    with connection, connection.makefile("rb") as rest:
+        received += rest.read()
+    assert b'"code": "shutting_down"' in received and received.endswith(b"0\r\n\r\n")
+
+
+def test_stalled_uploads_take_nobodys_place(single):
+    with ExitStack() as stack:
+        for _ in range(80):
+            stack.enter_context(single.begin("x", length=1000))
+        wait_until(lambda: single.service.held_bytes == 80 * len('"x"'))
+        assert text_of(single.chat("hi")) == "hi"

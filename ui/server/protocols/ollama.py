@@ -1,7 +1,8 @@
 """Ollama's API."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from time import perf_counter
 from typing import Annotated, Any
@@ -11,18 +12,27 @@ from pydantic import BeforeValidator
 from starlette.responses import Response
 
 from vlm_pipeline import __version__
-from vlm_pipeline.answers import Answer
+from vlm_pipeline.answers import Answer, Chunk
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.ui.server.answering import Question, answer, protocol_reason
+from vlm_pipeline.messages import RawPrompt, ToolCall
+from vlm_pipeline.ui.server.answering import (
+    Question,
+    ResponseFormat,
+    answer,
+    assessment,
+    logprob_entries,
+    protocol_reason,
+)
 from vlm_pipeline.ui.server.failures import Json, json_response
-from vlm_pipeline.ui.server.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields, check_unsupported
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.pictures import Picture
+from vlm_pipeline.ui.server.protocols.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields
 from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.tools import Tools, calls_of
 
 API_VERSION = "0.9.0"  # clients compare this with Ollama's releases, and parse it as dotted integers
+_LEVELS = ("minimal", "low", "medium", "high", "max")  # of thinking; each turns it on
 NEVER = "2999-01-01T00:00:00Z"
 
 
@@ -46,7 +56,10 @@ class BaseRequest(Body):
     images: tuple[str, ...] = ()
     stream: bool = True
     format: Annotated[Json | None, BeforeValidator(_schema)] = None
-    think: Annotated[bool | None, BeforeValidator(lambda level: level in ("low", "medium", "high") or level)] = None
+    think: Annotated[bool | None, BeforeValidator(lambda level: level in _LEVELS or level)] = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: tuple[Json, ...] = ()
     options: OllamaOptions = OllamaOptions()
     num_predict: int | None = None  # where Open WebUI puts it
 
@@ -77,7 +90,7 @@ class GenerateRequest(BaseRequest):
     raw: bool = False
 
     def question(self) -> list[RequestMessage] | RawPrompt:
-        if self.raw and (self.images or self.system):
+        if self.raw and (self.images or self.system or self.tools):
             raise InputError("A raw prompt skips the template that places `images` and `system`. Leave `raw` out.")
         if self.raw and self.prompt:
             return RawPrompt(self.prompt)
@@ -85,9 +98,8 @@ class GenerateRequest(BaseRequest):
         return self.with_system([RequestMessage("user", parts)] if parts else [])
 
 
-class OllamaFormat:
+class OllamaFormat(ResponseFormat):
     media_type = "application/x-ndjson"
-    frame = "{}\n"
     trailer = ""
 
     def __init__(self, model: str, path: str) -> None:
@@ -95,15 +107,33 @@ class OllamaFormat:
         self._model = model
         self._started = perf_counter()
 
-    def whole(self, answer: Answer) -> Json:
-        return self.piece(answer.text) | self._totals(answer)
+    def frame(self, value: Json) -> str:
+        return f"{json.dumps(value)}\n"
 
-    def piece(self, text: str) -> Json:
-        said = {"message": {"role": "assistant", "content": text}} if self.path == "/api/chat" else {"response": text}
-        return {"model": self._model, "created_at": datetime.now(UTC).isoformat(), **said, "done": False}
+    def whole(self, answer: Answer) -> Json:
+        return self.piece(Chunk(answer.text, None, answer.thinking, answer.logprobs), calls_of(answer)) | self._totals(
+            answer
+        )
+
+    def pieces(self, chunk: Chunk) -> Iterator[Json]:
+        yield self.piece(chunk)
 
     def ending(self, answer: Answer) -> Iterator[Json]:
-        yield self.piece("") | self._totals(answer)
+        if calls := calls_of(answer):
+            yield self.piece(Chunk(""), calls)
+        yield self.piece(Chunk("")) | self._totals(answer)
+
+    def piece(self, chunk: Chunk, calls: Sequence[ToolCall] = ()) -> Json:
+        others: Json = {"thinking": chunk.thinking} if chunk.thinking else {}
+        others |= {"tool_calls": [{"function": vars(call)} for call in calls]} if calls else {}
+        is_chat = self.path == "/api/chat"
+        said = (
+            {"message": {"role": "assistant", "content": chunk.text, **others}}
+            if is_chat
+            else {"response": chunk.text, **others}
+        )
+        logprobs = {"logprobs": logprob_entries(chunk.logprobs)} if chunk.logprobs else {}
+        return {"model": self._model, "created_at": datetime.now(UTC).isoformat(), **said, **logprobs, "done": False}
 
     def _totals(self, answer: Answer) -> Json:
         spent = answer.timings
@@ -116,7 +146,7 @@ class OllamaFormat:
             "prompt_eval_duration": _nanoseconds(spent.read + spent.encode + spent.prefill),
             "eval_count": answer.completion_tokens,
             "eval_duration": _nanoseconds(spent.decode),
-            "notes": answer.notes,
+            **assessment(answer),
         }
 
 
@@ -125,6 +155,8 @@ def routes(service: Service) -> APIRouter:
     modified = datetime.fromtimestamp(service.started, UTC).isoformat()
     details = {"parent_model": "", "format": "", "family": "vlm", "families": ["vlm"]}
     details |= {"parameter_size": "", "quantization_level": ""}
+    decoder = service.pipeline.decoder
+    abilities = {"vision": service.pipeline.vision, "tools": decoder.tool_format, "thinking": decoder.thinks}
     digest = hashlib.sha256(service.name.encode(errors="replace")).hexdigest()
     models: list[Json] = [
         {"name": name, "model": name, "modified_at": modified, "size": 0, "digest": digest, "details": details}
@@ -150,39 +182,42 @@ def routes(service: Service) -> APIRouter:
             "modified_at": modified,
             "details": details,
             "model_info": {"general.architecture": "vlm", "vlm.context_length": service.context_length},
-            "capabilities": ["completion", "vision"] if service.pipeline.vision else ["completion"],
+            "capabilities": ["completion", *(name for name, has in abilities.items() if has)],
             **dict.fromkeys(("modelfile", "parameters", "template"), ""),
         }
 
     @router.post("/chat")
     async def chat() -> Response:
         return ModelResponse(
-            service, lambda admitted, body: _reply(admitted, body, OllamaChatRequest.read(body), "/api/chat")
+            service, lambda admitted, body: _reply(admitted, OllamaChatRequest.read(body), "/api/chat")
         )
 
     @router.post("/generate")
     async def generate() -> Response:
         return ModelResponse(
-            service, lambda admitted, body: _reply(admitted, body, GenerateRequest.read(body), "/api/generate")
+            service, lambda admitted, body: _reply(admitted, GenerateRequest.read(body), "/api/generate")
         )
 
     return router
 
 
-async def _reply(
-    admitted: AdmittedRequest, body: Json, request: OllamaChatRequest | GenerateRequest, path: str
-) -> Response:
+async def _reply(admitted: AdmittedRequest, request: OllamaChatRequest | GenerateRequest, path: str) -> Response:
     service, given = admitted.service, request.options
     response_format, prompt = OllamaFormat(service.name, path), request.question()
     if not prompt:  # how clients load and unload a model
-        return json_response(response_format.piece("") | {"done": True, "done_reason": "load"})
-    notes = check_unsupported(body | (body.get("options") or {}))
+        return json_response(response_format.piece(Chunk("")) | {"done": True, "done_reason": "load"})
+    notes = request.notes()
     if given.num_ctx not in (None, service.context_length):
         notes.append(f"`num_ctx` was not applied: the context is {service.context_length} tokens.")
     options = given.over_defaults(
-        service, given.num_predict or request.num_predict or None, request.format, request.think
+        service,
+        given.num_predict or request.num_predict or None,
+        schema=request.format,
+        enable_thinking=request.think,
+        logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
     )
-    return await answer(admitted, Question(prompt, options, notes, request.stream), response_format)
+    tools = Tools.read(request.tools, "auto", True, service.pipeline.decoder.tool_format, notes)
+    return await answer(admitted, Question(prompt, options, notes, request.stream, tools), response_format)
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -1,0 +1,1 @@
+"""Each client protocol's requests and replies."""

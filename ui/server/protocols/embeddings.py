@@ -1,0 +1,117 @@
+"""Embeddings, as llama.cpp's, OpenAI's and Ollama's clients ask for them."""
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BeforeValidator, Field
+from starlette.responses import Response
+
+from vlm_pipeline.encoders.base import Embeddings
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.messages import RawPrompt
+from vlm_pipeline.ui.server.failures import Json, json_response
+from vlm_pipeline.ui.server.fitting import RequestImages
+from vlm_pipeline.ui.server.lifecycle import Handler, ModelResponse
+from vlm_pipeline.ui.server.pictures import Picture, load_files
+from vlm_pipeline.ui.server.protocols.fields import Body, OneOrMany
+from vlm_pipeline.ui.server.protocols.openai_completions import RawPrompts
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+
+MEDIA_MARKER = "<__media__>"
+MAX_EMBEDDINGS = 256  # in one request
+
+
+class EmbeddedItem(Body):
+    prompt_string: str
+    multimodal_data: tuple[str, ...] = ()
+
+    def content(self) -> str | Picture:
+        if not self.multimodal_data:
+            return self.prompt_string
+        if len(self.multimodal_data) > 1 or self.prompt_string.strip() != MEDIA_MARKER:
+            raise InputError(f"An embedding is of text or of one image. With an image, send only {MEDIA_MARKER}.")
+        return Picture(self.multimodal_data[0], "low")
+
+
+class LlamaCppRequest(Body):
+    content: Annotated[
+        list[
+            Annotated[
+                EmbeddedItem, BeforeValidator(lambda item: {"prompt_string": item} if isinstance(item, str) else item)
+            ]
+        ],
+        Field(min_length=1, max_length=MAX_EMBEDDINGS),
+        OneOrMany,
+    ]
+
+
+class InputRequest(Body):
+    misplaced = ("images", "messages")
+
+    input: Annotated[RawPrompts, Field(min_length=1, max_length=MAX_EMBEDDINGS)]
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+Content = str | tuple[int, ...] | Picture
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    def add(path: str, handler: Handler) -> None:
+        @router.post(path)
+        async def embed() -> Response:
+            return ModelResponse(service, handler)
+
+    add("/embeddings", lambda admitted, body: (_openai if "input" in body else _llama_cpp)(admitted, body))
+    add("/v1/embeddings", _openai)
+    add("/api/embed", _ollama)
+    return router
+
+
+async def _llama_cpp(admitted: AdmittedRequest, body: Json) -> Response:
+    request = LlamaCppRequest.read(body)
+    notes = {"notes": unread} if (unread := request.notes()) else {}
+    vectors, _ = await _vectors(admitted, [item.content() for item in request.content])
+    return json_response([{"index": at, "embedding": [each.tolist()], **notes} for at, each in enumerate(vectors)])
+
+
+async def _openai(admitted: AdmittedRequest, body: Json) -> Response:
+    notes = (request := InputRequest.read(body)).notes()
+    vectors, tokens = await _vectors(admitted, request.input)
+    is_packed = request.encoding_format == "base64"
+    written = [base64.b64encode(each.astype("<f4").data).decode() if is_packed else each.tolist() for each in vectors]
+    data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_response(
+        {"object": "list", "model": admitted.service.name, "data": data, "usage": usage, "notes": notes}
+    )
+
+
+async def _ollama(admitted: AdmittedRequest, body: Json) -> Response:
+    notes = (request := InputRequest.read(body)).notes()
+    vectors, tokens = await _vectors(admitted, request.input)
+    said = {"embeddings": [each.tolist() for each in vectors], "prompt_eval_count": tokens, "notes": notes}
+    return json_response({"model": admitted.service.name} | said)
+
+
+async def _vectors(admitted: AdmittedRequest, items: Sequence[Content]) -> tuple[list[Embeddings], int]:
+    """And how many tokens they took."""
+    files = await load_files([item for item in items if isinstance(item, Picture)], admitted)
+    results = [each async for each in admitted.service.run(lambda: _embed(admitted, items, files))]
+    return [vector for vector, _ in results], sum(tokens for _, tokens in results)
+
+
+def _embed(
+    admitted: AdmittedRequest, items: Sequence[Content], files: Mapping[Picture, bytes]
+) -> Iterator[tuple[Embeddings, int]]:
+    """The mean of the decoder's last hidden layer, at unit length."""
+    images, pipeline = RequestImages(files, admitted), admitted.service.pipeline
+    for item in items:
+        admitted.raise_if_over()
+        content = np.concatenate(list(map(pipeline.embed, images.pages(item)))) if isinstance(item, Picture) else item
+        mean = (hidden := pipeline.decoder.forward(RawPrompt(content), "hidden")).mean(axis=0)
+        yield mean / (np.linalg.norm(mean) or 1), len(hidden)
