@@ -1,30 +1,24 @@
-"""Slow work runs in a thread of its own, so that it is cleaned up whatever becomes of the browser."""
+"""Slow work runs in a thread of its own, so that it goes on whatever becomes of the browser."""
 
-import asyncio
+import hashlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import CancelledError
-from threading import Event, Lock, Thread
-from time import monotonic
-from typing import TypeVar
+from dataclasses import replace
+from threading import Event, Thread
 
 from vlm_pipeline.answers import Stream
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.images.reading import ImageSource
+from vlm_pipeline.images.reading import ImageSource, Page
 from vlm_pipeline.messages import Prompt, PromptImage
+from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 
-REFRESH_SECONDS = 0.08
-DOUBLE_PRESS_SECONDS = 2.0
-T = TypeVar("T")
-
 
 class BackgroundJob:
-    def __init__(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None", request: object) -> None:
-        self.request = request
-        self._started = monotonic()
+    def __init__(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None" = None) -> None:
         self.cancel = Event()
         self.finished = Event()
         self.error: str | None = None
@@ -32,8 +26,8 @@ class BackgroundJob:
         Thread(target=self._run, args=(work, after), daemon=True).start()
 
     @property
-    def is_fresh(self) -> bool:
-        return not self.error and monotonic() - self._started < DOUBLE_PRESS_SECONDS
+    def is_running(self) -> bool:
+        return not self.finished.is_set()
 
     def on_stop(self, cancel: Callable[[], None]) -> None:
         self._cancellers.append(cancel)
@@ -41,19 +35,8 @@ class BackgroundJob:
             cancel()
 
     def stop(self) -> None:
-        for cancel in self._cancellers:
+        for cancel in self._cancellers if self.is_running else ():
             cancel()
-
-    async def frames(self, render: Callable[[], T]) -> AsyncIterator[T]:
-        """What `render` gives, each time it changes, until the work has ended."""
-        shown: T | None = None
-        while True:
-            is_last = self.finished.is_set()
-            if (frame := render()) != shown:
-                yield (shown := frame)
-            if is_last:
-                return
-            await asyncio.sleep(REFRESH_SECONDS)
 
     def _run(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None") -> None:
         try:
@@ -69,52 +52,23 @@ class BackgroundJob:
             self.finished.set()
 
 
-class Stoppable(Pipeline):
-    """Stops with its job: between two pages or frames, and within an answer."""
+class VisitorPipeline(Pipeline):
+    """Stops with its job, and shares no cached image with other visitors: a quick answer would give theirs away."""
 
-    def __init__(self, pipeline: Pipeline, job: BackgroundJob) -> None:
+    def __init__(self, pipeline: Pipeline, job: BackgroundJob, salt: bytes) -> None:
         super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
-        self._job, self.embeddings = job, pipeline.embeddings
+        self._job, self._salt, self.embeddings = job, salt, pipeline.embeddings
 
-    def prepare(self, source: ImageSource, options: ImageOptions, started: float | None = None) -> PromptImage:
+    def prepare(self, source: ImageSource | Page, options: ImageOptions, started: float | None = None) -> PromptImage:
         if self._job.cancel.is_set():
             raise CancelledError
-        return super().prepare(source, options, started)
+        image = super().prepare(source, options, started)
+        return replace(image, key=hashlib.sha256(self._salt + image.key).digest())
 
-    def respond(self, prompt: Prompt, options: GenerationOptions) -> Stream:
-        stream = super().respond(prompt, options)
+    def respond(self, prompt: Prompt, options: GenerationOptions, style: Style | None = None) -> Stream:
+        stream = super().respond(prompt, options, style)
         self._job.on_stop(stream.close)
         return stream
-
-
-class JobQueue:
-    """One job at a time. A new one stops the one before, and begins when that has ended."""
-
-    def __init__(self) -> None:
-        self.job: BackgroundJob | None = None
-        self._lock = Lock()
-
-    @property
-    def busy(self) -> bool:
-        return self.job is not None and not self.job.finished.is_set()
-
-    @property
-    def error(self) -> str | None:
-        return self.job.error if self.job else None
-
-    def start(self, work: Callable[[BackgroundJob], None], request: object = None) -> BackgroundJob:
-        """An equal `request` that follows at once is an impatient second press, and joins the first."""
-        with self._lock:
-            last = self.job
-            if last and request and request == last.request and last.is_fresh:
-                return last
-            self.stop()
-            self.job = BackgroundJob(work, last, request)
-            return self.job
-
-    def stop(self) -> None:
-        if self.job:
-            self.job.stop()
 
 
 def explain(error: Exception) -> str:

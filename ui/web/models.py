@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.resolver import ALIASES, alias_of
+from vlm_pipeline.models.catalogue import CATALOGUE
+from vlm_pipeline.models.resolver import alias_of
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import saved_names
 from vlm_pipeline.models.store.manifest import Manifest
@@ -118,7 +119,8 @@ class ModelHost:
 
 
 def _known_names() -> Iterator[str]:
-    yield from ALIASES
+    # A visitor may start a download, but only of a small model.
+    yield from (alias for alias, listing in CATALOGUE.items() if alias.startswith("smolvlm") and listing.has_run)
     yield from saved_names()
     for folder in checkpoints.stored():
         with suppress(ModelError):  # `vlm list` reports damaged ones

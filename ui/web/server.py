@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
 from typing import NoReturn
@@ -12,7 +13,7 @@ from unittest.mock import patch
 
 import gradio as gr
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from starlette.datastructures import MutableHeaders
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import PlainTextResponse
@@ -20,15 +21,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vlm_pipeline.images.sources import MAX_FILE_BYTES
 from vlm_pipeline.ui.server.app import is_loopback
-from vlm_pipeline.ui.web.files import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.page import build_page
-from vlm_pipeline.ui.web.rendering import HERE
-from vlm_pipeline.ui.web.sessions import SessionStore
-from vlm_pipeline.ui.web.settings import PageSettings
+from vlm_pipeline.ui.web.page import ONLY_UPLOADS, build_page
+from vlm_pipeline.ui.web.rendering import FOLDER_PREFIX, HERE
+from vlm_pipeline.ui.web.routes import routes
+from vlm_pipeline.ui.web.settings import PageSettings, SettingsForm
+from vlm_pipeline.ui.web.visitors import Visitors
 
 _CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SHUTDOWN_SECONDS = 3
+_TICKS_A_MINUTE = 600
+# Gradio's login page takes no head, so its style goes with the message.
+_LOGIN_MESSAGE = (
+    "<style>.wrap, .panel { background: none !important } h2 { display: none }</style>"
+    '<b style="font-size: 30px; color: #6366f1">vlm</b><br>Log in to ask about any picture.'
+)
 
 
 class PageServer(uvicorn.Server):
@@ -40,23 +47,33 @@ class PageServer(uvicorn.Server):
         self._models, self._initial, self._listener, self._auth = models, initial, listener, auth
         self._app = FastAPI(openapi_url=None)
         self._failure: Exception | None = None
-        self.sessions = SessionStore(models)
         super().__init__(uvicorn.Config(self._app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
 
     def serve_page(self) -> None:
         """The page comes up while the model loads. If that model cannot be loaded, its error ends the server."""
-        with _confined_gradio(), closing(self._models), closing(self.sessions), ExitStack() as stack:
+        with _confined_gradio() as folder, closing(self._models), ExitStack() as stack:
+            form = SettingsForm(self._initial, self._models.names)
+            self.visitors = stack.enter_context(closing(Visitors(self._models, form, folder / "visitors")))
             stack.callback((ended := Event()).set)
             Thread(target=self._load_first_model, args=(ended,), daemon=True).start()
-            self._mount(build_page(self._models, self.sessions, self._initial))
+            self._mount(build_page(self._models, form, self._initial, bool(self._auth)))
             self.run([self._listener])
         if self._failure:
             raise self._failure
 
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_MINUTE == 0:
+            self.visitors.expire()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.sessions.close()
-        self._gradio.stop_event.set()  # ends the open pages' heartbeats, which uvicorn would wait for
+        self._gradio.stop_event.set()  # ends the heartbeats of the endpoint's clients, which uvicorn would wait for
         await super().shutdown(sockets)
+
+    def _is_logged_in(self, request: Request) -> bool:
+        """By Gradio's own login."""
+        names = (f"access-token-{self._gradio.cookie_id}", f"access-token-unsecure-{self._gradio.cookie_id}")
+        return not self._auth or any(request.cookies.get(name) in self._gradio.tokens for name in names)
 
     def _load_first_model(self, ended: Event) -> None:
         try:
@@ -72,11 +89,14 @@ class PageServer(uvicorn.Server):
             # Otherwise any website could reach the page through a name of its own that points here.
             own_names = ["localhost", "[::1]", self._listener.getsockname()[0]]
             self._app.add_middleware(TrustedHostMiddleware, allowed_hosts=own_names)
+        cookie = f"vlm-visitor-{self._listener.getsockname()[1]}"  # a browser shares its cookies between ports
+        self._app.include_router(routes(self.visitors, cookie, self._is_logged_in))
         gr.mount_gradio_app(
             self._app,
             page,
             "/",
             auth=self._auth,
+            auth_message=_LOGIN_MESSAGE,
             theme=_theme(),
             head=f"<style>{(HERE / 'page.css').read_text(encoding='utf-8')}</style>",
             max_file_size=MAX_FILE_BYTES,
@@ -108,7 +128,7 @@ class _OwnOriginOnly:
 
 
 @contextmanager
-def _confined_gradio() -> Iterator[None]:
+def _confined_gradio() -> Iterator[Path]:
     """A private upload folder that goes with the server, and no downloads. Gradio has no argument for either."""
 
     async def refuse(*_: object, **__: object) -> NoReturn:
@@ -116,12 +136,13 @@ def _confined_gradio() -> Iterator[None]:
 
     with (
         TemporaryDirectory(
-            prefix="vlm-ui-", dir=os.environ.get("GRADIO_TEMP_DIR"), ignore_cleanup_errors=True
+            prefix=FOLDER_PREFIX, dir=os.environ.get("GRADIO_TEMP_DIR"), ignore_cleanup_errors=True
         ) as folder,
-        patch.dict(os.environ, GRADIO_TEMP_DIR=os.path.realpath(folder)),
+        patch.dict(os.environ, GRADIO_TEMP_DIR=os.path.realpath(Path(folder, "gradio"))),
         patch("gradio.processing_utils.async_ssrf_protected_get", refuse),
     ):
-        yield
+        Path(folder, "gradio").mkdir()
+        yield Path(folder)
 
 
 def _theme() -> gr.themes.Base:
@@ -141,10 +162,4 @@ def _theme() -> gr.themes.Base:
         input_background_fill_dark="*neutral_800",
         border_color_primary_dark="*neutral_800",
         button_primary_background_fill="*primary_600",
-        button_cancel_background_fill="#dc2626",
-        button_cancel_background_fill_dark="#dc2626",
-        button_cancel_background_fill_hover="#b91c1c",
-        button_cancel_background_fill_hover_dark="#b91c1c",
-        button_cancel_text_color="white",
-        button_cancel_text_color_hover="white",
     )

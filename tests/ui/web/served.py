@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from PIL import Image
 
@@ -41,6 +41,7 @@ class Models:
         self.loaded, self.closed, self.options = {}, [], {}
         self.gate = threading.Event()
         self.gate.set()
+        self.held = None  # an answer that starts with this word waits until that changes
         self.endless = 0  # answers of that kind that are being written
 
     def __call__(self, options, progress):
@@ -60,7 +61,10 @@ class Models:
 
     def script(self, prompt, options):
         if prompt[-1].parts[-1] != "forever":
-            yield from echo(prompt, options)
+            while (words := echo(prompt, options))[0] == self.held:
+                time.sleep(0.02)
+                yield ""
+            yield from words
             return
         self.endless += 1
         try:
@@ -84,3 +88,40 @@ def serving(models, auth=None, **settings):
         finally:
             server.should_exit = True
             thread.join(60)
+
+
+class Relay:
+    """Passes connections on to a port, and can cut them all for a while."""
+
+    def __init__(self, url):
+        self._target, self._open, self.is_up = int(url.rpartition(":")[2]), [], True
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.is_up = False
+        for connection in self._open:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.cut()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if not self.is_up:
+                    near.close()
+                    continue
+                self._open += (ends := [near, socket.create_connection(("127.0.0.1", self._target))])
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=self._copy, args=pair, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -15,10 +16,9 @@ import pytest
 from PIL import Image
 
 from tests.images.test_video import film
-from tests.ui.web.served import BLUE, GREEN, RED, Models, document, picture, serving, wait_until
+from tests.ui.web.served import BLUE, GREEN, RED, Models, Relay, document, picture, serving
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web import sessions
 
 pytestmark = pytest.mark.full
 
@@ -43,11 +43,18 @@ SEND_FILE = """(target, [kind, content]) => {
     target.dispatchEvent(new Event(kind, {clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true}));
 }"""
 
+# The focused control's name, and how it or the box round it is outlined.
+FOCUSED = """() => {
+    const each = document.activeElement, outlined = each.matches('.composer textarea') ? each.parentNode : each;
+    const name = each.ariaLabel ?? each.labels?.[0]?.textContent ?? each.textContent;
+    return [name, getComputedStyle(outlined).outlineStyle];
+}"""
+
 
 def expect(locator):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     return expect(locator)
 
 
@@ -73,228 +80,198 @@ def site(models):
 
 
 @pytest.fixture
-def admitted(browser):
-    contexts, faults = [], []
+def relay(site):
+    with closing(Relay(site)) as relay:
+        yield relay
 
-    def block(route):
-        faults.append(route.request.url)
-        route.abort()
 
-    def open_page(url, **settings):
-        contexts.append(context := browser.new_context(**settings))
-        context.set_default_timeout(60_000)
-        context.route(re.compile(r"^(?!http://127\.0\.0\.1:|blob:|data:)"), block)
-        page = context.new_page()
+@pytest.fixture
+def visit(browser, models):
+    contexts, problems = [], []
+
+    def visit(url, ready=".layout:not([inert])", **settings):
+        contexts.append(context := browser.new_context(**{"viewport": {"width": 1280, "height": 800}} | settings))
+        own = re.compile(r"(blob:)?http://127\.0\.0\.1:|data:")
+        context.on("request", lambda request: own.match(request.url) or problems.append(request.url))
+        (page := context.new_page()).on("pageerror", problems.append)
         # What the content policy stops never becomes a request, and is only logged.
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
+        page.on("dialog", lambda dialog: dialog.accept())
         page.goto(url)
+        page.wait_for_selector(ready)
         return page
 
-    yield open_page
+    yield visit
+    models.held = None
     for context in contexts:
         context.close()
-    assert faults == []
+    assert problems == []
 
 
-def attach(page, *files):
-    page.locator("#question input[type=file]").set_input_files(files)
-    expect(page.locator("#question .thumbnail-item")).to_have_count(len(files))
+def box(page):
+    return page.get_by_role("textbox", name="Question")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def attach(page, *files, tab="chat"):
+    page.locator(f"[data-upload={tab}]").set_input_files(files)
 
 
 def ask(page, text, *files):
     if files:
         attach(page, *files)
-    page.locator("#question textarea").fill(text)
-    page.locator("#question textarea").press("Enter")
+    box(page).fill(text)
+    box(page).press("Enter")
 
 
-def press(page, name):
-    page.get_by_role("button", name=name).filter(visible=True).last.click()
+def download(page, name):
+    with page.expect_download() as started:
+        button(page, name).click()
+    return Path(started.value.path())
 
 
-def answered(page, text):
-    expect(page.locator(".reply .text").last).to_have_text(text)
-    expect(page.locator(".transcript.busy")).to_have_count(0)
+def test_a_cut_a_reload_and_back_lose_nothing(visit, relay, models, tmp_path):
+    page = visit(relay.url)
+    page.get_by_label("Detail", exact=True).select_option("high")
+    ask(page, "forever", picture(tmp_path / "red.png", RED))
+    expect(page.locator(".said")).to_contain_text("on on")
+    page.evaluate("window.sameLoad = true")
+    relay.cut()
+    box(page).press_sequentially("typed offline")
+    expect(page.locator("#banner")).to_contain_text("No connection")
+    relay.is_up = True
+    expect(page.locator("#banner")).to_be_hidden()
+    assert page.evaluate("window.sameLoad") and models.endless == 1
+    for leave in (page.reload, lambda: (page.goto("about:blank"), page.go_back())):
+        box(page).press("End")
+        box(page).press("!")
+        leave()
+        expect(page.locator(".said")).to_contain_text("on on")
+    expect(box(page)).to_have_value("typed offline!!")
+    expect(page.get_by_label("Detail", exact=True)).to_have_value("high")
+    button(page, "Stop").dblclick()
+    expect(page.locator(".reply")).to_contain_text("Stopped.")
+    assert page.locator(".reply details").count() == 0  # no Retry was pressed
+    assert (models.last_request[1], models.endless) == (GENERATION, 0)
 
 
-def test_upload_follow_up_retry_and_clear(admitted, site, models, tmp_path):
-    page = admitted(site)
-    ask(page, "first", picture(tmp_path / "red.png", RED), picture(tmp_path / "blue.png", BLUE))
-    answered(page, "255,0,0 0,0,255 first")
-    prompt, options = models.last_request
-    assert options == GENERATION
-    assert prompt[0].parts[0].norm.mean == LOOKING.norm_mean
-    expect(page.locator(".insight figcaption")).to_have_text(["one 16x16 view, 4 tokens"] * 2)
-    expect(page.locator(".stages li")).to_contain_text(["read", "encode", "prefill", "decode"])
-    expect(page.locator(".covers img").first).to_have_js_property("naturalWidth", 40)
-
-    ask(page, "second")
-    answered(page, "255,0,0 0,0,255 first 255,0,0 0,0,255 first second")
-    assert models.last_request[0][0].parts[0] is prompt[0].parts[0]
-
-    page.get_by_label("high").check()
-    press(page, "Retry")
-    expect(page.locator(".insight .tiles img")).to_have_count(4)
-    expect(page.locator(".question")).to_have_count(2)
-
-    press(page, "Clear")
-    page.get_by_role("button", name="What animal is this?").click()
-    answered(page, re.compile(r"^\d+,\d+,\d+ What animal is this\?$"))
-
-
-def test_two_visitors_stream_stop_and_leave(admitted, site, models, tmp_path, monkeypatch):
-    one, two = admitted(site), admitted(site)
-    ask(one, "forever", picture(tmp_path / "private.png", RED))
-    expect(one.locator(".transcript.busy .reply .text")).to_contain_text("on on")
-    expect(one.locator("#question .thumbnail-item")).to_have_count(0)
-
-    two.get_by_label("Model").click()
-    two.get_by_role("option", name="smolvlm-500m").click()
-    ask(two, "mine", picture(tmp_path / "green.png", GREEN))
-    answered(two, "0,255,0 mine")
-    assert len(models.loaded["smolvlm-500m"].decoder.requests) == 1
-    assert "private.png" not in two.content() and "green.png" not in one.content()
-
-    assert models.endless == 1
-    press(one, "Stop")
-    expect(one.locator(".reply .note")).to_have_text("Stopped.")
-    assert models.endless == 0
-
-    ask(one, "forever")
-    expect(one.locator(".transcript.busy .reply .text")).to_have_count(2)
-    preview = Path(one.locator(".covers img").get_attribute("src").partition("=")[2])
-    assert preview.exists()
-    monkeypatch.setattr(sessions, "LINGER_SECONDS", 0)
-    one.close()
-    wait_until(lambda: models.endless == 0 and not preview.exists())
-
-
-def test_a_bad_file_keeps_the_conversation_and_text_stays_text(admitted, site, tmp_path):
-    page = admitted(site)
-    markup = "<img src=x onerror=alert(1)> <b>**b**</b> ![a](a.png) {{value}} ${1+1} `x` @children $& \\n"
-    ask(page, markup)
-    answered(page, markup)
-    expect(page.locator(".transcript :is(img, b)")).to_have_count(0)
-
-    (tmp_path / "notes.png").write_text("not a picture")
-    ask(page, "and this?", tmp_path / "notes.png")
-    expect(page.locator(".problem")).to_contain_text("Cannot read notes.png: it is not an image")
-    expect(page.locator("#question textarea")).to_have_value("and this?")
-    expect(page.locator("#question .thumbnail-item")).to_have_count(1)
-    answered(page, markup)
-
-    page.locator("#question .thumbnail-wrapper").hover()
-    page.locator("#question .delete-button").click()
-    ask(page, "next")
-    answered(page, f"{markup} {markup} next")
-    expect(page.locator(".problem")).to_have_count(0)
-
-
-def test_documents_video_and_heic_at_phone_width(admitted, site, models, tmp_path):
-    import pillow_heif
-
-    pillow_heif.from_pillow(Image.new("RGB", (64, 64), "white")).save(tmp_path / "photo.heic")
-    page = admitted(site, viewport={"width": 360, "height": 740}, color_scheme="dark")
-    press(page, "Documents and video")
-    page.get_by_label("Pages").fill("2-3")
-    page.get_by_label("Video frames").fill("2")
-    files = document(tmp_path / "doc.pdf", 0, 100, 200), tmp_path / "photo.heic", film(tmp_path / "clip.mp4", 20)
-    ask(page, "all", *files)
-    frames = r"[\d,]+ [\d,]+ Frame at 0.5 s: Frame at 1.5 s:"
-    answered(page, re.compile(rf"^100,100,100 200,200,200 255,255,255 {frames} all$"))
-    expect(page.locator(".covers figcaption")).to_have_text(["doc.pdf · 2 images", "photo.heic", "clip.mp4 · 2 images"])
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-
-
-def test_paste_drop_and_webcam(admitted, site, tmp_path):
-    page = admitted(site)
-    ways = ("paste", "#question textarea", RED), ("drop", ".transcript", BLUE)
-    for count, (kind, target, colour) in enumerate(ways, 1):
-        content = base64.b64encode(picture(tmp_path / "sent.png", colour).read_bytes()).decode()
-        page.locator(target).evaluate(SEND_FILE, [kind, content])
-        expect(page.locator("#question .thumbnail-item")).to_have_count(count)
-    press(page, "Webcam")
-    page.locator("#camera").get_by_text("Click to Access Webcam").click()
-    page.wait_for_function("document.querySelector('#camera video').currentTime > 0")
-    press(page, "capture photo")
-    expect(page.locator("#question .thumbnail-item")).to_have_count(3)
-    ask(page, "three")
-    answered(page, re.compile(r"^255,0,0 0,0,255 \d+,\d+,\d+ three$"))
-
-
-def test_a_question_waits_for_its_upload_and_is_sent_once(admitted, site, tmp_path):
-    page, held = admitted(site), []
-    page.route(re.compile(r"/upload\?"), lambda route: held.append(route))
-    with page.expect_request(re.compile(r"/upload\?")):
-        page.locator("#question input[type=file]").set_input_files(picture(tmp_path / "slow.png", RED))
-    ask(page, "hasty")
-    page.locator("#question .submit-button").click(force=True)
-    page.wait_for_timeout(500)
-    held[0].continue_()
-    answered(page, "255,0,0 hasty")
-    ask(page, "end")
-    answered(page, "255,0,0 hasty 255,0,0 hasty end")
-
-
-def test_caption_many(admitted, site, models, tmp_path):
-    def download(button):
-        with page.expect_download() as saved:
-            press(page, button)
-        return saved.value.path()
-
-    (tmp_path / "bad.jpg").write_text("no")
-    files = [picture(tmp_path / "Café (1) & co.png", RED), tmp_path / "bad.jpg", document(tmp_path / "doc.pdf", 0, 100)]
-    page = admitted(site)
+def test_captions_go_on_with_the_tab_closed_and_edits_outlast_a_cut(visit, relay, models, tmp_path):
+    page, models.held = visit(relay.url), "0,255,0"
     page.get_by_role("tab", name="Caption many").click()
-    page.locator("#caption-files input[type=file]").set_input_files(files)
-    expect(page.locator("#caption-files .file")).to_have_count(3)
-    page.get_by_label("Or your own prompt").fill("forever")
-    press(page, "Caption")
-    wait_until(lambda: models.endless == 3)
-    expect(page.locator(".gallery.busy .card")).to_have_count(1)
-    press(page, "Stop")
-    expect(page.locator(".gallery.busy")).to_have_count(0)
-    assert models.endless == 0
-
-    page.get_by_label("Or your own prompt").fill("</textarea><b>x")
-    press(page, "Caption")
-    expect(page.locator(".gallery")).to_contain_text("3 of 4 captioned, 1 failed.")
-    page.locator(".card textarea").first.fill("Édité")
-    press(page, "Documents and video")
-    page.get_by_label("Pages").fill("x")
-    press(page, "Caption")
-    expect(page.locator(".gallery > .problem")).to_contain_text("“Pages” cannot be 'x'")
-    rows = [json.loads(line) for line in download("Download JSONL").read_bytes().splitlines()]
-    assert [(row["path"], row.get("page"), row.get("caption")) for row in rows] == [
-        ("Café (1) & co.png", None, "Édité"),
-        ("bad.jpg", None, None),
-        ("doc.pdf", 1, "0,0,0 </textarea><b>x"),
-        ("doc.pdf", 2, "100,100,100 </textarea><b>x"),
+    attach(page, picture(tmp_path / "a&b.png", RED), tab="captions")
+    attach(page, picture(tmp_path / "b.png", GREEN), document(tmp_path / "d.pdf", 0, 100), tab="captions")
+    page.get_by_label("Your own prompt").fill("<b>{name}</b>")
+    button(page, "Caption").click()
+    first = page.get_by_label("Caption of a&b.png")
+    expect(first).to_have_value("255,0,0 <b>a&b</b>")
+    context = page.context
+    page.close()
+    models.held = None
+    (page := context.new_page()).goto(relay.url)
+    expect(page.locator("#captions-state")).to_contain_text("4 of 4 captioned.")
+    relay.cut()
+    page.get_by_label("Caption of b.png").fill("</textarea> mine")
+    with page.expect_download() as started:
+        button(page, "Download sidecars").click()
+        expect(page.locator("#banner")).to_contain_text("No connection")
+        relay.is_up = True
+    assert ZipFile(started.value.path()).read("b.txt") == b"</textarea> mine"
+    page.reload()
+    expect(page.get_by_label("Caption of b.png")).to_have_value("</textarea> mine")
+    rows = list(map(json.loads, download(page, "Download JSONL").read_text().splitlines()))
+    assert [(row["path"], row.get("page")) for row in rows] == [
+        ("a&b.png", None),
+        ("b.png", None),
+        ("d.pdf", 1),
+        ("d.pdf", 2),
     ]
-    assert rows[1]["error"].startswith("Cannot read bad.jpg: ")
-    with ZipFile(download("Download sidecars")) as archive:
-        assert archive.namelist() == ["Café (1) & co.txt", "doc-page1.txt", "doc-page2.txt"]
-        assert archive.read("Café (1) & co.txt").decode() == "Édité"
 
 
-def test_login_and_progress_while_the_model_loads(admitted):
-    slow = Models()
-    slow.gate.clear()
-    with serving(slow, auth=("ann", "se:cret")) as url:
-        page = admitted(url)
-        page.locator("input[type=text]").fill("ann")
-        page.locator("input[type=password]").fill("se:cret")
-        press(page, "Login")
+def test_typing_is_never_overwritten_and_text_stays_text(visit, site, tmp_path):
+    page, markup = visit(site), "<img src=x onerror=alert(1)> ${1+1} {{x}} @children"
+    ask(page, markup, picture(tmp_path / "<b>.png", RED))
+    page.keyboard.press("Enter")
+    page.keyboard.type("next")
+    expect(page.locator(".said")).to_have_text([f"255,0,0 {markup}"])
+    page.get_by_text("Sampling", exact=True).last.evaluate("each => each.closest('details').open = true")
+    page.get_by_label("Top p").fill("7")
+    box(page).press("Enter")
+    page.keyboard.type("a new draft")
+    expect(page.locator(".reply .problem")).to_contain_text("“Top p” cannot be 7")
+    button(page, "Edit question").click()
+    expect(box(page)).to_have_value("next\na new draft")
+    assert page.locator(".question b, .question p img").count() == 0
+
+
+@pytest.mark.parametrize(("width", "height"), [(375, 700), (1280, 800)])
+def test_attachments_are_recognisable_and_the_buttons_stay_on_screen(visit, site, tmp_path, width, height):
+    from pillow_heif import from_pillow
+
+    page = visit(site, viewport={"width": width, "height": height})
+    from_pillow(Image.new("RGB", (64, 64), BLUE)).save(tmp_path / "phone.heic")
+    attach(page, tmp_path / "phone.heic", document(tmp_path / "doc.pdf", 0), film(tmp_path / "clip.mp4"))
+    expect(page.locator("#chat-tray figcaption")).to_have_text(["phone.heic", "doc.pdf", "clip.mp4"])
+    page.wait_for_function("[...document.querySelectorAll('#chat-tray img')].every((each) => each.naturalWidth)")
+    for name in ("Send", "Attach", "Clear", "Remove doc.pdf"):
+        place = button(page, name).bounding_box()
+        assert min(place["width"], place["height"]) >= 24 and place["y"] + place["height"] <= height
+    assert page.locator("#settings > summary").bounding_box()["y"] < height
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_paste_drop_and_webcam(visit, site, tmp_path):
+    page = visit(site)
+    content = base64.b64encode(picture(tmp_path / "red.png", RED).read_bytes()).decode()
+    box(page).evaluate(SEND_FILE, ["paste", content])
+    page.locator(".transcript").evaluate(SEND_FILE, ["drop", content])
+    button(page, "Webcam").click()
+    page.wait_for_function("document.querySelector('#camera video').videoWidth")
+    button(page, "Take photo").click()
+    expect(page.locator("#chat-tray figcaption")).to_have_text(["paste.png", "drop.png", "webcam.jpg"])
+
+
+def test_every_control_is_named_and_shows_the_focus(visit, site):
+    page = visit(site, color_scheme="dark")
+    page.evaluate("document.querySelectorAll('#page details').forEach((each) => each.open = true)")
+    for tab in page.get_by_role("tab").all():
+        tab.press("Enter")
+        reached = 0
+        while page.keyboard.press("Tab") or page.evaluate("!!document.activeElement.closest('#page')"):
+            name, outline = page.evaluate(FOCUSED)
+            assert name.strip() and outline != "none", name
+            reached += 1
+        assert reached > 30
+
+
+def test_login_a_restart_and_logout(visit):
+    models = Models()
+    models.gate.clear()
+    with serving(models, auth=("ann", "secret")) as url, closing(Relay(url)) as relay:
+        page = visit(relay.url, ready="[type=password]")
+        expect(page.get_by_text("vlm", exact=True)).to_be_visible()
+
+        def log_in():
+            page.locator("[type=text]").fill("ann")
+            page.locator("[type=password]").fill("secret")
+            page.keyboard.press("Enter")
+            page.wait_for_selector(".layout:not([inert])")
+
+        log_in()
         expect(page.locator("#model-state")).to_contain_text("Downloading: 40%")
-        ask(page, "early")
-        expect(page.locator(".reply")).to_contain_text("Downloading: 40%")
-        slow.gate.set()
-        answered(page, "early")
-        expect(page.locator(".loading")).to_have_count(0)
+        models.gate.set()
+        page.context.clear_cookies()  # as a restarted server sees it
+        ask(page, "still here")
+        page.get_by_role("link", name="Log in").click()
+        log_in()
+        expect(box(page)).to_have_value("still here")
+        page.get_by_role("link", name="Log out").click()
+        page.wait_for_selector("[type=password]")
 
 
-# Runs the command line, and reports and refuses any use of the network beyond loopback.
+# `vlm`, reporting any connection that it makes.
 WATCHED_VLM = """
 import sys
 def watch(event, args):
@@ -308,19 +285,18 @@ main()
 """
 
 
-def test_the_command_on_real_weights(admitted, vlm_home, samples, tmp_path):
-    flags = ["-m", "smolvlm-256m", "--port", "0", "--threads", "1", "--detail", "low", "--max-new-tokens", "16"]
-    command = [sys.executable, "-c", WATCHED_VLM, "ui", *flags]
+def test_the_command_on_real_weights(visit, vlm_home, tmp_path):
+    command = [sys.executable, "-c", WATCHED_VLM, "ui", "-m", "smolvlm-256m", "--port", "0", "--threads", "1"]
     env = os.environ | {"GRADIO_TEMP_DIR": str(tmp_path), "GRADIO_ANALYTICS_ENABLED": "True"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, env=env) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
         try:
-            page = admitted(re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0])
-            page.get_by_role("button", name="What animal is this?").click()
-            answered(page, re.compile("cat", re.IGNORECASE))
-            expect(page.locator(".insight figcaption")).to_have_text("one 512x512 view, 64 tokens")
+            page = visit(re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0])
+            button(page, "What animal is this?").dblclick()
+            expect(page.locator(".reply")).to_contain_text(re.compile(r"cat.*Confidence \d", re.IGNORECASE | re.DOTALL))
+            expect(page.locator(".insight figcaption")).to_have_text("chelsea.pngone 512x512 view, 64 tokens")
             ask(page, "What colour are its eyes?")
-            expect(page.locator(".insight")).to_contain_text("reused")
             expect(page.locator(".stages li").nth(1)).to_have_text("encode 0.00 s")
+            assert page.locator(".question").count() == 2
             server.send_signal(signal.SIGINT)
             assert server.wait(60) == 130
         finally:

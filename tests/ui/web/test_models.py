@@ -6,7 +6,8 @@ import pytest
 
 from tests.ui.web.served import Models, wait_until
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.resolver import ALIASES, resolve
+from vlm_pipeline.models.catalogue import ALIASES
+from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store import combinations
 from vlm_pipeline.models.store.manifest import DECODER, Manifest
 from vlm_pipeline.options.model import ModelOptions
@@ -22,7 +23,7 @@ def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path,
         Manifest(source=source, revision="1", quant="q8_0", files={DECODER: 0}).write(folder)
     (tmp_path / "models" / "damaged" / "q8_0").mkdir(parents=True)
     host = (models := Models()).host()
-    assert host.names == ["scripted", *ALIASES, "mine", "Some/Model"]
+    assert host.names == ["scripted", *list(ALIASES)[:4], "mine", "Some/Model"]
     with pytest.raises(InputError, match="does not offer"):
         host.load(str(tmp_path / "other.gguf"), Event())
     assert models.loaded == {}

@@ -12,8 +12,8 @@ from vlm_pipeline.errors import ModelError
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web import server
-from vlm_pipeline.ui.web.files import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.page import ONLY_UPLOADS
 from vlm_pipeline.ui.web.settings import PageSettings
 
 MAX_UPLOAD_BYTES = 10_000
@@ -68,6 +68,7 @@ def test_guards(site):
 def test_login(tmp_path):
     with serving(Models(), auth=("ann", "secret")) as url:
         assert httpx.post(f"{url}/gradio_api/call/ask", json={"data": []}).status_code == 401
+        assert httpx.post(f"{url}/vlm/sync", json={}, headers={"X-Vlm-Page": "1"}).status_code == 401
         assert httpx.post(f"{url}/login", data={"username": "ann", "password": "wrong"}).status_code == 400
         client = connect(url, auth=("ann", "secret"))
         image = gradio_client.handle_file(picture(tmp_path / "red.png", RED))

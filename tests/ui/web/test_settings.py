@@ -1,16 +1,15 @@
-import gradio as gr
 import pytest
 
-from vlm_pipeline.errors import InputError, spell
+from vlm_pipeline.errors import ContextOverflowError, InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web.settings import PageSettings, SettingsPanel, as_control
+from vlm_pipeline.ui.web.rendering import for_page
+from vlm_pipeline.ui.web.settings import LABELS, PageSettings, SettingsForm
 
 
 def read(initial=None, typed=None):
-    with gr.Blocks(analytics_enabled=False):
-        panel = SettingsPanel(initial or PageSettings(model="m"), ["m"])
-    return panel.read({control: (typed or {}).get(control.label, control.value) for control in panel.controls})
+    form = SettingsForm(initial or PageSettings(model="m"), ["m"])
+    return form.read({name: (typed or {}).get(LABELS[name], text) for name, text in form.initial.items()})
 
 
 @pytest.mark.parametrize(
@@ -46,5 +45,18 @@ def test_the_schema_box_is_never_a_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("label", "value"), [("Seed", "soon"), ("Top p", 7), ("Max new tokens", 1.5)])
 def test_a_bad_value_is_refused_by_its_label(label, value):
     with pytest.raises(InputError) as refused:
-        read(typed={label: value})
-    assert spell(refused.value, as_control).startswith(f"“{label}” cannot be {value!r}.")
+        read(typed={label: str(value)})
+    assert for_page(refused.value).startswith(f"“{label}” cannot be {value!r}.")
+
+
+def test_lists_are_typed_with_commas_or_on_lines():
+    assert read(typed={"Choices": "train, dog"}).generation.choices == ("train", "dog")
+    assert read(typed={"Choices": "yes, sir\nno"}).generation.choices == ("yes, sir", "no")
+    assert read(typed={"Stop": "a,b\n\\n\\n"}).generation.stop == ("a,b", "\n\n")
+
+
+def test_messages_name_controls_and_no_flags_or_classes():
+    assert for_page(ContextOverflowError(9, 8)).endswith("use “Detail” low.")
+    with pytest.raises(InputError) as refused:
+        read(typed={"JSON schema": "[1]"})
+    assert "pydantic" not in for_page(refused.value)

@@ -1,0 +1,1 @@
+"""One module for each of the page's tabs, beside its template."""

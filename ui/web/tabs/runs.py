@@ -1,0 +1,179 @@
+"""A tab that takes many files through the batch runner, and shows a card for each picture or page."""
+
+from abc import abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from vlm_pipeline.batch.job import run_job
+from vlm_pipeline.batch.outputs.base import Output
+from vlm_pipeline.batch.runners.local import run_local
+from vlm_pipeline.batch.state import RunSettings
+from vlm_pipeline.batch.tasks import Numbered, Outcome, Row, Task, Workload
+from vlm_pipeline.errors import InputError, Spelling
+from vlm_pipeline.ui.web.jobs import BackgroundJob
+from vlm_pipeline.ui.web.rendering import as_control, for_page
+from vlm_pipeline.ui.web.tabs.base import Tab
+from vlm_pipeline.ui.web.uploads import Upload, cover
+
+MAX_CARDS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class RunPlan:
+    model: str
+    work: Workload
+    pages: str | None
+
+
+@dataclass(eq=False)
+class Card:
+    upload: Upload
+    page: int | None = None
+    cover: str = ""
+    row: Row = field(default_factory=dict)  # as the command writes it, with the file's name for its path
+    notes: tuple[str, ...] = ()
+    made_by: RunPlan | None = None
+    edit: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.upload.id}-{self.page or 0}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.upload.name}, page {self.page}" if self.page else self.upload.name
+
+
+class RunTab(Tab):
+    """A card keeps what it has until a new row replaces it, and an edited one is never done again."""
+
+    command: ClassVar[str]  # that has no limit
+
+    cards: tuple[Card, ...] = ()
+    plan: RunPlan | None = None
+    job: BackgroundJob | None = None
+
+    @abstractmethod
+    def make_plan(self) -> RunPlan:
+        """From the controls as they are now."""
+
+    @abstractmethod
+    def tasks_of(self, plan: RunPlan, upload: Upload) -> list[Task]: ...
+
+    @property
+    def is_busy(self) -> bool:
+        return self.job is not None and self.job.is_running
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.cards
+
+    @property
+    def done(self) -> set[Card]:
+        return set(filter(self.is_done, self.cards))
+
+    def is_done(self, card: Card) -> bool:
+        return card.edit is not None or (card.made_by is not None and card.made_by is self.plan)
+
+    def add(self, upload: Upload) -> None:
+        self._check_count(len(self.cards) + 1)
+        card = Card(upload)
+        try:
+            card.cover = upload.show(cover(upload.path))
+        except InputError as error:
+            card.row = {"path": upload.name, "error": for_page(error.template)}
+        self.cards += (card,)
+
+    def on_start(self) -> None:
+        if not self.cards:
+            raise InputError("There are no files yet. Add some first.")
+        if not self.is_busy:
+            self._run(self.make_plan())
+
+    def on_continue(self) -> None:
+        """With the settings that the run began with."""
+        if self.plan and not self.is_busy:
+            self._run(self.plan)
+
+    def on_stop(self) -> None:
+        if self.job:
+            self.job.stop()
+
+    def on_remove(self, upload_id: str) -> None:
+        self.cards = tuple(card for card in self.cards if card.upload.id != upload_id)
+
+    def on_clear(self) -> None:
+        self.on_stop()
+        self.cards, self.plan, self.job = (), None, None
+
+    def _run(self, plan: RunPlan) -> None:
+        known, chosen = {card.key: card for card in self.cards}, list(self._items(plan))
+        cards = [known.get(card.key, card) for card, _ in chosen]
+        # Pages that the setting now leaves out keep their text.
+        kept = [card for card in self.cards if card not in cards and card.row and "error" not in card.row]
+        order = {card.upload.id: at for at, card in enumerate(self.cards)}
+        self._check_count(len(cards) + len(kept))
+        for card in kept:
+            card.made_by = plan
+        self.cards = tuple(sorted([*cards, *kept], key=lambda card: (order[card.upload.id], card.page or 0)))
+        self.plan, tasks = plan, [task for _, task in chosen]
+        self.job = BackgroundJob(partial(self._work, plan, cards, tasks))
+
+    def _work(self, plan: RunPlan, cards: list[Card], tasks: list[Task], job: BackgroundJob) -> None:
+        run = _CardRun(self, plan, cards, job)
+        run_job(plan.work, tasks, [run], run, run)
+
+    def _items(self, plan: RunPlan) -> Iterator[tuple[Card, Task]]:
+        for upload in dict.fromkeys(card.upload for card in self.cards):
+            for task in self.tasks_of(plan, upload):
+                yield Card(upload, task.fields.get("page")), task._replace(fields=task.fields | {"path": upload.name})
+
+    def _check_count(self, count: int) -> None:
+        if count > MAX_CARDS:
+            raise InputError(f"The page takes up to {MAX_CARDS} pictures and pages. For more, use `{self.command}`.")
+
+
+class _CardRun(Output):
+    """The cards as a run's output, which also runs it on the page's model and has no progress of its own to show."""
+
+    def __init__(self, tab: RunTab, plan: RunPlan, cards: list[Card], job: BackgroundJob) -> None:
+        self.spelling: Spelling = as_control
+        self._tab, self._plan, self._cards, self._job = tab, plan, cards, job
+
+    def has(self, place: int) -> bool:
+        return self._tab.is_done(self._cards[place])
+
+    def write(self, outcome: Outcome) -> None:
+        card, row = self._cards[outcome.place], outcome.row
+        if not card.cover:
+            with suppress(InputError):  # then the row says why
+                card.cover = card.upload.show(cover(card.upload.path, card.page or 1))
+        notes = tuple(map(for_page, outcome.notes))
+        if "error" in row and card.row and "error" not in card.row:
+            card.notes = (f"This is the earlier text. {for_page(row['error'])}",)
+        else:
+            card.row, card.notes = row | ({"error": for_page(row["error"])} if "error" in row else {}), notes
+        card.made_by = self._plan
+
+    def settings(self) -> RunSettings:
+        return {}
+
+    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+        with (
+            self._tab.pipeline(self._plan.model, self._job) as pipeline,
+            closing(run_local(pipeline, work, tasks)) as outcomes,
+        ):
+            for outcome in outcomes:
+                if self._job.cancel.is_set():
+                    raise CancelledError
+                yield outcome
+
+    def begin(self, total: int, finished: int) -> None:
+        pass
+
+    def advance(self, outcome: Outcome) -> None:
+        pass

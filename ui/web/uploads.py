@@ -1,0 +1,85 @@
+"""Files that come from a browser, and the pictures of them that go back."""
+
+import re
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable
+from contextlib import closing, suppress
+from mimetypes import guess_type
+from pathlib import Path
+from typing import BinaryIO
+
+from PIL import Image
+
+from vlm_pipeline.errors import ImageError
+from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.readers.containers import check_video
+from vlm_pipeline.images.readers.pillow_formats import identify
+from vlm_pipeline.images.reading import open_document, read_page
+
+PREVIEW_PIXELS = 512  # of the longer side
+MAX_NAME_BYTES = 200
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.+$')
+
+
+class Upload:
+    """Its folder is removed as soon as nothing refers to it."""
+
+    def __init__(self, root: Path, name: str) -> None:
+        self.id = secrets.token_hex(12)
+        self.name = (
+            _UNSAFE.sub("_", name).encode(errors="replace")[-MAX_NAME_BYTES:].decode(errors="ignore") or "upload"
+        )
+        self.previews = root / self.id
+        self.path = self.previews / "0" / self.name
+        self.path.parent.mkdir(parents=True)
+        self.size = 0
+        self.cover = ""
+        weakref.finalize(self, shutil.rmtree, self.previews, ignore_errors=True)
+
+    def show(self, rgb: Rgb) -> str:
+        """The address of a small JPEG, which any browser can draw whatever the upload's format was."""
+        name = f"{secrets.token_hex(6)}.jpg"
+        save_preview(rgb, self.previews / name)
+        self.size += (self.previews / name).stat().st_size
+        return f"vlm/previews/{self.id}/{name}"
+
+
+def save_preview(rgb: Rgb, target: Path | BinaryIO) -> None:
+    (picture := Image.fromarray(rgb)).thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
+    picture.save(target, "JPEG", quality=88)
+
+
+def cover(path: Path, page: int = 1) -> Rgb:
+    """The picture that stands for a file."""
+    if is_video(path):
+        from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
+
+        with closing(read_frames(path, 1)) as frames:
+            return next(frames).rgb
+    return read_page(path, page, PREVIEW_PIXELS**2).rgb
+
+
+def is_video(path: Path) -> bool:
+    """By content. The name only decides which error a damaged file gets."""
+    if _passes(identify, path):
+        return False
+    return _passes(check_video, path) or (guess_type(path.name)[0] or "").startswith("video/")
+
+
+def pages_of(path: Path, pages: str | None) -> str | None:
+    """The pages setting stays on from one question to the next, so it applies to documents alone."""
+    if pages is not None:
+        with suppress(ImageError), open_document(path) as document:  # reading it will report the error
+            return pages if document.is_pdf or len(document.pages) > 1 else None
+    return None
+
+
+def _passes(check: Callable[[BinaryIO, str], object], path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            check(file, path.name)
+        except ImageError:
+            return False
+    return True
