@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(PYTEST)
 
-# Also needs a C compiler, Chromium and a Vulkan driver; .ci/run installs them.
+# Also needs a C compiler, Chromium, ExifTool and a Vulkan driver; .ci/run installs them.
 test-full: $(VENV)/.installed-oracles
 	$(PYTEST) -m full
 

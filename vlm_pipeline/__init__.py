@@ -9,7 +9,9 @@ from vlm_pipeline.errors import ContextOverflowError, ImageError, InputError, Mo
 
 if TYPE_CHECKING:
     from vlm_pipeline.api import Model, load
+    from vlm_pipeline.images.readers.video import read_video
     from vlm_pipeline.images.reading import read_image
+    from vlm_pipeline.library import Index
 
 # Otherwise ONNX Runtime reports its start to Microsoft, before any call can tell it not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,16 +22,24 @@ __all__ = [
     "Chunk",
     "ContextOverflowError",
     "ImageError",
+    "Index",
     "InputError",
     "Model",
     "ModelError",
     "VlmError",
     "load",
     "read_image",
+    "read_video",
 ]
 
 # Imported on first use, so that the command line starts without numpy or ONNX Runtime.
-_LAZY = {"Model": "api", "load": "api", "read_image": "images.reading"}
+_LAZY = {
+    "Index": "library",
+    "Model": "api",
+    "load": "api",
+    "read_image": "images.reading",
+    "read_video": "images.readers.video",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ A message refers to an option as [[detail]] or [[detail=low]], and each front en
 """
 
 import re
+import warnings
 from collections.abc import Callable
 from typing import Self
 
@@ -89,3 +90,8 @@ class ContextOverflowError(InputError):
             f"The prompt takes {self.prompt_tokens} tokens but the context holds {self.context_length}, "
             "answer included. Shorten it, send fewer images, use [[detail=low]] or raise [[max_context_len]]."
         )
+
+
+def warn(note: str) -> None:
+    """How the Python interface passes on what a command would print."""
+    warnings.warn(Notice(note), stacklevel=3)

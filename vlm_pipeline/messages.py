@@ -20,6 +20,7 @@ class PromptImage:
     key: bytes  # digest of the pixels, their shapes and the normalisation
     read_seconds: float = 0.0
     scale: tuple[float, float] = (1.0, 1.0)  # its pixels for each of the last view's: across, and down
+    notes: tuple[str, ...] = ()  # on how it was changed to be readable
 
 
 @dataclass(frozen=True)

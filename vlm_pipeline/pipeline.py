@@ -4,25 +4,31 @@ from collections.abc import Generator
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import replace
-from threading import Event
+from threading import Event, Lock
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from vlm_pipeline.answers import Answer, Chunk, Stream
 from vlm_pipeline.decoders.base import Decoder
+from vlm_pipeline.decoders.text_tower import TextTower
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.normalise import choose_preset
+from vlm_pipeline.encoders.orientation import quarter_turns
+from vlm_pipeline.encoders.strips import in_strips
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import IncompleteAnswerError, InputError, Notice
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import ImageSource, Page, read_image
-from vlm_pipeline.messages import Prompt, PromptImage, images_in
+from vlm_pipeline.messages import Prompt, PromptImage, RawPrompt, images_in
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.models.resolver import display_name
 from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.runtime.progress import Progress, silent
+from vlm_pipeline.runtime.progress import Progress, silent, terminal_progress
 from vlm_pipeline.strategies.base import Asker
 from vlm_pipeline.strategies.extraction import extract
 from vlm_pipeline.strategies.styles import caption
@@ -31,15 +37,43 @@ from vlm_pipeline.strategies.styles import caption
 class Pipeline:
     """Safe to share between threads: concurrent requests are decoded together."""
 
-    def __init__(self, name: str, decoder: Decoder, vision: Vision | None) -> None:
-        self.name = name
+    def __init__(self, name: str, decoder: Decoder, vision: Vision | None, threads: int | None = None) -> None:
+        self.name, self.threads = name, threads
         self.decoder = decoder
         self.vision = vision
         self.embeddings: WeakKeyDictionary[PromptImage, Embeddings] = WeakKeyDictionary()
+        self._companions: dict[str, Pipeline] = {}
+        self._companions_lock = Lock()
 
     @classmethod
     def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
-        return cls(display_name(options.model), *load_parts(options, progress))
+        return cls(display_name(options.model), *load_parts(options, progress), options.threads)
+
+    @property
+    def is_for_search(self) -> bool:
+        """Then it has a text tower for a decoder: it gives vectors, and no answers."""
+        return isinstance(self.decoder, TextTower)
+
+    def vector(self, content: str | tuple[int, ...] | list[PromptImage]) -> tuple[Embeddings, int]:
+        """Of text, token ids or images, at unit length, and the tokens that it took.
+
+        Only a search model's are made for comparing. Any other's is the mean of its decoder's last hidden layer.
+        """
+        if isinstance(content, str | tuple):
+            rows = self.decoder.forward(RawPrompt(content), "hidden")
+        else:
+            rows = np.concatenate(list(map(self.embed, content)))
+            rows = rows if self.is_for_search else self.decoder.forward(RawPrompt(rows), "hidden")
+        mean = rows.mean(axis=0)
+        return mean / (np.linalg.norm(mean) or 1), len(rows)
+
+    def companion(self, model: str) -> "Pipeline":
+        """A second model on the same threads, which is loaded once and closed with this one."""
+        with self._companions_lock:
+            if model not in self._companions:
+                with terminal_progress() as progress:
+                    self._companions[model] = Pipeline.load(ModelOptions(model=model, threads=self.threads), progress)
+            return self._companions[model]
 
     def prepare(self, source: ImageSource | Page, options: ImageOptions, started: float | None = None) -> PromptImage:
         """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it.
@@ -48,10 +82,11 @@ class Pipeline:
         """
         processor, started = self._require_vision().processor, started or perf_counter()
         rgb, reduction = (source.rgb, source.reduction) if isinstance(source, Page) else (read_image(source), 1)
+        rgb, notes = (rgb, ()) if self.is_for_search else _readable(rgb)
         views = processor.view(rgb, options)
         norm = choose_preset(options, processor.norm)
         down, across = (reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
-        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started, (across, down))
+        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started, (across, down), notes)
 
     def embed(self, image: PromptImage, cancel: Event | None = None) -> Embeddings:
         """Kept for as long as the image is, so that later turns do not encode it again. May raise `CancelledError`."""
@@ -72,6 +107,8 @@ class Pipeline:
         return Stream(self._run(images, chunks, options, cancel), cancel)
 
     def close(self) -> None:
+        for companion in self._companions.values():
+            companion.close()
         self.decoder.close()
         if self.vision:
             self.vision.encoder.close()
@@ -100,7 +137,9 @@ class Pipeline:
                     timings=timings,
                     images=tuple(str(image.views) for image in images),
                     scales=tuple(image.scale for image in images),
-                    notes=tuple(map(Notice, answer.notes)),
+                    notes=tuple(
+                        map(Notice, dict.fromkeys((*(note for each in images for note in each.notes), *answer.notes)))
+                    ),
                 )
                 yield replace(chunk, answer=answer)
 
@@ -111,6 +150,19 @@ class Pipeline:
                 "Add [[vision_encoder]], or use a vision model such as smolvlm-500m."
             )
         return self.vision
+
+
+def _readable(rgb: Rgb) -> tuple[Rgb, tuple[str, ...]]:
+    """And a note on each change."""
+    notes = []
+    if turns := quarter_turns(rgb):
+        rgb = np.ascontiguousarray(np.rot90(rgb, turns))
+        notes.append(f"A scan was turned {90 * turns} degrees anticlockwise, to read it upright.")
+    rgb, strips = in_strips(rgb)
+    if strips:
+        arranged = f"in {strips} strips side by side, " if strips > 1 else ""
+        notes.append(f"A very tall image was shown {arranged}with its empty stretches shortened.")
+    return rgb, tuple(notes)
 
 
 def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:

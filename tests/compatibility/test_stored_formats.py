@@ -56,7 +56,7 @@ def test_a_saved_combination_opens(store):
     shutil.copy(RELEASED / "combination-v1.json", folder / "old.json")
     stored = json.loads((folder / "old.json").read_bytes())["options"]
     options = apply_saved(ModelOptions(model="old"))
-    assert json.loads(json.dumps({name: options.keywords()[name] for name in stored}, default=str)) == stored
+    assert json.loads(json.dumps({name: options.as_keywords()[name] for name in stored}, default=str)) == stored
     with pytest.raises(vp.ModelError, match=r"qwen3-vl-2b\.rkllm|vision\.rknn"):
         vp.load("old")
 

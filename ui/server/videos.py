@@ -4,12 +4,9 @@ import asyncio
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from vlm_pipeline.errors import ImageError
 from vlm_pipeline.options.image import DEFAULT_FRAMES
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count
@@ -39,14 +36,9 @@ async def with_frames(
 
 
 def _frames(video: bytes) -> Iterator[tuple[float, bytes]]:
-    from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
+    from vlm_pipeline.images.readers.video import frames_of_bytes  # OpenCV is slow to import
 
-    with TemporaryDirectory(prefix="vlm-video-") as folder:
-        (path := Path(folder, "video")).write_bytes(video)
-        try:
-            for frame in read_frames(path, DEFAULT_FRAMES):
-                (image := Image.fromarray(frame.rgb)).thumbnail((MAX_FRAME_EDGE, MAX_FRAME_EDGE))
-                image.save(file := io.BytesIO(), "PNG", compress_level=1)
-                yield frame.seconds, file.getvalue()
-        except ImageError as error:
-            raise ImageError(error.template.replace(str(path), "the video")) from None
+    for frame in frames_of_bytes(video, DEFAULT_FRAMES):
+        (image := Image.fromarray(frame.rgb)).thumbnail((MAX_FRAME_EDGE, MAX_FRAME_EDGE))
+        image.save(file := io.BytesIO(), "PNG", compress_level=1)
+        yield frame.seconds, file.getvalue()

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.library import Index
 from vlm_pipeline.models.catalogue import CATALOGUE
 from vlm_pipeline.models.resolver import alias_of
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import saved_names
 from vlm_pipeline.models.store.manifest import Manifest
-from vlm_pipeline.options.model import PLACEMENT, ModelOptions
+from vlm_pipeline.options.model import PLACEMENT, SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import Progress
 
@@ -41,8 +42,8 @@ class _LoadedModel:
 class ModelHost:
     """A model is closed only to make room for another, and never while it is in use."""
 
-    def __init__(self, startup: ModelOptions, load: Loader = Pipeline.load) -> None:
-        self.default = startup.model
+    def __init__(self, startup: ModelOptions, load: Loader = Pipeline.load, index: Index | None = None) -> None:
+        self.default, self.index = startup.model, index
         machine = {name: value for name, value in startup.changed().items() if name in _MACHINE_OPTIONS}
         self._options = {name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names())}
         self._options[self.default] = startup
@@ -88,6 +89,8 @@ class ModelHost:
             pass
 
     def close(self) -> None:
+        if self.index:
+            self.index.close()
         with self._changed:
             for name in [name for name, slot in self._slots.items() if slot.pipeline.done()]:
                 self._slots.pop(name).pipeline.result().close()
@@ -124,4 +127,5 @@ def _known_names() -> Iterator[str]:
     yield from saved_names()
     for folder in checkpoints.stored():
         with suppress(ModelError):  # `vlm list` reports damaged ones
-            yield alias_of(Manifest.read(folder).source)
+            if (name := alias_of(Manifest.read(folder).source)) != SEARCH_MODEL:
+                yield name

@@ -222,7 +222,8 @@ element.addEventListener('keydown', (event) => {
   submit(event.target);
 });
 element.addEventListener('error', ({target}) => {
-  if (target.nodeName === 'IMG') setTimeout(() => target.isConnected && target.setAttribute('src', target.getAttribute('src')), IDLE_MS);
+  if (target.nodeName !== 'IMG' || (target.tries = (target.tries ?? 0) + 1) > 5) return;
+  setTimeout(() => target.setAttribute('src', target.getAttribute('src')), target.tries * IDLE_MS);
 }, true);
 document.addEventListener('dragover', (event) => event.dataTransfer.types.includes('Files') && event.preventDefault());
 for (const [kind, data] of [['drop', 'dataTransfer'], ['paste', 'clipboardData']]) {

@@ -18,6 +18,7 @@ _REWORDED = {
     " or raise [[max_context_len]]": "",
     "a pydantic class, a file, ": "",
     "Give a file, JSON, or": "Give JSON, or",
+    ", or name it with [[index]]": " on the server",
     "Give it with [[video]].": "Send it in Chat.",
 }
 _CUT_SHORT = {

@@ -107,6 +107,13 @@ def routes(visitors: Visitors, cookie: str, is_logged_in: Callable[[Request], bo
             return FileResponse(path, headers=_PRIVATE)
         raise HTTPException(404)
 
+    @router.get("/pictures/{tab}/{edition}/{name}")
+    def picture(tab: str, name: str, visitor: Annotated[Visitor, Depends(known)]) -> Response:
+        try:
+            return Response(visitor.tabs[tab].picture(name), headers=_PRIVATE, media_type="image/jpeg")
+        except (LookupError, InputError):
+            raise HTTPException(404) from None
+
     @router.get("/examples/{name}")
     def example(name: str) -> Response:
         if name not in EXAMPLES:

@@ -46,8 +46,8 @@ class Upload:
         return f"vlm/previews/{self.id}/{name}"
 
 
-def save_preview(rgb: Rgb, target: Path | BinaryIO) -> None:
-    (picture := Image.fromarray(rgb)).thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
+def save_preview(rgb: Rgb, target: Path | BinaryIO, edge: int = PREVIEW_PIXELS) -> None:
+    (picture := Image.fromarray(rgb)).thumbnail((edge, edge))
     picture.save(target, "JPEG", quality=88)
 
 

@@ -12,10 +12,12 @@ from vlm_pipeline.models.loading import locate
 from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.models.store.manifest import Manifest
+from vlm_pipeline.options.fields import Options
 from vlm_pipeline.options.model import PLACEMENT, ModelOptions
 from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.text import as_typed
 
 RunSettings = dict[str, Any]  # JSON values, by the name of their option
@@ -27,7 +29,10 @@ _MAX_QUOTED_CHARACTERS = 80
 
 
 def workload_settings(work: Workload) -> RunSettings:
-    options = {name: value for group in vars(work).values() for name, value in group.keywords().items()}
+    groups = [each for each in vars(work).values() if isinstance(each, Options)]
+    options = {name: value for group in groups for name, value in group.as_keywords().items()}
+    if options.get("keywords") not in (None, "builtin"):  # by what the file says, not by its name
+        options["keywords"] = f"a list of {len(vocabulary := vars(work)['vocabulary'])} ({digest(vocabulary)})"
     options.pop("pages", None)  # chooses items, and changes no answer
     if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
         options["style"] = None
@@ -37,7 +42,7 @@ def workload_settings(work: Workload) -> RunSettings:
 def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
     """Names the model by what it is, not by how it was spelled. A first use downloads it, but it is not loaded."""
     options = apply_saved(options)
-    settings = {name: value for name, value in options.keywords().items() if name not in _PLACEMENT}
+    settings = {name: value for name, value in options.as_keywords().items() if name not in _PLACEMENT}
     if (source := resolve(options.model)).kind == "rkllm":
         decoder, encoder = source.path, options.vision_encoder
     else:
@@ -78,14 +83,14 @@ def _sample(path: Path | None) -> str | None:
         return None
     try:
         size = path.stat().st_size
-        digest = hashlib.sha256()
+        state = hashlib.sha256()
         with path.open("rb") as file:
             for index in range(_SAMPLES + 1):
                 file.seek(max(0, size - _SAMPLE_BYTES) * index // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
+                state.update(file.read(_SAMPLE_BYTES))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return f"a file of {size} bytes ({digest.hexdigest()[:12]})"
+    return f"a file of {size} bytes ({state.hexdigest()[:12]})"
 
 
 def _canonical(value: object) -> object:

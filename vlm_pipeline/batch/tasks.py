@@ -4,21 +4,23 @@ import json
 import pickle
 import tempfile
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from vlm_pipeline.answers import Answer
+import numpy as np
+
+from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import Notice, template_of
 from vlm_pipeline.messages import Prompt
-from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.storage.atomic import writing
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 ASSESSMENTS = ("confidence", "confidences", "probabilities", "review", "logprobs", "thinking")
 
@@ -60,25 +62,44 @@ class InputOrder:
             yield self._early.pop(self._next - 1)
 
 
+class TaskResult(NamedTuple):
+    row: Row  # how it ends
+    notes: tuple[str, ...] = ()
+    is_cut: bool = False
+
+
+class Requests(Protocol):
+    """What a task may ask of its runner."""
+
+    pipeline: Pipeline
+
+    def read(self, reading: Callable[[], T]) -> T:
+        """Do this on one of a few threads, so that few images are in memory at full size."""
+
+    def collect(self, stream: Stream) -> Answer:
+        """It is cancelled if the run stops."""
+
+
 class Workload(Protocol):
     """What is done to each task. A dataclass of option groups, so that it can be recorded and sent to workers."""
 
-    @property
-    def image_options(self) -> ImageOptions: ...
+    def check(self, pipeline: Pipeline, task: Task) -> None:
+        """An option that the model cannot follow ends the run here, and does not fail every item."""
 
-    @property
-    def generation(self) -> GenerationOptions: ...
-
-    @property
-    def style(self) -> Style | None: ...
-
-    def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
-        """Read the task's images and put them in a prompt."""
-
-    def result(self, task: Task, answer: Answer) -> Row: ...
+    def perform(self, task: Task, requests: Requests) -> TaskResult:
+        """Called on many threads at once."""
 
     def identity(self, row: Row) -> object:
         """What a row shares with the `fields` of its task, as a JSON value."""
+
+
+def check_options(
+    pipeline: Pipeline, task: Task, images: ImageOptions, prompt: Prompt, generation: GenerationOptions
+) -> None:
+    """Nothing is computed."""
+    if task.images:
+        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), images)
+    pipeline.respond(prompt, generation).close()
 
 
 def assessment(answer: Answer, review_below: float | None) -> Row:

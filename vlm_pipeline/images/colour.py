@@ -1,4 +1,4 @@
-"""Any colour model, depth and profile to 8-bit sRGB on white."""
+"""Any colour model, depth and profile to 8-bit sRGB on a ground that shows it."""
 
 import io
 from functools import lru_cache
@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
+from vlm_pipeline.images.tones import to_eight_bits
+
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
 WHITE = (255, 255, 255)
+_EDGE, _NEARLY_WHITE, _MUCH = 1024, 230, 0.3
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
@@ -24,7 +27,7 @@ def to_srgb(image: Image.Image) -> Image.Image:
         colour = colour.convert("RGB")
     if alpha is None or alpha.getextrema() == (255, 255):
         return colour
-    page = Image.new("RGB", colour.size, WHITE)
+    page = Image.new("RGB", colour.size, _ground(colour, alpha))
     page.paste(colour, mask=alpha)
     return page
 
@@ -51,14 +54,20 @@ def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     values = np.asarray(image)
     key = image.info.get("transparency")
     alpha = Image.fromarray(values != key).convert("L") if isinstance(key, int) else None
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((values >> 8).astype(np.uint8)), alpha
-    # 32-bit samples declare no range: take the first usual one that holds them, or else their own.
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0.0), float(values.max())
-    usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    high = next((ceiling for ceiling in usual if high <= ceiling), high)
-    return Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8)), alpha
+    return Image.fromarray(to_eight_bits(values)), alpha
+
+
+def _ground(colour: Image.Image, alpha: Image.Image) -> tuple[int, int, int]:
+    """White, unless much of what borders on the transparent part would vanish on it."""
+    width, height = (max(1, side * _EDGE // max(*alpha.size, _EDGE)) for side in alpha.size)
+    size = width, height
+    opacity, grey = (np.asarray(each.resize(size, Image.Resampling.NEAREST)) for each in (alpha, colour.convert("L")))
+    is_solid = np.pad(opacity > 127, 1, mode="edge")
+    is_inside = is_solid[:-2, 1:-1] & is_solid[2:, 1:-1] & is_solid[1:-1, :-2] & is_solid[1:-1, 2:]
+    border = grey[is_solid[1:-1, 1:-1] & ~is_inside]
+    if not border.size or np.mean(border > _NEARLY_WHITE) < _MUCH:
+        return WHITE
+    return (128, 128, 128) if np.mean(border < 96) >= _MUCH / 2 else (32, 32, 32)
 
 
 @lru_cache(maxsize=16)

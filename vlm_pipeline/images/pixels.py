@@ -11,7 +11,9 @@ from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.colour import to_srgb
 from vlm_pipeline.images.readers.pillow_formats import check_size, decoding
 from vlm_pipeline.images.sources import unreadable
+from vlm_pipeline.images.tones import HLG, PQ, to_eight_bits, tone_mapped
 
+MAX_PIXEL_ASPECT = 4.5  # beyond it, the tags are more likely wrong
 _BAND_PIXELS = 1 << 17
 _UPRIGHT = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -31,7 +33,37 @@ def from_pillow(image: Image.Image, name: str) -> Rgb:
     check_size(*image.size, name)
     with decoding(name):
         image.load()
-        return to_array(to_srgb(image), _upright_turn(image))
+        rgb = to_array(to_srgb(image), _upright_turn(image))
+    primaries, transfer = (
+        image.info.get("nclx_profile", {}).get(key) for key in ("color_primaries", "transfer_characteristics")
+    )
+    return tone_mapped(rgb, transfer, primaries) if transfer in (PQ, HLG) else rgb
+
+
+def from_samples(samples: NDArray[Any], name: str, orientation: int = 1, profile: bytes | None = None) -> Rgb:
+    """A file's (H, W) or (H, W, C) samples of any depth. A second or fourth channel is opacity."""
+    samples = np.atleast_3d(samples)
+    colours = 3 if samples.shape[2] >= 3 else 1
+    if samples.dtype != np.uint8:
+        opacity = samples[..., colours : colours + 1].astype(np.float32) / (
+            1 if samples.dtype.kind in "fb" else np.iinfo(samples.dtype).max
+        )
+        colour = samples[..., :colours]
+        if colours == 3 and samples.dtype.kind == "f" and 0 < np.mean(colour > 1) < 0.5:
+            colour = colour.clip(0, 1)  # highlights, which must not darken the rest
+        samples = np.dstack([to_eight_bits(colour), np.rint(255 * opacity.clip(0, 1)).astype(np.uint8)])
+    image = Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else np.ascontiguousarray(samples[..., :4]))
+    image.info["icc_profile"] = profile
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return from_pillow(image, name)
+
+
+def with_square_pixels(rgb: Rgb, aspect: float) -> Rgb:
+    """`aspect` is a pixel's width over its height. The picture only ever grows."""
+    if not 1.02 < max(aspect, 1 / aspect) <= MAX_PIXEL_ASPECT:
+        return rgb
+    size = round(rgb.shape[1] * max(aspect, 1)), round(rgb.shape[0] / min(aspect, 1))
+    return to_array(Image.fromarray(rgb).resize(size, Image.Resampling.BICUBIC))
 
 
 def from_array(array: NDArray[Any], name: str) -> Rgb:

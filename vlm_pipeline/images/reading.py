@@ -1,21 +1,21 @@
 """Whatever a caller calls an image, as numbered pages of upright sRGB pixels."""
 
-import math
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.ImageFile import ImageFile
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.pixels import from_array, from_pillow
+from vlm_pipeline.images.pixels import from_array, from_pillow, from_samples
 from vlm_pipeline.images.readers.containers import check_heif
-from vlm_pipeline.images.readers.pillow_formats import check_size, decoding, identify, open_image
+from vlm_pipeline.images.readers.pillow_formats import decoding, identify, open_image, reduce_jpeg
 from vlm_pipeline.images.sources import FileSource, name_of, open_source, unreadable
 
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[Any]
@@ -67,17 +67,38 @@ def open_document(source: ImageSource, enough_pixels: int | None = None) -> Iter
         elif kind == "TIFF":
             from vlm_pipeline.images.readers.tiff import tiff_pages
 
-            yield Document(tiff_pages(stream, name))
+            yield Document(tiff_pages(stream, name, enough_pixels))
+        elif kind == "RAW":
+            from vlm_pipeline.images.readers.raw import read_raw
+
+            yield Document([lambda: read_raw(stream, name, enough_pixels)])
+        elif kind == "JPEG XL":
+            from vlm_pipeline.images.readers.jpeg_xl import read_jpeg_xl
+
+            yield Document([lambda: read_jpeg_xl(stream, name)])
+        elif kind == "SVG":
+            from vlm_pipeline.images.readers.svg import read_svg
+
+            yield Document([lambda: read_svg(stream, name)])
         else:
             if kind in ("HEIC", "AVIF"):
                 check_heif(stream, name)
             with decoding(name):
-                width, height = (image := open_image(stream, kind)).size
-                if kind == "JPEG" and enough_pixels and width * height >= 4 * enough_pixels:
-                    check_size(width, height, name)
-                    share = math.sqrt(enough_pixels / (width * height))
-                    image.draft(None, (math.ceil(share * width), math.ceil(share * height)))
-            yield Document([lambda: from_pillow(image, name)], reduction=width / (image.width or 1))
+                image = open_image(stream, kind)
+            reduction = reduce_jpeg(image, enough_pixels, name) if kind == "JPEG" else 1
+            yield Document([lambda: _decode(image, stream, name)], reduction=reduction)
+
+
+def _decode(image: ImageFile, stream: BinaryIO, name: str) -> Rgb:
+    """Pillow keeps only the high byte of a PNG's 16-bit colours, which is too little of a dark one."""
+    is_deep = image.format == "PNG" and bool(image.tile) and image.tile[0].args == "RGB;16B"
+    rgb = from_pillow(image, name)
+    if not is_deep or rgb.max() >= 64:
+        return rgb
+    import imagecodecs
+
+    stream.seek(0)
+    return from_samples(imagecodecs.png_decode(stream.read()), name)
 
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")

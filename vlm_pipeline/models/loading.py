@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from vlm_pipeline.decoders import text_tower
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
@@ -54,6 +55,8 @@ def prepare_model(options: ModelOptions, progress: Progress) -> tuple[Path, Verd
         compile_decoder(GgufFile(files.decoder), progress=progress)
         return files.decoder.parent, None
     engine, vision, verdict = _load_gguf(files, options, progress)
+    if isinstance(engine, text_tower.TextTower):
+        engine.compile()
     engine.close()
     if vision:
         vision.encoder.close()
@@ -86,8 +89,14 @@ def open_family(mmproj: Path, options: ModelOptions, decoder: GgufFile | None = 
 
 def _load_gguf(
     files: "ModelFiles", options: ModelOptions, progress: Progress
-) -> tuple[GgufEngine, Vision | None, Verdict | None]:
+) -> tuple[Decoder, Vision | None, Verdict | None]:
     decoder = open_decoder(files.decoder)
+    if decoder.metadata.get("general.architecture") == text_tower.ARCHITECTURE and files.mmproj:
+        _refuse(
+            options.changed().keys() - {"model", "threads", "device", *ENCODER_OPTIONS}, "a model that writes answers"
+        )
+        vision = _load_vision(open_family(files.mmproj, options), decoder, None, options, progress)
+        return text_tower.TextTower(decoder, options.threads), vision, None
     family = open_family(files.mmproj, options, decoder) if files.mmproj else None
     with ExitStack() as on_failure:
         # Opened when first needed, so that a bad option of the encoder's is refused before the decoder is compiled.
@@ -104,7 +113,7 @@ def _load_gguf(
 def _load_vision(
     family: Family | None,
     decoder: GgufFile,
-    engine: Callable[[], GgufEngine],
+    engine: Callable[[], GgufEngine] | None,
     options: ModelOptions,
     progress: Progress,
 ) -> Vision | None:
@@ -127,7 +136,7 @@ def _load_vision(
 
     def answers_well(graph: Path) -> bool:
         with closing((vision := vision_of(graph)).encoder), suppress(ContextOverflowError):
-            return not ask_samples(engine(), vision, progress).misses
+            return engine is not None and not ask_samples(engine(), vision, progress).misses
         return False
 
     precision = options.precision or ("int8" if provider == CPU else "fp32")

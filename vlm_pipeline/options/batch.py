@@ -24,6 +24,9 @@ class CaptionOptions(RowOptions):
     system: str | None = option(None, "A system prompt.")
     prefix: str = option("", "Text before each caption, such as a trigger word.")
     suffix: str = option("", "Text after each caption.")
+    keywords: str | None = option(
+        None, "Add those of a file's keywords, or of `builtin`, that fit each picture.", metavar="FILE"
+    )
     pages: str | None = option(None, "Pages of each PDF or multi-page TIFF, such as 1-3,5. Default: all.")
 
     def __post_init__(self) -> None:
@@ -49,12 +52,7 @@ class RecordOptions(RowOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchOptions(Options):
-    output_file: Path | None = option(
-        None, "A .jsonl, .csv or .parquet file, which a later run resumes.", flags=("--output-file", "-o")
-    )
-    input_encoding: str | None = option(None, "Of a list that is not Unicode, such as cp1252.")
-    overwrite: bool = option(False, "Replace earlier results, in place of resuming or keeping them.")
+class RunnerOptions(Options):
     runner: Literal["local", "ray"] = option("local", "Run on this machine, or on Ray.")
     ray_address: str | None = option(None, "The Ray cluster to join, as HOST:PORT or auto. Default: start one here.")
     tensor_parallel_size: int | None = option(None, "Run this many copies of the model, one per GPU.", low=1)
@@ -66,3 +64,12 @@ class BatchOptions(Options):
             raise InputError("[[ray_address]] needs [[runner=ray]]. Add it.")
         if self.ray_address and self.cuda_visible_devices is not None:
             raise InputError("[[cuda_visible_devices]] cannot reach a running cluster. Set it for `ray start`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(RunnerOptions):
+    output_file: Path | None = option(
+        None, "A .jsonl, .csv or .parquet file, which a later run resumes.", flags=("--output-file", "-o")
+    )
+    input_encoding: str | None = option(None, "Of a list that is not Unicode, such as cp1252.")
+    overwrite: bool = option(False, "Replace earlier results, in place of resuming or keeping them.")

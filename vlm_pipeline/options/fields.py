@@ -74,14 +74,14 @@ class Options:
         inner = {each.name: each.default.of(keywords) for each in fields(cls) if isinstance(each.default, Options)}
         return cls(**{each.name: keywords[each.name] for each in fields(cls) if each.name in keywords} | inner)
 
-    def keywords(self) -> dict[str, Any]:
-        parts = (each.keywords() if isinstance(each, Options) else {name: each} for name, each in vars(self).items())
+    def as_keywords(self) -> dict[str, Any]:
+        parts = (each.as_keywords() if isinstance(each, Options) else {name: each} for name, each in vars(self).items())
         return {name: value for part in parts for name, value in part.items()}
 
     def changed(self) -> dict[str, Any]:
         """The keywords that differ from their defaults."""
         known = declared(type(self))
-        return {name: value for name, value in self.keywords().items() if value != known[name].default}
+        return {name: value for name, value in self.as_keywords().items() if value != known[name].default}
 
     def _store(self, name: str, value: object) -> None:
         """Replace a field by its canonical form, in `__post_init__`."""

@@ -87,3 +87,4 @@ class CaptionKeywords(_AnswerKeywords, total=False):
     prefix: str
     suffix: str
     review_below: float | None
+    keywords: str | PathLike[str] | None

@@ -9,7 +9,7 @@ _BREAK = re.compile(r"[,;:\n，、。；|()\[\]]|[.!?](?=\s|\Z)")
 _BULLET = re.compile(r"^\s*(?:[-*•]|\d+[.)])(?:\s+|\Z)", re.MULTILINE)
 _WORD = re.compile(r"\w(?:[\w'’&./-]*\w)?")
 # A list has no use for these, and in a sentence they stand between its phrases.
-_FUNCTION_WORDS = frozenset(
+FUNCTION_WORDS = frozenset(
     "a an the and or but of in on at to for from by with without near next beside behind under over above below "  # noqa: SIM905
     "into onto through across along around between while as up down out off is are was were be been being has have "
     "had it its it's he she they them his her their this that these those there here which who we i you can see seen "
@@ -34,10 +34,10 @@ def distinct(tags: Iterable[str]) -> list[str]:
 
 def _phrases(words: list[str]) -> Iterator[str]:
     words = words[1:] if words[:1] == ["and"] else words
-    is_idiom = len(words) == 3 and words[1] in ("and", "of") and _FUNCTION_WORDS.isdisjoint(words[::2])
+    is_idiom = len(words) == 3 and words[1] in ("and", "of") and FUNCTION_WORDS.isdisjoint(words[::2])
     runs: list[list[str]] = [[]]
     for word in words:
-        if word in _FUNCTION_WORDS and not is_idiom:  # such as "black and white"
+        if word in FUNCTION_WORDS and not is_idiom:  # such as "black and white"
             runs.append([])
         elif word not in runs[-1] and (runs[-1] or word not in _COUNTS):
             runs[-1].append(word)

@@ -76,9 +76,10 @@ class Models:
 
 
 @contextmanager
-def serving(models, auth=None, **settings):
+def serving(models, auth=None, index=None, **settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = PageServer(models.host(), PageSettings(model="scripted", **settings), listener, auth)
+        (host := models.host()).index = index
+        server = PageServer(host, PageSettings(model="scripted", **settings), listener, auth)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.serve_page, daemon=True)
         thread.start()

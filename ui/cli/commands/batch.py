@@ -55,6 +55,7 @@ def caption(
     generation: GenerationOptions,
     prompt_file: PromptFile = None,
     sidecar: Annotated[bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt.")] = False,
+    xmp: Annotated[bool, typer.Option("--xmp", help="Merge captions and keywords into XMP sidecars.")] = False,
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
@@ -62,14 +63,18 @@ def caption(
     from vlm_pipeline.batch.inputs.paths import is_list
     from vlm_pipeline.batch.outputs.report import Report
     from vlm_pipeline.batch.outputs.sidecars import Sidecars
+    from vlm_pipeline.batch.outputs.xmp_sidecars import XmpSidecars
     from vlm_pipeline.batch.workloads.captions import Captioning
 
     work = Captioning(
         replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
     )
-    outputs = _row_outputs(run) if run.output_file or not sidecar else []
+    outputs = _row_outputs(run) if run.output_file or not (sidecar or xmp) else []
     outputs += [Report(expand_home(report), run.overwrite)] if report else []
-    outputs += [Sidecars(run.overwrite, say)] if sidecar else []
+    outputs += [Sidecars(run.overwrite, say, is_all_wanted=not (xmp or captions.keywords))] if sidecar else []
+    outputs += [XmpSidecars(run.overwrite, say, is_alone=not outputs)] if xmp else []
+    if captions.keywords and sidecar and not (run.output_file or xmp):
+        raise InputError("A .txt sidecar has no place for [[keywords]]. Add [[xmp]] or [[output_file]].")
     lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}
     if run.input_encoding and not lists:
         raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")

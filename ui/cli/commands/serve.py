@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -59,10 +60,14 @@ def ui(
         str | None, typer.Option(metavar="USER:PASSWORD", envvar="VLM_UI_AUTH", help="Ask visitors to log in.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    index: Annotated[
+        Path | None, typer.Option(help="The index to search. Default: that of `vlm index`, on loopback.")
+    ] = None,
 ) -> None:
-    """Chat and caption in a web page. Image and generation flags become its initial settings."""
+    """Chat, caption and search in a web page. Image and generation flags become its initial settings."""
     login = None if auth is None else _login(auth)
-    from vlm_pipeline.ui.server.app import url_of
+    from vlm_pipeline.library import Index
+    from vlm_pipeline.ui.server.app import is_loopback, url_of
     from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer
     from vlm_pipeline.ui.web.settings import PageSettings
@@ -71,7 +76,9 @@ def ui(
     with _listener(ServerOptions(host=host, port=port), None if login else "--auth user:password") as listener:
         listener.listen()
         say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")
-        PageServer(ModelHost(model), initial, listener, login).serve_page()
+        # Other machines see the owner's photos only if that was asked for.
+        shared = Index(index, threads=model.threads) if index or is_loopback(listener) else None
+        PageServer(ModelHost(model, index=shared), initial, listener, login).serve_page()
 
 
 def _listener(options: ServerOptions, missing_secret: str | None) -> socket.socket:

@@ -4,14 +4,12 @@ import base64
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
-import numpy as np
 from fastapi import APIRouter
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages
 from vlm_pipeline.ui.server.lifecycle import Handler, ModelResponse
@@ -108,10 +106,7 @@ async def _vectors(admitted: AdmittedRequest, items: Sequence[Content]) -> tuple
 def _embed(
     admitted: AdmittedRequest, items: Sequence[Content], files: Mapping[Picture, bytes]
 ) -> Iterator[tuple[Embeddings, int]]:
-    """The mean of the decoder's last hidden layer, at unit length."""
-    images, pipeline = RequestImages(files, admitted), admitted.service.pipeline
+    images = RequestImages(files, admitted)
     for item in items:
         admitted.raise_if_over()
-        content = np.concatenate(list(map(pipeline.embed, images.pages(item)))) if isinstance(item, Picture) else item
-        mean = (hidden := pipeline.decoder.forward(RawPrompt(content), "hidden")).mean(axis=0)
-        yield mean / (np.linalg.norm(mean) or 1), len(hidden)
+        yield admitted.service.pipeline.vector(list(images.pages(item)) if isinstance(item, Picture) else item)

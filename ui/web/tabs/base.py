@@ -26,7 +26,7 @@ class Tab(ABC):
         """`typed` is what all of the visitor's controls hold, at any time."""
         self.error: str | None = None  # of the last action
         self.host, self.typed, self._form = host, typed, form
-        self._salt = secrets.token_bytes(16)
+        self.id = secrets.token_hex(16)
 
     @property
     @abstractmethod
@@ -46,10 +46,14 @@ class Tab(ABC):
         """A file's name and contents."""
         raise InputError("There is nothing to download.")
 
+    def picture(self, name: str) -> bytes:
+        """A JPEG of something that is no upload."""
+        raise InputError("There is no such picture.")
+
     def settings(self) -> PageSettings:
         return self._form.read(self.typed)
 
     @contextmanager
     def pipeline(self, model: str, job: BackgroundJob) -> Iterator[Pipeline]:
         with self.host.use(model, job.cancel) as shared:
-            yield VisitorPipeline(shared, job, self._salt)
+            yield VisitorPipeline(shared, job, self.id.encode())

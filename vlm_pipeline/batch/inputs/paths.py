@@ -20,12 +20,12 @@ _OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".parquet", ".html", ".xmp"}  # what 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_pictures(paths: Paths, note: Callable[[str], None]) -> list[str]:
+def find_pictures(paths: Paths, note: Callable[[str], None], may_be_empty: bool = False) -> list[str]:
     """In the order given, each once. A folder that cannot be listed is returned too, to fail in a row of its own."""
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     for each in given:
         if not isinstance(each, str | os.PathLike):
-            raise InputError(f"Captions are made of files, folders and globs, not {type(each).__name__}. Use ask().")
+            raise InputError(f"A run takes files, folders and globs, not {type(each).__name__}. Use ask().")
     search = _Search(note, is_alone=len(given) == 1)
     # The shell's * names system folders too, so they count only when nothing else is named.
     named = [(each, search.matches(os.fspath(each))) for each in given]
@@ -37,7 +37,7 @@ def find_pictures(paths: Paths, note: Callable[[str], None]) -> list[str]:
             else:
                 search.take(path, each)
     pictures = search.finish()
-    if given and not any(is_url(path) or os.path.lexists(path) for path in pictures):
+    if given and not may_be_empty and not any(is_url(path) or os.path.lexists(path) for path in pictures):
         raise InputError(f"There are no pictures at {os.fspath(given[0])}. Check the path.")
     return pictures
 

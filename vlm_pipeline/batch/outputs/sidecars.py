@@ -29,7 +29,9 @@ def sidecar_of(row: Row) -> Path:
 class Sidecars(Output):
     """The files themselves say what is done. The state is kept in the store, to leave a dataset's folder clean."""
 
-    def __init__(self, overwrite: bool, note: Callable[[str], None]) -> None:
+    def __init__(self, overwrite: bool, note: Callable[[str], None], is_all_wanted: bool = True) -> None:
+        """Unless the caption `is_all_wanted`, the model is asked even where a sidecar is kept."""
+        self._is_all_wanted = is_all_wanted
         self._overwrite = overwrite
         self._note = note
         self._keep_since = self._written = self._unwritten = 0
@@ -84,6 +86,8 @@ class Sidecars(Output):
             folder = sidecar_of(task.fields).parent
             if folder.is_dir() and not os.access(folder, os.W_OK):
                 return task._replace(result=failure(f"Cannot write a sidecar in {folder}. Check its permissions."))
+            return task
+        if not self._is_all_wanted:
             return task
         try:
             return task._replace(result={"caption": read_text(sidecar_of(task.fields)).strip(), "kept": True})

@@ -11,7 +11,7 @@ from vlm_pipeline.batch.runners.local import run_local
 from vlm_pipeline.batch.state import RunSettings, model_settings
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import BatchOptions
+from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.devices import CUDA, choose_provider
@@ -19,7 +19,7 @@ from vlm_pipeline.runtime.progress import terminal_progress
 
 
 class Dispatcher:
-    def __init__(self, model: ModelOptions, options: BatchOptions, note: Callable[[str], None]) -> None:
+    def __init__(self, model: ModelOptions, options: RunnerOptions, note: Callable[[str], None]) -> None:
         if options.runner == "ray" and not (find_spec("ray") and find_spec("pyarrow")):
             raise InputError("[[runner=ray]] needs Ray Data. Install this package's `ray` extra.")
         if options.cuda_visible_devices is not None:

@@ -1,13 +1,13 @@
 """Runs tasks on one loaded model, with enough of them in flight to fill the decoder's batch."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from itertools import chain
 from threading import Lock
 
-import numpy as np
-
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Task, Workload, failure
+from vlm_pipeline.batch.tasks import InputOrder, Numbered, Outcome, Row, T, Task, Workload, failure
 from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.pipeline import Pipeline
 
@@ -26,7 +26,7 @@ def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> 
                 yield Outcome(place, task.fields | task.result)
                 continue
             if not is_checked:
-                check_options(pipeline, work, task)
+                work.check(pipeline, task)
                 is_checked = True
             running.add(pool.start(place, task))
             yield from _finished(running, block=len(running) == window)
@@ -36,11 +36,10 @@ def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> 
         pool.stop()
 
 
-def check_options(pipeline: Pipeline, work: Workload, task: Task) -> None:
-    """An option that the model cannot follow ends the run here, and does not fail every item. Nothing is computed."""
-    if task.images:
-        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), work.image_options)
-    pipeline.respond(work.prompt(pipeline, Task({}, "Hi")), work.generation, work.style).close()
+def rows_in_order(pipeline: Pipeline, work: Workload, tasks: Iterable[Task]) -> Generator[Row, None, None]:
+    with closing(run_local(pipeline, work, enumerate(tasks))) as outcomes:
+        for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
+            yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
 
 
 def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
@@ -53,7 +52,7 @@ class _RequestPool:
     """A thread for each request in flight, and a few that read images for them."""
 
     def __init__(self, pipeline: Pipeline, work: Workload, size: int) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._work = work
         self._requests = ThreadPoolExecutor(size, "vlm-ask")
         self._readers = ThreadPoolExecutor(READERS, "vlm-read")
@@ -74,10 +73,8 @@ class _RequestPool:
 
     def _attempt(self, place: int, task: Task) -> Outcome:
         try:
-            answer = self._ask(task)
-            return Outcome(
-                place, task.fields | self._work.result(task, answer), answer.notes, answer.finish_reason != "stop"
-            )
+            result = self._work.perform(task, self)
+            return Outcome(place, task.fields | result.row, result.notes, result.is_cut)
         except ModelError:
             raise  # every other task would fail in the same way
         except VlmError as error:
@@ -85,9 +82,10 @@ class _RequestPool:
         except Exception as error:  # an overnight run must outlive whatever one file provokes
             return Outcome(place, task.fields | failure(f"{type(error).__name__}: {error}"))
 
-    def _ask(self, task: Task) -> Answer:
-        prompt = self._readers.submit(self._work.prompt, self._pipeline, task).result()
-        stream = self._pipeline.respond(prompt, self._work.generation, self._work.style)
+    def read(self, reading: Callable[[], T]) -> T:
+        return self._readers.submit(reading).result()
+
+    def collect(self, stream: Stream) -> Answer:
         with self._lock:
             self._streams.add(stream)
             if self._stopped:

@@ -17,7 +17,7 @@ from vlm_pipeline.batch.state import RunSettings, difference, model_settings
 from vlm_pipeline.batch.tasks import Numbered, Outcome, Workload
 from vlm_pipeline.errors import InputError, ModelError, VlmError
 from vlm_pipeline.models.resolver import absolute_name
-from vlm_pipeline.options.batch import BatchOptions
+from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.devices import core_count
@@ -37,7 +37,7 @@ class Pool(NamedTuple):
 def run_on_ray(
     model: ModelOptions,
     settings: RunSettings,
-    options: BatchOptions,
+    options: RunnerOptions,
     work: Workload,
     tasks: Iterable[Numbered],
     note: Callable[[str], None],
@@ -117,7 +117,7 @@ def _round(chunks: dict[int, bytes], pool: Pool, arguments: tuple[Any, ...]) -> 
 def _with_absolute_paths(model: ModelOptions) -> ModelOptions:
     """Workers start in another folder."""
     paths = {name: value.absolute() for name, value in model.changed().items() if isinstance(value, Path)}
-    return ModelOptions.of(model.keywords() | paths | {"model": absolute_name(model.model)})
+    return ModelOptions.of(model.as_keywords() | paths | {"model": absolute_name(model.model)})
 
 
 class _Actor:

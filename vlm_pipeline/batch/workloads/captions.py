@@ -1,32 +1,27 @@
 """Captioning: a task for each picture or page."""
 
 import json
-import os
 import re
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.batch.inputs.paths import Paths, find_pictures
-from vlm_pipeline.batch.runners.local import run_local
-from vlm_pipeline.batch.tasks import InputOrder, Row, Task, assessment, failure
+from vlm_pipeline.batch.inputs.pages import file_tasks, page_tasks, read_item
+from vlm_pipeline.batch.inputs.paths import Paths
+from vlm_pipeline.batch.runners.local import rows_in_order
+from vlm_pipeline.batch.tasks import Requests, Row, Task, TaskResult, assessment, check_options
 from vlm_pipeline.conversation import chat_prompt
-from vlm_pipeline.errors import InputError, Notice, VlmError
-from vlm_pipeline.images.readers.pillow_formats import MAX_PAGES
-from vlm_pipeline.images.reading import Page, choose_pages, count_pages, read_page
-from vlm_pipeline.images.sources import is_url, name_of, unreadable
-from vlm_pipeline.images.suffixes import DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, split_name
-from vlm_pipeline.messages import Message, Prompt
+from vlm_pipeline.errors import InputError, VlmError, warn
+from vlm_pipeline.messages import Message, Prompt, PromptImage
 from vlm_pipeline.options.batch import CaptionOptions, Style
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.search.keywords import tagger_for
+from vlm_pipeline.search.vocabulary import Vocabulary, read_vocabulary
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.storage.text import as_typed
 from vlm_pipeline.strategies.sentences import whole_sentences
@@ -40,31 +35,45 @@ class Captioning:
     options: CaptionOptions
     image_options: ImageOptions
     generation: GenerationOptions
+    vocabulary: Vocabulary = ()  # of `options.keywords`, read once for all workers
 
     def __post_init__(self) -> None:
+        if self.options.keywords is not None and not self.vocabulary:
+            object.__setattr__(self, "vocabulary", read_vocabulary(self.options.keywords))
         if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
             raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
 
     def tasks(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Task]:
         """The paths are checked at the call."""
-        wanted = self._wanted_pages()
-        pictures = find_pictures(paths, note)
-        if self.options.pages is not None and not any(map(_may_have_pages, pictures)):
-            raise InputError("[[pages]] chooses from PDF and TIFF files, and there are none. Drop it.")
-        folder = str(Path.cwd())
-        return (task for path in pictures for task in self._tasks_of(path, folder, wanted))
+        return map(self._asked, page_tasks(paths, self.options.pages, note))
 
     def tasks_of(self, file: Path) -> list[Task]:
-        """Of one picture or document. It is never taken for a pattern or a list, whatever its name."""
-        return self._tasks_of(str(file), "", self._wanted_pages())
+        return list(map(self._asked, file_tasks(file, self.options.pages)))
 
-    def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
-        images = [
-            pipeline.prepare(_read(source, task.fields.get("page")), self.image_options) for source in task.images
-        ]
-        return chat_prompt(self.options.system, (), Message("user", (*images, task.prompt)))
+    def check(self, pipeline: Pipeline, task: Task) -> None:
+        check_options(pipeline, task, self.image_options, self._prompt("Hi"), self.generation)
+        if self.vocabulary:
+            tagger_for(pipeline, self.vocabulary)
 
-    def result(self, task: Task, answer: Answer) -> Row:
+    def perform(self, task: Task, requests: Requests) -> TaskResult:
+        pipeline = requests.pipeline
+        tagger = tagger_for(pipeline, self.vocabulary) if self.vocabulary else None
+
+        def read() -> tuple[PromptImage, PromptImage | None]:
+            page = read_item(task)
+            return pipeline.prepare(page, self.image_options), tagger.prepare(page.rgb) if tagger else None
+
+        image, view = requests.read(read)
+        answer = requests.collect(pipeline.respond(self._prompt(image, task.prompt), self.generation, self.style))
+        row = self._row(answer)
+        if tagger and view:
+            row |= tagger.fields(view, image, pipeline, requests.collect)
+        return TaskResult(row, answer.notes, answer.finish_reason != "stop")
+
+    def _prompt(self, *parts: str | PromptImage) -> Prompt:
+        return chat_prompt(self.options.system, (), Message("user", parts))
+
+    def _row(self, answer: Answer) -> Row:
         row: Row
         if self.generation.schema is not None:
             row = {"caption": answer.text, "fields": json.loads(answer.text)}
@@ -85,9 +94,6 @@ class Captioning:
             return None
         return self.options.style or (None if self.options.prompt else "short")
 
-    def _wanted_pages(self) -> list[int]:
-        return choose_pages(self.options.pages, MAX_PAGES, "the longest document that can be read")
-
     def _caption(self, answer: Answer) -> str:
         if self.generation.choices:
             return answer.text
@@ -98,56 +104,15 @@ class Captioning:
             )
         return text
 
-    def _tasks_of(self, path: str, folder: str, wanted: list[int]) -> list[Task]:
-        name, images = as_text(path), (path if is_url(path) else os.path.join(folder, path),)  # noqa: PTH118
+    def _asked(self, task: Task) -> Task:
         prompt = as_typed(self.options.prompt or "") or STYLES[self.options.style or "short"].prompt
         if "{" in prompt:
-            file = Path(as_text(images[0]))
+            file = Path(as_text(task.images[0]))
             prompt = _PLACEHOLDER.sub(lambda found: file.stem if found[1] == "name" else file.parent.name, prompt)
-        try:
-            pages = self._pages_of(path, wanted)
-        except InputError as error:
-            return [Task({"path": name}, images=images, result=failure(error))]
-        return [Task({"path": name, "page": page}, prompt, images) for page in pages] or [
-            Task({"path": name}, prompt, images)
-        ]
-
-    def _pages_of(self, path: str, wanted: list[int]) -> list[int]:
-        """None at all for a plain picture."""
-        if not _may_have_pages(path):
-            return []
-        if os.path.isdir(path):  # noqa: PTH112 (the method raises when permission is denied)
-            raise unreadable(name_of(path), "the folder cannot be listed. Check its permissions.")
-        count = count_pages(path)
-        if count == 1 and Path(path).suffix.lower() != ".pdf":
-            return []
-        # Documents differ in length, so "the first three" is an error only for one that has none of them.
-        present = [page for page in wanted if page <= count]
-        return present or choose_pages(self.options.pages, count, name_of(path))
-
-
-def _read(source: str, number: int | None) -> Page:
-    page = read_page(source, number or 1)
-    if page.count > 1 and number is None:
-        remedy = "Save it under a name that ends in .pdf or .tif, to caption each."
-        raise unreadable(name_of(source), f"it has {page.count} pages. {remedy}")
-    return page
-
-
-def _may_have_pages(path: str) -> bool:
-    """Opening 50,000 photos to learn that each has one page would delay the start by minutes."""
-    suffix = split_name(path)[1]
-    return suffix in DOCUMENT_SUFFIXES if is_url(path) else suffix not in PHOTO_SUFFIXES
+        return Task(task.fields, prompt, task.images, task.result)
 
 
 def caption_rows(pipeline: Pipeline, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
     """Rows in input order. The paths and options are checked at the call."""
     work = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    tasks = work.tasks(paths, lambda text: warnings.warn(Notice(text), stacklevel=2))
-
-    def rows() -> Generator[Row, None, None]:
-        with closing(run_local(pipeline, work, enumerate(tasks))) as outcomes:
-            for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
-                yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
-
-    return rows()
+    return rows_in_order(pipeline, work, work.tasks(paths, warn))

@@ -11,7 +11,7 @@ from vlm_pipeline.batch.inputs.delimited import Table
 from vlm_pipeline.batch.inputs.jsonl import Record, json_records, parse_json
 from vlm_pipeline.batch.inputs.lists import ListFile
 from vlm_pipeline.batch.inputs.picture_lists import is_picture_name, locate
-from vlm_pipeline.batch.tasks import ASSESSMENTS, Row, Task, assessment, failure
+from vlm_pipeline.batch.tasks import ASSESSMENTS, Requests, Row, Task, TaskResult, assessment, check_options, failure
 from vlm_pipeline.conversation import chat_prompt, user_message
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
@@ -29,10 +29,6 @@ class Answering:
     options: RecordOptions
     image_options: ImageOptions
     generation: GenerationOptions
-
-    @property
-    def style(self) -> None:
-        return None
 
     def tasks(self, file: ListFile, note: Callable[[str], None]) -> Iterator[Task]:
         folder, image_key = os.path.join(file.path.absolute().parent, ""), self.options.image_key  # noqa: PTH118
@@ -55,13 +51,21 @@ class Answering:
         for key in sorted(clashes):
             note(f"The input's own {key!r} fields are kept as 'previous_{key}'.")
 
-    def prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
+    def check(self, pipeline: Pipeline, task: Task) -> None:
+        check_options(pipeline, task, self.image_options, self._prompt(pipeline, Task({}, "Hi")), self.generation)
+
+    def perform(self, task: Task, requests: Requests) -> TaskResult:
+        prompt = requests.read(lambda: self._prompt(requests.pipeline, task))
+        answer = requests.collect(requests.pipeline.respond(prompt, self.generation))
+        return TaskResult(self._row(task, answer), answer.notes, answer.finish_reason != "stop")
+
+    def _prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
         if self.options.raw:
             return RawPrompt(task.prompt)
         question = user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.image_options)
         return chat_prompt(self.options.system, (), question)
 
-    def result(self, task: Task, answer: Answer) -> Row:
+    def _row(self, task: Task, answer: Answer) -> Row:
         tagged = f"<s>{answer.text}{'</s>' if answer.finish_reason == 'stop' else ''}"
         row: Row = {"output": answer.text if self.options.output_style == "plain" else tagged}
         if answer.probability is not None:

@@ -1,5 +1,6 @@
 """Tell a file's format by its content, and open it with Pillow without touching Pillow's settings."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -28,6 +29,14 @@ _PLUGINS = {
     "AVIF": (rb"....ftyp(....){0,8}avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
     "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif.as_plugin", "HeifImageFile"),
 }
+PILLOW_FORMATS = _PLUGINS.keys()
+# Formats with readers of their own. Most RAW files are TIFF files, and the TIFF reader passes them on.
+_OTHERS = {
+    "RAW": rb"....ftypcrx |FUJIFILMCCD|IIR[OS]|MMOR|IIU\0|\0MRM|II\x1a\0\0\0HEAP|II\*\0....CR|IIII",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "SVG": rb"\x1f\x8b|(\xef\xbb\xbf)?\s*<(svg|\?xml|!--|!DOCTYPE svg)|\xff\xfe<\0|\xfe\xff\0<",
+}
+_CICP = {"AVIF": rb"colr(?:nclx\0(.)\0(.)|prof|rICC)", "PNG": rb"\0\0\0\x04cICP(.)(.)|IDAT"}
 
 _decoding = ContextVar("decoding", default=False)
 
@@ -67,23 +76,37 @@ def decoding(name: str) -> Iterator[None]:
 def identify(stream: BinaryIO, name: str) -> str:
     head = stream.read(1024)
     stream.seek(0)
-    for kind, (signature, _, _) in _PLUGINS.items():
+    for kind, signature in (*_OTHERS.items(), *((kind, plugin[0]) for kind, plugin in _PLUGINS.items())):
         if re.match(signature, head, re.DOTALL):
             return kind
     if b"%PDF-" in head:  # PDF readers allow a preamble
         return "PDF"
     if head[4:8] == b"ftyp" or head[8:12] == b"AVI " or head.startswith(b"\x1aE\xdf\xa3"):
         raise unreadable(name, "it looks like a video, not an image. Give it with [[video]].")
-    raise unreadable(name, f"it is not an image in a supported format. Use {', '.join(_PLUGINS)} or PDF.")
+    raise unreadable(name, f"it is not an image in a supported format. Use {', '.join([*_PLUGINS, *_OTHERS])} or PDF.")
 
 
 def open_image(stream: BinaryIO, kind: str) -> ImageFile.ImageFile:
     """Reads only the header. Call it inside `decoding`."""
     _, module, plugin = _PLUGINS[kind]
+    colour = re.search(_CICP[kind], stream.read(1 << 16), re.DOTALL) if kind in _CICP else None
+    stream.seek(0)
     image: ImageFile.ImageFile = getattr(import_module(module), plugin)(stream)
+    if colour and colour[1]:  # Pillow does not report these codes, so they go where the HEIF plug-in puts its own
+        image.info["nclx_profile"] = {"color_primaries": ord(colour[1]), "transfer_characteristics": ord(colour[2])}
     if kind == "PNG":
         _scale_colour_key(image)
     return image
+
+
+def reduce_jpeg(image: Image.Image, enough_pixels: int | None, name: str) -> float:
+    """Have it decoded at a half, a quarter or an eighth of its size, if that leaves enough. Gives the divisor."""
+    width, height = image.size
+    check_size(width, height, name)
+    if enough_pixels and width * height >= 4 * enough_pixels:
+        share = math.sqrt(enough_pixels / (width * height))
+        image.draft(None, (math.ceil(share * width), math.ceil(share * height)))
+    return width / image.width
 
 
 def check_size(width: int, height: int, name: str) -> None:

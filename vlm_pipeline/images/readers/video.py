@@ -6,15 +6,19 @@ from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import cv2
 import numpy as np
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import ImageError, InputError
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.pixels import with_square_pixels
 from vlm_pipeline.images.readers.containers import check_video
 from vlm_pipeline.images.readers.pillow_formats import check_size
 from vlm_pipeline.images.sources import is_url, name_of, open_file, unreadable
+from vlm_pipeline.options.image import DEFAULT_FRAMES
 from vlm_pipeline.storage.paths import expand_home
 
 MAX_FRAMES = 256
@@ -30,9 +34,26 @@ class Frame:
     seconds: float  # from the start of the video
 
 
+def read_video(source: str | os.PathLike[str] | bytes, frames: int = DEFAULT_FRAMES) -> list[Rgb]:
+    """Evenly spaced frames of a video file or its bytes, each as `read_image` gives a picture."""
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise unreadable("the video", f"it is a {type(source).__name__}. Give a path or bytes.")
+    found = frames_of_bytes(source, frames) if isinstance(source, bytes) else read_frames(source, frames)
+    return [frame.rgb for frame in found]
+
+
+def frames_of_bytes(video: bytes, count: int) -> Iterator[Frame]:
+    with TemporaryDirectory(prefix="vlm-video-") as folder:
+        (path := Path(folder, "video")).write_bytes(video)
+        try:
+            yield from read_frames(path, count)
+        except ImageError as error:
+            raise ImageError(error.template.replace(str(path), "the video")) from None
+
+
 def read_frames(path: str | os.PathLike[str], count: int) -> Generator[Frame, None, None]:
     """The upright frame at the middle of each of `count` equal spans of time; fewer from a short video."""
-    if not 1 <= count <= MAX_FRAMES:
+    if not isinstance(count, int | np.integer) or not 1 <= count <= MAX_FRAMES:
         raise InputError(f"[[frames]] cannot be {count}. Give a number from 1 to {MAX_FRAMES}.")
     name = name_of(path)
     if is_url(path):
@@ -107,9 +128,17 @@ def _decode(location: str, times: list[float], seek: bool, name: str) -> Iterato
             decoded, bgr = capture.retrieve()
             if not decoded:
                 return
-            frame = Frame(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), np.uint8), _seconds(capture))
+            rgb = with_square_pixels(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), np.uint8), _pixel_aspect(capture))
+            frame = Frame(rgb, _seconds(capture))
             times = _later_than(frame, times)
             yield frame
+
+
+def _pixel_aspect(capture: cv2.VideoCapture) -> float:
+    across, down = capture.get(cv2.CAP_PROP_SAR_NUM), capture.get(cv2.CAP_PROP_SAR_DEN)
+    if across <= 0 or down <= 0:
+        return 1
+    return down / across if capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 else across / down
 
 
 def _later_than(frame: Frame, times: list[float]) -> list[float]:

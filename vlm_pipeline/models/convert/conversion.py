@@ -9,6 +9,7 @@ from vlm_pipeline.models.convert.decoder import ARCHITECTURES, decoder_contents,
 from vlm_pipeline.models.convert.tensors import write_gguf
 from vlm_pipeline.models.convert.vocabulary import OTHER_ROUTE
 from vlm_pipeline.models.families import FAMILIES
+from vlm_pipeline.models.families.siglip import Siglip
 from vlm_pipeline.models.store.manifest import DECODER, MMPROJ
 from vlm_pipeline.options.model import Quant
 from vlm_pipeline.runtime.progress import Progress
@@ -26,10 +27,11 @@ def check_supported(config: dict[str, object], name: str) -> None:
 def convert(source: Path, target: Path, quant: Quant, progress: Progress) -> None:
     checkpoint = Checkpoint(source)
     check_supported(checkpoint.config, str(source))
-    check_supported({"model_type": "llama"} | text_config(checkpoint), f"The decoder of {source}")
     family = next((each for each in FAMILIES if checkpoint.model_type in each.model_types), None)
+    if family is not Siglip:
+        check_supported({"model_type": "llama"} | text_config(checkpoint), f"The decoder of {source}")
     try:
-        decoder = decoder_contents(checkpoint, quant)
+        decoder = Siglip.convert_text(checkpoint) if family is Siglip else decoder_contents(checkpoint, quant)
         encoder = family.convert(checkpoint) if family else None
     except ModelError:
         raise

@@ -7,9 +7,10 @@ from vlm_pipeline.models.families.internvl import InternVl
 from vlm_pipeline.models.families.qwen2_5_vl import Qwen25Vl
 from vlm_pipeline.models.families.qwen3_5 import Qwen35
 from vlm_pipeline.models.families.qwen3_vl import Qwen3Vl
+from vlm_pipeline.models.families.siglip import Siglip
 from vlm_pipeline.models.families.smolvlm import SmolVlm
 
-FAMILIES: tuple[type[Family], ...] = (SmolVlm, Qwen25Vl, Qwen3Vl, Qwen35, InternVl)
+FAMILIES: tuple[type[Family], ...] = (SmolVlm, Qwen25Vl, Qwen3Vl, Qwen35, InternVl, Siglip)
 SUPPORTED = ", ".join(family.name for family in FAMILIES)
 
 

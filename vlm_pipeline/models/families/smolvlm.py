@@ -1,6 +1,7 @@
 """SmolVLM and SmolVLM2: a SigLIP encoder on square tiles, with an overview of the whole image last."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,22 +13,57 @@ from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, read_blocks
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.models.convert.checkpoint import Checkpoint
-from vlm_pipeline.models.convert.tensors import Contents, renamed_entries
+from vlm_pipeline.models.convert.tensors import Contents, Entry, renamed_entries
 from vlm_pipeline.models.families.base import Family
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.graph import Value
 
 AROUND = "<fake_token_around_image>"
-BLOCK = r"model\.vision_model\.encoder\.layers\.(\d+)\."
-NAMES = {
-    r"model\.vision_model\.embeddings\.(patch|position)_embedding": r"v.\1_embd",
-    BLOCK + r"layer_norm(\d)": r"v.blk.\1.ln\2",
-    BLOCK + r"self_attn\.([qkv]|out)_proj": r"v.blk.\1.attn_\2",
-    BLOCK + r"mlp\.fc1": r"v.blk.\1.ffn_up",
-    BLOCK + r"mlp\.fc2": r"v.blk.\1.ffn_down",
-    r"model\.vision_model\.post_layernorm": "v.post_ln",
-    r"model\.connector\.modality_projection\.proj": "mm.model.fc",
-}
+
+
+def tower_names(model: str) -> dict[str, str]:
+    """Of a SigLIP transformer's tensors, whose names start with the pattern `model`."""
+    block = model + r"\.encoder\.layers\.(\d+)\."
+    return {
+        model + r"\.embeddings\.(patch|position)_embedding": r"v.\1_embd",
+        block + r"layer_norm(\d)": r"v.blk.\1.ln\2",
+        block + r"self_attn\.([qkv]|out)_proj": r"v.blk.\1.attn_\2",
+        block + r"mlp\.fc1": r"v.blk.\1.ffn_up",
+        block + r"mlp\.fc2": r"v.blk.\1.ffn_down",
+        model + r"\.post_layernorm": "v.post_ln",
+    }
+
+
+def tower_settings(checkpoint: Checkpoint, entries: dict[str, Entry], config: dict[str, Any]) -> dict[str, Any]:
+    shapes = {name: checkpoint.shapes[entry.source] for name, entry in entries.items()}
+    width, _, patch, _ = shapes["v.patch_embd.weight"]
+    return {
+        # SmolVLM2-2.2B's 384 pixels are no whole number of patches.
+        "image_size": config.get("image_size") or math.isqrt(shapes["v.position_embd.weight"][0]) * patch,
+        "patch_size": patch,
+        "embedding_length": width,
+        "feed_forward_length": shapes["v.blk.0.ffn_up.weight"][0],
+        "block_count": sum(name.endswith("ln1.weight") for name in shapes),
+        "attention.head_count": config.get("num_attention_heads", 16),
+        "attention.layer_norm_epsilon": config.get("layer_norm_eps", 1e-6),
+    }
+
+
+def encode_patches(tower: Family, layers: Layers) -> Value:
+    file, op, side = tower.file, layers.graph.op, tower.setting("image_size")
+    patch, width = tower.setting("patch_size"), tower.setting("embedding_length")
+    epsilon, heads = tower.setting("attention.layer_norm_epsilon", float), tower.setting("attention.head_count")
+    pixels = layers.graph.input("pixel", np.float32, [1, 3, side, side])
+    kernel, bias = (file.tensor(f"v.patch_embd.{part}").floats() for part in ("weight", "bias"))
+    patches = op("Conv", pixels, kernel, bias, kernel_shape=[patch, patch], strides=[patch, patch])
+    x = op("Transpose", op("Reshape", patches, [width, -1]), perm=[1, 0])
+    x = op("Add", x, file.tensor("v.position_embd.weight").floats())
+    for block in read_blocks(file, epsilon):
+        x = layers.block(x, block, heads, tanh=True)
+    return layers.norm(x, Norm.read(file, "v.post_ln", epsilon))
+
+
+NAMES = tower_names(r"model\.vision_model") | {r"model\.connector\.modality_projection\.proj": "mm.model.fc"}
 
 
 class SmolVlm(Family):
@@ -42,19 +78,9 @@ class SmolVlm(Family):
         processor, vision = checkpoint.image_processor(), checkpoint.config["vision_config"]
         sources = (name for name in checkpoint.shapes if ".vision_model." in name or ".connector." in name)
         entries = renamed_entries(checkpoint, sources, NAMES)
-        shapes = {name: checkpoint.shapes[entry.source] for name, entry in entries.items()}
-        width, _, patch, _ = shapes["v.patch_embd.weight"]
-        settings = {
-            "projection_dim": shapes["mm.model.fc.weight"][0],
-            # The 2.2B model's 384 pixels are no whole number of patches.
-            "image_size": vision.get("image_size") or math.isqrt(shapes["v.position_embd.weight"][0]) * patch,
+        settings = tower_settings(checkpoint, entries, vision) | {
+            "projection_dim": checkpoint.shapes[entries["mm.model.fc.weight"].source][0],
             "preproc_image_size": processor["size"]["longest_edge"],
-            "patch_size": patch,
-            "embedding_length": width,
-            "feed_forward_length": shapes["v.blk.0.ffn_up.weight"][0],
-            "block_count": sum(name.endswith("ln1.weight") for name in shapes),
-            "attention.head_count": vision.get("num_attention_heads", 16),
-            "attention.layer_norm_epsilon": vision.get("layer_norm_eps", 1e-6),
             "projector.scale_factor": checkpoint.config.get("scale_factor", 2),
         }
         return Contents(cls.metadata(checkpoint, settings) | {"clip.use_gelu": True}, list(entries.values()))
@@ -102,17 +128,7 @@ class SmolVlm(Family):
         )
 
     def build(self, layers: Layers) -> Value:
-        file, op = self.file, layers.graph.op
-        patch, width = self.setting("patch_size"), self.setting("embedding_length")
-        epsilon, heads = self.setting("attention.layer_norm_epsilon", float), self.setting("attention.head_count")
-        pixels = layers.graph.input("pixel", np.float32, [1, 3, self.side, self.side])
-        kernel, bias = (file.tensor(f"v.patch_embd.{part}").floats() for part in ("weight", "bias"))
-        patches = op("Conv", pixels, kernel, bias, kernel_shape=[patch, patch], strides=[patch, patch])
-        x = op("Transpose", op("Reshape", patches, [width, -1]), perm=[1, 0])
-        x = op("Add", x, file.tensor("v.position_embd.weight").floats())
-        for block in read_blocks(file, epsilon):
-            x = layers.block(x, block, heads, tanh=True)
-        x = layers.norm(x, Norm.read(file, "v.post_ln", epsilon))
+        file, op, x, width = self.file, layers.graph.op, encode_patches(self, layers), self.setting("embedding_length")
         # Each square of neighbouring patches becomes one token.
         factor, across = self.setting("projector.scale_factor"), math.isqrt(self.view_tokens)
         squares = op("Transpose", op("Reshape", x, [across, factor, across, factor * width]), perm=[0, 2, 1, 3])

@@ -27,7 +27,7 @@ def apply_saved(options: ModelOptions) -> ModelOptions:
     if options.model not in saved_names():
         return options
     saved = _read(options.model)
-    return ModelOptions.of(saved.keywords() | options.changed() | {"model": saved.model})
+    return ModelOptions.of(saved.as_keywords() | options.changed() | {"model": saved.model})
 
 
 def save(name: str, options: ModelOptions) -> None:

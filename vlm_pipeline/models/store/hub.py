@@ -19,7 +19,7 @@ from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.cache import log
 
 WEIGHTS = "model*.safetensors"
-CHECKPOINT_FILES = ["*.json", "chat_template.jinja", WEIGHTS]
+CHECKPOINT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model", WEIGHTS]
 SHA256_DIGITS = 64
 
 

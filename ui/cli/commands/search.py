@@ -1,0 +1,82 @@
+"""`vlm index` and `vlm search`."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vlm_pipeline.options.batch import RunnerOptions
+from vlm_pipeline.options.model import SEARCH_MODEL, Device, ModelOptions
+from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.groups import expand_options
+
+app = typer.Typer()
+
+IndexFlag = Annotated[Path | None, typer.Option("--index", help="The index's file. Default: index.sqlite in VLM_HOME.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: one per core.")]
+
+
+@app.command()
+@expand_options
+def index(
+    paths: Annotated[
+        list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
+    ],
+    run: RunnerOptions,
+    file: IndexFlag = None,
+    captions: Annotated[
+        list[Path] | None, typer.Option(help="Also search the rows of `vlm caption` in this JSONL file.")
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Also forget files whose drive or whole folder is away.")
+    ] = False,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help=f"Default: the index's own, or {SEARCH_MODEL}.")
+    ] = None,
+    threads: Threads = None,
+    device: Annotated[Device, typer.Option(help="Where the model runs.")] = "auto",
+) -> None:
+    """Make photos searchable. The same command brings the index up to date."""
+    from vlm_pipeline.batch.outputs.index import update_index
+    from vlm_pipeline.batch.runners.dispatch import Dispatcher
+    from vlm_pipeline.library import search_model
+    from vlm_pipeline.search.index_file import IndexFile, default_index
+    from vlm_pipeline.ui.cli.batch_progress import BatchProgress
+
+    with closing(IndexFile(expand_home(file) if file else default_index(), create=True)) as opened:
+        options = search_model(opened, model, ModelOptions(threads=threads, device=device))
+        with BatchProgress(prints_rows=False) as progress:
+            listings = list(map(expand_home, captions or ()))
+            counts = +update_index(
+                opened, paths, options.model, Dispatcher(options, run, say), progress, say, listings, prune
+            )
+    if away := counts.pop("unreachable", 0):
+        say(f"Files that are kept though their drive or folder is away: {away:,}. --prune forgets them.")
+    say(f"{opened.path}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 'no change'}.")
+    if progress.failed:
+        raise typer.Exit(1)
+
+
+@app.command()
+def search(
+    words: Annotated[list[str] | None, typer.Argument(help="What to look for, in any major language.")] = None,
+    like: Annotated[str | None, typer.Option(metavar="IMAGE", help="Find pictures like this one.")] = None,
+    file: IndexFlag = None,
+    limit: Annotated[int, typer.Option(help="How many to list.")] = 10,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")] = False,
+    threads: Threads = None,
+) -> None:
+    """List the indexed photos that match best."""
+    from vlm_pipeline.library import Index
+
+    with Index(file, threads=threads) as opened:
+        hits = opened.search(" ".join(words or ()), like=like, limit=limit)
+    for hit in hits:
+        remarks = (f", page {hit['page']}" if "page" in hit else "") + ("  (missing)" if "missing" in hit else "")
+        path = hit["path"] if hit["path"].isprintable() else ascii(hit["path"])
+        print(json.dumps(hit, ensure_ascii=False) if as_json else f"{hit['score']:.3f}  {path}{remarks}")
+    if not hits:
+        say("The index is empty. Fill it with `vlm index FOLDER`.")

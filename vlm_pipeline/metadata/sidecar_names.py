@@ -1,0 +1,88 @@
+"""Which files make up a photo, and which XMP sidecars belong to it."""
+
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from vlm_pipeline.images.suffixes import CAMERA_SUFFIXES, DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, RAW_SUFFIXES, split_name
+
+_SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES
+
+
+class PhotoFile(NamedTuple):
+    path: str
+    sidecars: list[str]  # that exist, and are this photo's alone
+    has_namesake: bool  # another photo has the same stem
+
+
+class _FolderListing(NamedTuple):
+    pictures: dict[str, list[str]]  # names, by stem
+    short_lead: int  # how many more sidecars are named a.xmp than a.jpg.xmp
+
+
+class SidecarNames:
+    """Remembers the last folders that it listed. Make a new one for each run."""
+
+    def __init__(self, folders: Iterable[str] = ()) -> None:
+        """`folders` show the library's habit, for a folder that has no sidecars to go by."""
+        self._folders = folders
+        self._short_lead: int | None = None
+        self._listing = lru_cache(64)(_list_folder)
+
+    def files(self, picture: str) -> list[PhotoFile]:
+        """The picture, and the other half of a RAW and JPEG pair."""
+        folder, name = os.path.split(picture)
+        namesakes = self._listing(folder).pictures.get(split_name(name)[0], [])
+        raw = [each for each in namesakes if split_name(each)[1] in RAW_SUFFIXES]
+        rendered = [each for each in namesakes if split_name(each)[1] in CAMERA_SUFFIXES]
+        pair = [rendered[0], *raw] if raw and rendered else []
+        names = [name, *(each for each in pair if each != name)] if name in pair else [name]
+        others = [each for each in namesakes if each not in names]
+        # Beside a RAW file and what was exported from it, a.xmp is the RAW file's.
+        owns_short = not others or (bool(raw) and set(raw) <= set(names))
+        files = []
+        for path in (os.path.join(folder, each) for each in names):  # noqa: PTH118
+            long, short = _existing(path), _existing(_without_suffix(path))
+            own = dict.fromkeys(filter(None, (long, short if owns_short else None)))
+            files.append(PhotoFile(path, list(own), not owns_short))
+        return files
+
+    def new_sidecar(self, file: PhotoFile) -> str:
+        """a.jpg.xmp, or a.xmp where most sidecars are named so."""
+        is_short = not file.has_namesake and self._lead_of_short_names(os.path.dirname(file.path)) > 0  # noqa: PTH120
+        return f"{_without_suffix(file.path) if is_short else file.path}.xmp"
+
+    def _lead_of_short_names(self, folder: str) -> int:
+        if lead := self._listing(folder).short_lead:
+            return lead
+        if self._short_lead is None:
+            self._short_lead = sum(_list_folder(each).short_lead for each in self._folders)
+        return self._short_lead
+
+
+def _list_folder(folder: str) -> _FolderListing:
+    try:
+        names = sorted(os.listdir(folder or "."))  # noqa: PTH208
+    except (OSError, ValueError):
+        names = []
+    pictures: dict[str, list[str]] = {}
+    described = []
+    for name in names:
+        stem, suffix = split_name(name)
+        if suffix in _SUFFIXES:
+            pictures.setdefault(stem, []).append(name)
+        elif suffix == ".xmp":
+            described.append(stem)
+    # a.jpg.xmp beside a.jpg and a.png says nothing of the habit, since a.xmp was no choice there.
+    long = (pictures.get(split_name(stem)[0], ()) for stem in described if split_name(stem)[1] in _SUFFIXES)
+    chosen = (each for each in long if len(each) == 1 or any(split_name(name)[1] in RAW_SUFFIXES for name in each))
+    return _FolderListing(pictures, sum(stem in pictures for stem in described) - sum(1 for _ in chosen))
+
+
+def _without_suffix(path: str) -> str:
+    return os.path.splitext(path)[0]  # noqa: PTH122
+
+
+def _existing(stem: str) -> str | None:
+    return next(filter(os.path.lexists, (f"{stem}.xmp", f"{stem}.XMP")), None)

@@ -1,0 +1,1 @@
+"""Finding photos: the index, its queries, and keywords from a vocabulary."""

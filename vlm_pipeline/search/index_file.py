@@ -1,0 +1,114 @@
+"""The search index: one SQLite file, which may be read while it is written."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import RLock
+
+import numpy as np
+
+from vlm_pipeline.encoders.base import Embeddings
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.paths import vlm_home
+
+FORMAT_VERSION = 1
+_APPLICATION = int.from_bytes(b"vlmi")
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE files (
+    id INTEGER PRIMARY KEY,
+    path BLOB NOT NULL UNIQUE,  -- absolute, in the file system's bytes
+    mount BLOB NOT NULL,  -- where its drive was mounted
+    size INTEGER NOT NULL,
+    time INTEGER NOT NULL,  -- of its last change, in ns
+    digest TEXT,  -- XXH3-128 of its bytes; NULL until every page is done
+    error TEXT,
+    words_stamp INTEGER  -- of the sidecars that its words came from
+);
+CREATE INDEX files_by_size ON files (size);
+CREATE TABLE vectors (
+    file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
+    page INTEGER NOT NULL,  -- 0 for a plain picture
+    step REAL NOT NULL,
+    codes BLOB NOT NULL,  -- signed bytes; times `step`, they have unit length
+    UNIQUE (file, page)
+);
+CREATE VIRTUAL TABLE words USING fts5(own, given, tokenize = 'porter unicode61 remove_diacritics 2');  -- by file
+CREATE TRIGGER words_follow_files AFTER DELETE ON files BEGIN DELETE FROM words WHERE rowid = old.id; END;
+PRAGMA application_id = {_APPLICATION};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+def default_index() -> Path:
+    return vlm_home() / "index.sqlite"
+
+
+def quantised(vector: Embeddings) -> tuple[float, bytes]:
+    codes = np.rint(vector * (127 / (np.abs(vector).max() or 1)))
+    return 1 / float(np.linalg.norm(codes) or 1), codes.astype(np.int8).tobytes()
+
+
+class IndexFile:
+    """Safe to share between threads."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path, self._lock = path, RLock()
+        if not create and not path.is_file():
+            raise InputError(
+                f"There is no index at {path}. Make one with `vlm index FOLDER`, or name it with [[index]]."
+            )
+        with self._errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(path, timeout=60, check_same_thread=False)
+            try:
+                self._check(create)
+            except BaseException:
+                self.close()
+                raise
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._errors(), self._connection:
+            self._connection.execute("BEGIN")
+            yield self._connection
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """`model` is a name to load it by, and `weights` tells it from any other."""
+        with self.transaction() as sql:
+            return dict(sql.execute("SELECT name, value FROM settings"))
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def _check(self, create: bool) -> None:
+        sql = self._connection
+        if create and not sql.execute("SELECT 1 FROM sqlite_master").fetchone():
+            sql.execute("PRAGMA journal_mode = WAL")
+            sql.executescript(_SCHEMA)
+        if sql.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+            raise InputError(f"{self.path} is not an index of vlm's. Name another file with [[index]].")
+        if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has index format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
+                "Upgrade vlm."
+            )
+        sql.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise VlmError(
+                f"Cannot use the index {self.path}: {error}. Check its permissions and the free space."
+            ) from error
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"{self.path} is damaged or is no index ({error}). Name another file with [[index]]."
+            ) from error
