@@ -15,7 +15,7 @@ from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.devices import CPU, core_count
-from vlm_pipeline.runtime.fair_lock import CPU_LOCK
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK, FairLock
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 
 # Normalised (3, H, W) pixels to the graph's inputs.
@@ -35,14 +35,18 @@ class _Job:
 class OnnxEncoder(Encoder):
     """Views that wait at the same time run side by side, whether they are one caller's or several callers'."""
 
-    def __init__(self, graph: Path, provider: str, threads: int | None, feeds: Feeds) -> None:
+    def __init__(
+        self, graph: Path, provider: str, threads: int | None, feeds: Feeds, operators: str | None = None
+    ) -> None:
+        """vlm's own `operators` keep all threads busy with one view, and so need no lanes."""
         threads = threads or core_count()
-        self._session = open_session(graph, provider, threads)
-        self._lanes = LANES if provider == CPU and threads % LANES == 0 else 1
+        self._session = open_session(graph, provider, threads, operators=operators)
+        self._lanes = LANES if provider == CPU and threads % LANES == 0 and not operators else 1
         self._graph, self._graph_stamp, self._lane_threads = graph, _stamp(graph), threads // LANES
         self._lane_session: Session = None
         self._feeds = feeds
         self._waiting: list[_Job] = []
+        self._turn = FairLock()  # only one caller queues for the processor, so the decoder has it between two
 
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
         return next(self.encode_all([rgb], norm, Event()))
@@ -52,7 +56,7 @@ class OnnxEncoder(Encoder):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with CPU_LOCK:
+                with self._turn, CPU_LOCK:
                     if cancel.is_set():
                         return
                     self._run_waiting(jobs)

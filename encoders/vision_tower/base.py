@@ -18,6 +18,7 @@ from vlm_pipeline.runtime.graph import Value
 
 class VisionTower(ABC):
     prefers_questions: ClassVar[bool] = False
+    page_prompt: ClassVar[str] = ""
 
     def __init__(self, file: GgufFile, exact: bool, template: str = "") -> None:
         """With `exact`, pixels equal the publisher's to the last bit, whatever that costs.

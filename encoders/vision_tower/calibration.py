@@ -36,6 +36,9 @@ class MeasuringLayers(Layers):
     def linear(self, x: Value, layer: Linear) -> Value:
         return super().linear(self._measure(x, layer.name), layer)
 
+    def projector(self, x: Value, layer: Linear) -> Value:
+        return self.linear(x, layer)
+
     def attend(self, joined: Value, qkv: Linear, heads: int) -> Value:
         return super().attend(self._measure(joined, output_of(qkv)), qkv, heads)
 

@@ -21,12 +21,14 @@ from vlm_pipeline.encoders.vision_tower.fallback import (
     embedding_error,
     fallbacks,
 )
+from vlm_pipeline.encoders.vision_tower.fused import FusedLayers, fits_kernels
 from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers, signed_products_are_exact
 from vlm_pipeline.encoders.vision_tower.layers import Layers
 from vlm_pipeline.encoders.vision_tower.portable import PORTABLE_OPSET, PortableLayers
 from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.images.reading import read_image
+from vlm_pipeline.kernels.library import own_kernels, source_digest
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import Precision
 from vlm_pipeline.runtime.graph import Graph
@@ -35,7 +37,7 @@ from vlm_pipeline.runtime.sessions import Session, open_session, return_free_mem
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
-GRAPH_VERSION = 2  # raise when a graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 3  # raise when a graph changes, so that cached ones are rebuilt
 GRAPH, TRIAL, CHECK = "encoder.onnx", "trial.onnx", "check.json"
 EMBEDDINGS = "embeddings"
 CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png", "rocket.jpg")
@@ -50,20 +52,28 @@ Judge = Callable[[Path], bool]  # whether the model answers well with the graph 
 
 def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress, judge: Judge | None = None) -> Path:
     root = derived_root(tower.file.path)
-    saturates = precision == "int8" and not signed_products_are_exact(root)
+    operators = encoder_operators(tower, precision)
+    saturates = precision == "int8" and not (own_kernels().has_vnni if operators else signed_products_are_exact(root))
 
     def build(folder: Path) -> None:
         if precision == "int8":
-            _Quantiser(tower, folder, saturates, progress).write(judge)
+            _Quantiser(tower, folder, saturates, operators, progress).write(judge)
         else:
             progress("Compiling the encoder", 0)
             with Graph(folder / GRAPH) as graph:
                 _build(tower, Layers(graph))
         return_free_memory()
 
-    key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity)
-    # Machines of both kinds may share a store.
-    return derived(root / f"encoder-{precision}{'-saturating' if saturates else ''}", key, build) / GRAPH
+    key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity, operators and source_digest())
+    # Machines of every kind may share a store.
+    name = f"encoder-{precision}{'-own' if operators else ''}{'-saturating' if saturates else ''}"
+    return derived(root / name, key, build) / GRAPH
+
+
+def encoder_operators(tower: VisionTower, precision: Precision) -> str | None:
+    """The library that this graph's session needs, if it uses vlm's own kernels."""
+    fits = fits_kernels(tower.setting("embedding_length"), tower.setting("attention.head_count"))
+    return own_kernels().library if precision == "int8" and fits else None
 
 
 def write_portable(tower: VisionTower, target: Path) -> None:
@@ -85,8 +95,11 @@ def _build(tower: VisionTower, layers: Layers) -> None:
 class _Quantiser:
     """Calibrates on some samples and, unless the encoder is verified, checks the result on others."""
 
-    def __init__(self, tower: VisionTower, folder: Path, saturates: bool, progress: Progress) -> None:
+    def __init__(
+        self, tower: VisionTower, folder: Path, saturates: bool, operators: str | None, progress: Progress
+    ) -> None:
         self._tower, self._folder, self._saturates, self._progress = tower, folder, saturates, progress
+        self._operators, self._layers = operators, FusedLayers if operators else Int8Layers
         with Graph(folder / TRIAL) as graph:
             _build(tower, MeasuringLayers(graph))
         checks = () if tower.fingerprint in VERIFIED else CHECK_IMAGES
@@ -115,7 +128,7 @@ class _Quantiser:
         """Write the graph with these layers in float32, and return its error."""
         self._progress(f"Compiling the encoder{f' with {len(kept)} layers in fp32' if kept else ''}", 0)
         with Graph(self._folder / GRAPH) as graph:
-            _build(self._tower, MixedLayers(Int8Layers(graph, self._ranges, self._saturates), kept))
+            _build(self._tower, MixedLayers(self._layers(graph, self._ranges, self._saturates), kept))
         if not self._references:
             return 0
         with self._session(GRAPH) as session:
@@ -124,7 +137,7 @@ class _Quantiser:
 
     def _rank(self) -> list[str]:
         with Graph(self._folder / TRIAL) as graph:
-            _build(self._tower, ComparingLayers(Int8Layers(graph, self._ranges, self._saturates)))
+            _build(self._tower, ComparingLayers(self._layers(graph, self._ranges, self._saturates)))
         with self._session(TRIAL) as session:
             names = [each.name for each in session.get_outputs() if each.name != EMBEDDINGS]
             runs = [session.run(names, feeds) for feeds in self._feeds(CHECK_IMAGES, "Finding layers that need fp32")]
@@ -144,7 +157,7 @@ class _Quantiser:
     def _session(self, name: str) -> Iterator[Session]:
         return_free_memory()
         with runtime_errors(f"calibrating {self._tower.file.path}"):
-            session = open_session(self._folder / name, one_off=True)
+            session = open_session(self._folder / name, one_off=True, operators=self._operators)
             yield weakref.proxy(session)
             del session  # unmaps the weights, though the caller's name for it lives on
         for path in self._folder.glob(f"{Path(TRIAL).stem}.*"):

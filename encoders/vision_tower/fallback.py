@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from vlm_pipeline.encoders.vision_tower.calibration import report
-from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.encoders.vision_tower.layers import Layers, Rotary, Windows
+from vlm_pipeline.encoders.vision_tower.weights import Linear, TransformerBlock
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.graph import Value
 
@@ -22,17 +22,24 @@ class MixedLayers(Layers):
         super().__init__(quantised.graph)
         self._quantised, self._plain, self._kept = quantised, Layers(quantised.graph), kept
 
-    def linear(self, x: Value, layer: Linear) -> Value:
-        return self._choose(layer, lambda layers: layers.linear(x, layer))
+    def add_attention(
+        self,
+        x: Value,
+        block: TransformerBlock,
+        heads: int,
+        rotary: Rotary | None = None,
+        windows: Windows | None = None,
+    ) -> Value:
+        return self._choose(block.qkv, lambda layers: layers.add_attention(x, block, heads, rotary, windows))
 
-    def normed_linear(self, x: Value, norm: Norm, layer: Linear) -> Value:
-        return self._choose(layer, lambda layers: layers.normed_linear(x, norm, layer))
+    def add_feed_forward(self, x: Value, block: TransformerBlock, *, tanh: bool) -> Value:
+        return self._choose(block.down, lambda layers: layers.add_feed_forward(x, block, tanh=tanh))
 
-    def gelu_linear(self, x: Value, layer: Linear, *, tanh: bool) -> Value:
-        return self._choose(layer, lambda layers: layers.gelu_linear(x, layer, tanh=tanh))
+    def add_gated_feed_forward(self, x: Value, block: TransformerBlock) -> Value:
+        return self._choose(block.down, lambda layers: layers.add_gated_feed_forward(x, block))
 
-    def self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
-        return self._choose(qkv, lambda layers: layers.self_attention(x, norm, qkv, out, heads))
+    def projector(self, x: Value, layer: Linear) -> Value:
+        return self._choose(layer, lambda layers: layers.projector(x, layer))
 
     def _choose(self, layer: Linear, apply: Callable[[Layers], Value]) -> Value:
         return apply(self._plain if layer.name in self._kept else self._quantised)

@@ -1,38 +1,26 @@
-"""Encoder layers in 8-bit arithmetic.
-
-A few channels of a vision transformer are far larger than the rest, and plain quantisation rounds the rest
-away. So, as in SmoothQuant, each channel is first centred and scaled by its measured range, and the neighbouring
-weights absorb the change. Activations are still quantised dynamically, so an unusual image is never clipped.
-"""
+"""Encoder layers in 8-bit arithmetic, from ONNX Runtime's own operators."""
 
 import math
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from vlm_pipeline.encoders.vision_tower.calibration import Range, output_of
-from vlm_pipeline.encoders.vision_tower.layers import Layers
-from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm
+from vlm_pipeline.encoders.vision_tower.calibration import output_of
+from vlm_pipeline.encoders.vision_tower.layers import Rotary, Windows
+from vlm_pipeline.encoders.vision_tower.quantised import SMALLEST_STEP, QuantisedLayers
+from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, TransformerBlock
 from vlm_pipeline.gguf_format import Floats
-from vlm_pipeline.runtime.graph import Graph, Operand, Value
+from vlm_pipeline.runtime.graph import Graph, Value
 from vlm_pipeline.runtime.sessions import open_session
 from vlm_pipeline.storage.cache import derived
 
-SMALLEST_STEP = 1e-20
 GELU_FLOOR = 0.17  # GELU is never below minus this
 GELU_ZERO = 32  # codes kept for its negative values
 ZERO = np.int8(0)
 
 
-class Int8Layers(Layers):
-    def __init__(self, graph: Graph, ranges: Mapping[str, Range], saturates: bool) -> None:
-        """A CPU that `saturates` adds each two neighbouring products in 16 bits."""
-        super().__init__(graph)
-        self._ranges = ranges
-        self._saturates = saturates
-
+class Int8Layers(QuantisedLayers):
     def linear(self, x: Value, layer: Linear) -> Value:
         centre, scale = self._smoothing(layer)
         smooth = self.graph.op("Mul", self.graph.op("Sub", x, centre), 1 / scale)
@@ -53,9 +41,20 @@ class Int8Layers(Layers):
         product = self.graph.contrib("MatMulIntegerToFloat", codes, weights, 1.0, steps, zero, ZERO)
         return op("Add", op("Mul", product, op("Unsqueeze", step, [1])), bias)
 
-    def self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
-        if self._saturates:  # keys and values would have to be unsigned, which is slower there than floats
-            return super().self_attention(x, norm, qkv, out, heads)
+    def add_attention(
+        self,
+        x: Value,
+        block: TransformerBlock,
+        heads: int,
+        rotary: Rotary | None = None,
+        windows: Windows | None = None,
+    ) -> Value:
+        # Where products saturate, keys and values would have to be unsigned, which is slower than floats.
+        if self._saturates or rotary:
+            return super().add_attention(x, block, heads, rotary, windows)
+        return self.graph.op("Add", x, self._self_attention(x, block.attention_norm, block.qkv, block.out, heads))
+
+    def _self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
         seen = self._ranges[output_of(qkv)]
         out_centre, out_scale = self._smoothing(out)
         # Softmax ignores a shift of the keys, but not of the queries. The values' passes through it.
@@ -94,28 +93,9 @@ class Int8Layers(Layers):
         step = op("Max", op("Mul", op("ReduceMax", op("Abs", x), keepdims=0), 1 / 127), SMALLEST_STEP)
         return op("QuantizeLinear", x, step, ZERO), step
 
-    def _smoothing(self, layer: Linear) -> tuple[Floats, Floats]:
-        """A centre and scale for each input that share its rounding error evenly with its weights."""
-        seen = self._ranges[layer.name]
-        centre = ((seen.low + seen.high) / 2).astype(np.float32)
-        return centre, np.sqrt(seen.reach(centre) / np.maximum(np.linalg.norm(layer.weight, axis=0), 1e-5))
-
     def _matmul(self, smooth: Value, layer: Linear, centre: Floats, scale: Floats) -> Value:
-        mean = (self._ranges[layer.name].mean - centre) / scale
-        weights, steps, bias = self._quantised(layer.taking(centre, scale), mean)
+        weights, steps, bias = self._smoothed(layer, centre, scale)
         return self.graph.contrib("DynamicQuantizeMatMul", smooth, weights, steps, ZERO, bias)
-
-    def _quantised(self, layer: Linear, mean_input: Floats) -> tuple[Operand, Floats, Floats]:
-        """(inputs, outputs) codes, each output's step, and a bias that cancels the rounding's average effect."""
-        reach = np.abs(layer.weight).max(axis=1)
-        if self._saturates:
-            # 255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit.
-            pairs = layer.weight[:, :-1:2] + layer.weight[:, 1::2]
-            reach = np.maximum(reach, np.abs(pairs).max(axis=1, initial=0))
-        steps = np.maximum(reach, SMALLEST_STEP) / 127
-        codes = np.rint(layer.weight / steps[:, None])
-        bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
-        return codes.T.astype(np.int8), steps, bias
 
 
 PROBE_SIZE = 64

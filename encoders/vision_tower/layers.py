@@ -57,6 +57,10 @@ class Layers:
     def linear(self, x: Value, layer: Linear) -> Value:
         return self.exact(x, layer)
 
+    def projector(self, x: Value, layer: Linear) -> Value:
+        """A last layer, whose error no later one magnifies. It is quantised only where each token has its own scale."""
+        return self.exact(x, layer)
+
     def normed_linear(self, x: Value, norm: Norm, layer: Linear) -> Value:
         return self.linear(self.norm(x, norm), layer)
 
@@ -68,12 +72,30 @@ class Layers:
 
     def block(self, x: Value, block: TransformerBlock, heads: int, *, tanh: bool) -> Value:
         """A plain vision transformer's: attention, then a GELU feed-forward."""
-        x = self.graph.op("Add", x, self.self_attention(x, block.attention_norm, block.qkv, block.out, heads))
+        return self.add_feed_forward(self.add_attention(x, block, heads), block, tanh=tanh)
+
+    def add_attention(
+        self,
+        x: Value,
+        block: TransformerBlock,
+        heads: int,
+        rotary: Rotary | None = None,
+        windows: Windows | None = None,
+    ) -> Value:
+        qkv, joined = block.qkv, self.normed_linear(x, block.attention_norm, block.qkv)
+        mixed = self.attend_rotated(joined, qkv, heads, rotary, windows) if rotary else self.attend(joined, qkv, heads)
+        return self.add_linear(x, mixed, block.out)
+
+    def add_feed_forward(self, x: Value, block: TransformerBlock, *, tanh: bool) -> Value:
         inner = self.normed_linear(x, block.feed_forward_norm, block.up)
         return self.graph.op("Add", x, self.gelu_linear(inner, block.down, tanh=tanh))
 
-    def self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
-        return self.linear(self.attend(self.normed_linear(x, norm, qkv), qkv, heads), out)
+    def add_gated_feed_forward(self, x: Value, block: TransformerBlock) -> Value:
+        gate, up = self.split(self.normed_linear(x, block.feed_forward_norm, block.up), block.up, 2)
+        return self.add_linear(x, self.graph.op("Mul", self.silu(gate), up), block.down)
+
+    def add_linear(self, residual: Value, x: Value, layer: Linear) -> Value:
+        return self.graph.op("Add", residual, self.linear(x, layer))
 
     def attend(self, joined: Value, qkv: Linear, heads: int) -> Value:
         """Every token to every other. `joined` is the output of `qkv`."""

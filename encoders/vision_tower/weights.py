@@ -7,6 +7,7 @@ import numpy as np
 
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.kernels.vision.packing import PANEL_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,27 @@ def read_blocks(file: GgufFile, epsilon: float, *, rms: bool = False) -> Iterato
         up, down = f"{block}.ffn_up", f"{block}.ffn_down"
         if file.tensor(f"{up}.weight").shape[-1] != len(attention_norm.weight):  # swapped in early mmproj files
             up, down = down, up
+        widening, narrowing = _padded(Linear.read(file, *gate, up), _scaled(file, down, f"{block}.ls2.weight"))
         yield TransformerBlock(
             attention_norm=attention_norm,
             qkv=Linear.read(file, *(f"{block}.attn_{part}" for part in qkv)),
             out=_scaled(file, f"{block}.attn_out", f"{block}.ls1.weight"),
             feed_forward_norm=Norm.read(file, f"{block}.ln2", epsilon, rms=rms),
-            up=Linear.read(file, *gate, up),
-            down=_scaled(file, down, f"{block}.ls2.weight"),
+            up=widening,
+            down=narrowing,
         )
+
+
+def _padded(up: Linear, down: Linear) -> tuple[Linear, Linear]:
+    """With inner features that do nothing, up to a whole number of the kernels' panels."""
+    inner = down.weight.shape[1]
+    if not (spare := -inner % PANEL_COLUMNS):
+        return up, down
+    rows = np.pad(
+        np.column_stack([up.weight, up.bias]).reshape(-1, inner, up.weight.shape[1] + 1), ((0, 0), (0, spare), (0, 0))
+    )
+    rows = rows.reshape(-1, rows.shape[2])
+    return Linear(up.name, rows[:, :-1], rows[:, -1]), replace(down, weight=np.pad(down.weight, ((0, 0), (0, spare))))
 
 
 def _scaled(file: GgufFile, name: str, scale: str) -> Linear:

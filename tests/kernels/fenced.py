@@ -14,11 +14,22 @@ import numpy as np
 from tests.tiny_gguf import random_tensor
 from vlm_pipeline.gguf_format.blocks import FORMATS, unpack
 from vlm_pipeline.kernels import library
-from vlm_pipeline.kernels.jit.abi import Api
+from vlm_pipeline.kernels.jit.abi import Api, Element
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS
 from vlm_pipeline.kernels.jit.operators import Word, _callback, load_functions
 from vlm_pipeline.kernels.matmul import packing
-from vlm_pipeline.kernels.operators import ATTENTION, FLOAT16_MATMULS, MATMULS, OPERATORS, PREFILL_TOKENS, SWIGLU
+from vlm_pipeline.kernels.operators import (
+    ATTENTIONS,
+    FLOAT16_MATMULS,
+    MATMULS,
+    OPERATORS,
+    PREFILL_TOKENS,
+    SWIGLU,
+    VISION_ATTENTION,
+    VISION_FEED_FORWARD,
+    VISION_LINEAR,
+)
+from vlm_pipeline.kernels.vision.packing import INNER_CHUNK, Int8Weights, pack_feed_forward, pack_linear
 
 TwoWords = ctypes.CFUNCTYPE(Word, Word, Word)
 TOKENS = (1, 2, 7, PREFILL_TOKENS - 1, PREFILL_TOKENS, PREFILL_TOKENS + 1, 257)
@@ -98,11 +109,26 @@ def run_products(runtime):
 
 
 def run_attention(runtime):
-    for heads, size, tokens, context in itertools.product((1, 3), (16, 80, 512), (1, 2, 15), (16, 144)):
-        caches, angles = [ones(2, 2, context, size)] * 2, [ones(2 * tokens, size // 2)] * 2
-        last_positions = np.int32([tokens - 1, context - 1])
+    lengths = ((1, 16), (2, 16), (15, 16), (1, 144), (PREFILL_TOKENS + 1, 48), (PREFILL_TOKENS, 144))
+    for cache, heads, size, (tokens, context) in itertools.product(ATTENTIONS, (1, 3), (16, 80, 512), lengths):
+        caches = [np.ones((2, 2, context, size), np.float16 if cache == Element.FLOAT16 else np.float32)] * 2
+        last_positions, angles = np.int32([tokens - 1, context - 1]), [ones(2 * tokens, size // 2)] * 2
         qkv, settings = ones(2, tokens, 2 * (heads + 2) * size), np.float32([1e-6, 1, heads > 1])
-        runtime.run(ATTENTION, qkv, *caches, last_positions, *angles, ones(2, size), settings)
+        runtime.run(ATTENTIONS[cache], qkv, *caches, last_positions, *angles, ones(2, size), settings)
+
+
+def run_vision(runtime):
+    def weights(inputs, outputs):
+        return Int8Weights(np.ones((inputs, outputs), np.int8), ones(outputs), ones(outputs))
+
+    for tokens, width in itertools.product((1, 7, 33, 255, 257), (32, 96)):
+        start = ones(tokens, width), ones(2, width), ones(6)
+        for rows in (1, tokens):
+            runtime.run(VISION_LINEAR, *start, pack_linear(weights(width, 64)), ones(rows, 64))
+        packed = pack_feed_forward(weights(width, INNER_CHUNK + 32), [weights(INNER_CHUNK, width), weights(32, width)])
+        runtime.run(VISION_FEED_FORWARD, *start, packed, ones(INNER_CHUNK + 32, 0))
+        for size in (8, 72, 128):
+            runtime.run(VISION_ATTENTION, ones(tokens, 6 * size), ones(2, 0))
 
 
 if __name__ == "__main__":
@@ -110,5 +136,6 @@ if __name__ == "__main__":
     runtime = Runtime(library._machine_code(INSTRUCTION_SETS[library.own_kernels().name]), "short" in sys.argv)
     run_products(runtime)
     run_attention(runtime)
+    run_vision(runtime)
     runtime.run(SWIGLU, ones(2, 3, 16))
     print(runtime.runs)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from tests.kernels.processor import HAS_AVX512
+from tests.kernels.processor import USABLE_KERNELS
 from tests.tiny_gguf import relative_error, stepwise_logits, tiny_gguf
 from vlm_pipeline.decoders.gguf.graph import compiler
 from vlm_pipeline.errors import InputError, VlmError
@@ -139,12 +139,18 @@ def test_other_machines_use_the_portable_kernels(path, load, monkeypatch, change
 
 @pytest.mark.parametrize(
     ("setting", "lacking", "name"),
-    [("auto", [], "avx512"), ("avx512", [], "avx512"), ("avx2", [], "avx2"), ("auto", ["AVX512VNNI"], "avx2")],
+    [
+        ("auto", [], "avx512"),
+        ("avx512", [], "avx512"),
+        ("avx2", [], "avx2"),
+        ("auto", ["AVX512VNNI"], "avxvnni"),
+        ("auto", ["AVX512VNNI", "AVXVNNI"], "avx2"),
+    ],
 )
 def test_the_code_that_is_loaded_is_the_one_that_is_named(monkeypatch, afresh, setting, lacking, name):
     """Nothing runs it, so this holds on any processor."""
     monkeypatch.setenv("VLM_KERNELS", setting)
-    monkeypatch.setattr(library, "_lacking", lambda instructions: lacking if instructions == AVX512 else [])
+    monkeypatch.setattr(library, "_lacking", lambda instructions: set(lacking) & set(instructions.cpu_features))
     monkeypatch.setattr(library, "operator_library", lambda code, *_: code)
     kernels = library.own_kernels()
     assert (kernels.description, len(VPDPWSSD.findall(kernels.library)) > 100) == (name, name == "avx512")
@@ -156,9 +162,9 @@ def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, mo
 
 
 @pytest.mark.parametrize("feature", ["AVX512VNNI", "AVX512BW"])
-def test_a_processor_with_only_a_part_of_avx512_uses_avx2(monkeypatch, afresh, feature):
+def test_a_processor_with_only_a_part_of_avx512_uses_the_next_best(monkeypatch, afresh, feature):
     monkeypatch.setitem(np._core._multiarray_umath.__cpu_features__, feature, False)
-    assert library.own_kernels().description == "avx2"
+    assert library.own_kernels().description == next(name for name in USABLE_KERNELS if name != "avx512")
     monkeypatch.setenv("VLM_KERNELS", "avx512")
     with pytest.raises(InputError, match=r"is avx512, but this processor lacks AVX512\w+\. Unset it"):
         library.own_kernels()
@@ -168,11 +174,11 @@ def test_the_setting(tmp_path, run_vlm, monkeypatch):
     path = tiny_gguf(tmp_path / "model.gguf")
     shown = run_vlm("inspect", path, "--json", env={"VLM_KERNELS": "portable", "VLM_HOME": tmp_path})
     assert json.loads(shown.stdout)["kernels"] == "portable, as VLM_KERNELS asks for them"
-    assert library.own_kernels().description == ("avx512" if HAS_AVX512 else "avx2")
+    assert library.own_kernels().description == USABLE_KERNELS[0]
     monkeypatch.setenv("VLM_KERNELS", "avx2")
     assert library.own_kernels().description == "avx2"
     monkeypatch.setenv("VLM_KERNELS", "fast")
-    with pytest.raises(InputError, match="auto, avx2, avx512 or portable"):
+    with pytest.raises(InputError, match="auto, avx2, avxvnni, avx512 or portable"):
         library.own_kernels()
 
 

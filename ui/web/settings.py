@@ -14,7 +14,9 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import DEFAULT_FRAMES, ImageOptions
 
 _FIELDS = {
-    name: each for name, each in (declared(ImageOptions) | declared(GenerationOptions)).items() if name != "logprobs"
+    name: each
+    for name, each in (declared(ImageOptions) | declared(GenerationOptions)).items()
+    if name not in ("logprobs", "draft")
 }
 LABELS = {
     name: name.replace("_", " ").capitalize() for name in (*_FIELDS, "model", "pages", "style", "prefix", "suffix")

@@ -35,6 +35,10 @@ class Decoder(Protocol):
         """Whether the model has a thinking mode."""
 
     @property
+    def writes_doctags(self) -> bool:
+        """Whether the model was trained to turn pages into docling's markup."""
+
+    @property
     def tool_format(self) -> ToolFormat | None:
         """None if the model's template takes no tools."""
 

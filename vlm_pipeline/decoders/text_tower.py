@@ -36,7 +36,7 @@ class TextTower:
     """It is opened when text first comes, since indexing has none."""
 
     batch_size = 4
-    is_steerable = thinks = False
+    is_steerable = thinks = writes_doctags = False
     tool_format = None
 
     def __init__(self, file: GgufFile, threads: int | None) -> None:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vlm_pipeline.kernels.jit.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Operand, Value, Variable
+from vlm_pipeline.kernels.jit.abi import Element
+from vlm_pipeline.kernels.jit.code import F16, F32, FLOATS, I32, LANES, VECTOR_BYTES, Operand, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_HEAD_SIZE
 
-STORED_TOKENS = 16  # by one task: a page or more of each cache
+STORED_TOKENS = 32  # by one task: a page or more of each cache
+LARGEST_HALF = 65504.0
 EPSILON, NORMALISES, INTERLEAVED = range(3)  # the operator's settings
 
 
@@ -44,19 +46,36 @@ class Step:
 class GroupTask(ParallelTask):
     """A part of the work of one group of one sequence."""
 
-    def __init__(self, module: Any, name: str) -> None:
-        super().__init__(module, name, len(fields(Step)))
+    def __init__(self, module: Any, name: str, cache: Element) -> None:
+        super().__init__(module, f"{name}_{cache.name}", len(fields(Step)))
         self.step = step = Step(*self.shared)
         self.part, whole = self.index % step.parts, self.index // step.parts
         self.sequence, self.group = whole // step.groups, whole % step.groups
         self.first_position = (step.last_positions + self.sequence * 4).load(I32).to_word() + 1 - step.tokens
-        self._cache_start = whole * step.context * step.head_bytes
+        self._halved = int(cache == Element.FLOAT16)
+        self._first_row = whole * step.context
 
     def row(self, token: Operand) -> Value:
         return self.sequence * self.step.tokens + token
 
     def cached(self, cache: Value, position: Operand) -> Value:
-        return cache + self._cache_start + self.step.head_bytes * position
+        return cache + self.in_cache((self._first_row + position) * self.step.head_bytes)
+
+    def in_cache(self, float_bytes: Value) -> Value:
+        return float_bytes.shifted_right(self._halved, signed=False)
+
+    def load_cached(self, head: Value, at: Value, lanes: int = LANES) -> Value:
+        """As floats, in whose bytes `at` counts."""
+        stored = (head + self.in_cache(at)).load(vector(F16 if self._halved else F32, lanes))
+        return stored.to_float() if self._halved else stored
+
+    def store_cached(self, head: Value, source: Value) -> None:
+        with self.loop(0, self.step.head_bytes, VECTOR_BYTES) as at:
+            values = (source + at).load(FLOATS)
+            if self._halved:
+                bounded = values.like(-LARGEST_HALF).at_least(values.like(LARGEST_HALF).at_most(values))
+                values = self.emit("fptrunc", bounded.ir, vector(F16))
+            (head + self.in_cache(at)).store(values)
 
     def head(self, tensor: Value, token: Operand, head: Value) -> Value:
         """In the queries or the output."""
@@ -64,8 +83,8 @@ class GroupTask(ParallelTask):
         return tensor + ((self.row(token) * step.groups + self.group) * step.heads + head) * step.head_bytes
 
 
-def write_storing(module: Any) -> Any:
-    code = GroupTask(module, "store_heads")
+def write_storing(module: Any, cache: Element) -> Any:
+    code = GroupTask(module, "store_heads", cache)
     step, first = code.step, code.part * STORED_TOKENS
     query_heads = step.groups * step.heads
     scale = square_root((code.value(4.0, F32) / step.head_bytes.to_float()).spread())
@@ -77,8 +96,9 @@ def write_storing(module: Any) -> Any:
             _rotate(step, row, _normalised(step, query, step.norms, scale), code.head(step.queries, token, head))
         key = source + (query_heads + code.group) * step.head_bytes
         normalised = _normalised(step, key, step.norms + step.head_bytes, scale.like(1.0))
-        _rotate(step, row, normalised, code.cached(step.keys, position))
-        _copy(key + step.groups * step.head_bytes, code.cached(step.values, position), 0, step.head_bytes)
+        _rotate(step, row, normalised, rotated := code.scratch(4 * MAX_HEAD_SIZE))
+        code.store_cached(code.cached(step.keys, position), rotated)
+        code.store_cached(code.cached(step.values, position), key + step.groups * step.head_bytes)
     return code.finish()
 
 
@@ -110,9 +130,5 @@ def _rotate(step: Step, row: Value, head: Value, target: Value) -> None:
         cos, sin = ((table + row * step.angle_bytes + at).load(FLOATS) for table in (step.cos, step.sin))
         (target + at).store(x * cos - y * sin)
         (target + step.angle_bytes + at).store(x * sin + y * cos)
-    _copy(head, target, step.angle_bytes * 2, step.head_bytes)
-
-
-def _copy(source: Value, target: Value, start: Operand, stop: Value) -> None:
-    with source.code.loop(start, stop, VECTOR_BYTES) as at:
-        (target + at).store((source + at).load(FLOATS))
+    with head.code.loop(step.angle_bytes * 2, step.head_bytes, VECTOR_BYTES) as at:
+        (target + at).store((head + at).load(FLOATS))

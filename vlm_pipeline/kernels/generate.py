@@ -8,15 +8,28 @@ from vlm_pipeline.kernels.jit.code import new_module
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.kernels.matmul.float16 import write_float16_matmul
 from vlm_pipeline.kernels.matmul.quantised import write_matmuls
-from vlm_pipeline.kernels.operators import ATTENTION, FLOAT16_MATMULS, MATMULS, OPERATORS, SWIGLU
+from vlm_pipeline.kernels.operators import (
+    ATTENTIONS,
+    FLOAT16_MATMULS,
+    MATMULS,
+    OPERATORS,
+    SWIGLU,
+    VISION_ATTENTION,
+    VISION_FEED_FORWARD,
+    VISION_LINEAR,
+)
 from vlm_pipeline.kernels.swiglu import write_swiglu
+from vlm_pipeline.kernels.vision.attention import write_vision_attention
+from vlm_pipeline.kernels.vision.linear import write_feed_forward, write_linear
 
 
 def machine_code(instructions: InstructionSet) -> bytes:
     module = new_module(instructions)
     functions = dict(zip(MATMULS.values(), write_matmuls(module, MATMULS), strict=True))
     functions |= {operator: write_float16_matmul(module, kind) for kind, operator in FLOAT16_MATMULS.items()}
-    functions |= {ATTENTION: write_attention(module), SWIGLU: write_swiglu(module)}
+    functions |= {operator: write_attention(module, cache) for cache, operator in ATTENTIONS.items()}
+    functions |= {VISION_LINEAR: write_linear(module), VISION_FEED_FORWARD: write_feed_forward(module)}
+    functions |= {VISION_ATTENTION: write_vision_attention(module), SWIGLU: write_swiglu(module)}
     return assemble(module, [functions[operator] for operator in OPERATORS])
 
 

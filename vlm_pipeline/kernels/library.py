@@ -1,5 +1,6 @@
 """Whether this machine can use the kernels, and their machine code, which is generated once and kept."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.gguf_format import blocks
-from vlm_pipeline.kernels.jit.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS, InstructionSet
+from vlm_pipeline.kernels.jit.instruction_sets import AVX2, INSTRUCTION_SETS, InstructionSet
+from vlm_pipeline.kernels.jit.loader import load_code
 from vlm_pipeline.kernels.jit.operators import operator_library
 from vlm_pipeline.kernels.operators import OPERATORS
 from vlm_pipeline.storage.cache import derived, digest
@@ -30,6 +32,10 @@ class Kernels:
     reason: str = ""  # for doing without a library
 
     @property
+    def has_vnni(self) -> bool:
+        return self.library is not None and INSTRUCTION_SETS[self.name].has_vnni
+
+    @property
     def description(self) -> str:
         return f"{self.name}, as {self.reason}" if self.reason else self.name
 
@@ -40,7 +46,7 @@ def own_kernels() -> Kernels:
     if choice == "portable":
         return _portable(f"{SETTING} asks for them")
     if choice == "auto":
-        return _load(AVX2 if _lacking(AVX512) else AVX512)
+        return _load(next((each for each in reversed(INSTRUCTION_SETS.values()) if not _lacking(each)), AVX2))
     if choice not in INSTRUCTION_SETS:
         names = ", ".join(INSTRUCTION_SETS)
         raise InputError(f"{SETTING} is {choice!r}. Set it to auto, {names} or portable, or unset it.")
@@ -75,8 +81,19 @@ def _load(instructions: InstructionSet) -> Kernels:
 
 def _lacking(instructions: InstructionSet) -> list[str]:
     # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
-    features = import_module("numpy._core._multiarray_umath").__cpu_features__
-    return [name for name in instructions.numpy_features if not features.get(name)]
+    features = import_module("numpy._core._multiarray_umath").__cpu_features__ if sys.platform == "linux" else {}
+    is_present = features | {"AVXVNNI": features.get("AVX2") and _has_avx_vnni()}
+    return [name for name in instructions.cpu_features if not is_present.get(name)]
+
+
+@cache
+def _has_avx_vnni() -> bool:
+    """NumPy does not ask. The code is: push rbx; mov eax, 7; mov ecx, 1; cpuid; pop rbx; ret."""
+    try:
+        leaf = ctypes.CFUNCTYPE(ctypes.c_uint32)(load_code(bytes.fromhex("53 b807000000 b901000000 0fa2 5b c3")))
+    except OSError:
+        return False
+    return bool(leaf() & 1 << 4)
 
 
 def _portable(reason: str) -> Kernels:
@@ -105,7 +122,7 @@ def _generate(instructions: InstructionSet) -> bytes:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise VlmError(
-            f"Cannot generate the decoder's kernels: {cause}. "
+            f"Cannot generate vlm's kernels: {cause}. "
             f"Run `pip install --upgrade llvmlite`, or set {SETTING}=portable to use slower ones."
         )
     return bytes.fromhex(done.stdout.split()[-1].decode())  # a start-up hook may have printed before it

@@ -4,8 +4,9 @@ from vlm_pipeline.gguf_format.blocks import FORMATS, HALF_TYPES
 from vlm_pipeline.kernels.jit.abi import Element
 from vlm_pipeline.kernels.jit.operators import Operator
 
-PREFILL_TOKENS = 40  # from which a matmul takes the prefill kernel
+PREFILL_TOKENS = 40  # from which the prefill kernels are used. Below it, a token's result is that of a step of its own
 MAX_HEAD_SIZE = 512  # attention keeps heads on its stack
+MAX_VISION_HEAD_SIZE = 128
 SWIGLU_MULTIPLE = 8  # of which SwiGLU's width must be one
 
 _FLOATS = (Element.FLOAT32,)
@@ -14,6 +15,19 @@ MATMULS = {
     for format in FORMATS.values()
 }
 FLOAT16_MATMULS = {kind: Operator(f"MatMul{kind.name}", (*_FLOATS, Element.UINT8), _FLOATS) for kind in HALF_TYPES}
-ATTENTION = Operator("Attention", (*_FLOATS * 3, Element.INT32, *_FLOATS * 4), _FLOATS * 3)
+ATTENTIONS = {  # by the type of the KV cache
+    cache: Operator(
+        f"Attention{cache.name}", (*_FLOATS, cache, cache, Element.INT32, *_FLOATS * 4), (*_FLOATS, cache, cache)
+    )
+    for cache in (Element.FLOAT32, Element.FLOAT16)
+}
 SWIGLU = Operator("SwiGLU", _FLOATS, _FLOATS)
-OPERATORS = (*MATMULS.values(), *FLOAT16_MATMULS.values(), ATTENTION, SWIGLU)
+VISION_LINEAR = Operator("VisionLinear", (*_FLOATS * 3, Element.UINT8, *_FLOATS), _FLOATS)
+VISION_FEED_FORWARD = Operator("VisionFeedForward", VISION_LINEAR.inputs, _FLOATS)
+VISION_ATTENTION = Operator("VisionAttention", _FLOATS * 2, _FLOATS)
+OPERATORS = (
+    *MATMULS.values(),
+    *FLOAT16_MATMULS.values(),
+    *ATTENTIONS.values(),
+    *(SWIGLU, VISION_LINEAR, VISION_FEED_FORWARD, VISION_ATTENTION),
+)

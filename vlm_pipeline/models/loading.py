@@ -14,7 +14,7 @@ from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
-from vlm_pipeline.encoders.vision_tower.compiler import compile_encoder, write_portable
+from vlm_pipeline.encoders.vision_tower.compiler import compile_encoder, encoder_operators, write_portable
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
@@ -130,16 +130,17 @@ def _load_vision(
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":
         raise InputError("The int8 encoder runs on the CPU only. Add [[encoder_provider=cpu]], or drop [[precision]].")
+    precision = options.precision or ("int8" if provider == CPU else "fp32")
+    threads = options.encoder_threads or options.threads
 
     def vision_of(graph: Path) -> Vision:
-        return Vision(family, OnnxEncoder(graph, provider, options.encoder_threads or options.threads, family.feeds))
+        return Vision(family, OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision)))
 
     def answers_well(graph: Path) -> bool:
         with closing((vision := vision_of(graph)).encoder), suppress(ContextOverflowError):
             return engine is not None and not ask_samples(engine(), vision, progress).misses
         return False
 
-    precision = options.precision or ("int8" if provider == CPU else "fp32")
     return vision_of(compile_encoder(family, precision, progress, answers_well))
 
 

@@ -81,7 +81,7 @@ def ask_samples(decoder: GgufEngine, vision: Vision, progress: Progress) -> Verd
     def embed(image: PromptImage) -> Embeddings:
         return vision.embed(image.views, image.norm, image.key, Event())
 
-    questions, misses = PAGE_QUESTIONS if "<doctag>" in decoder.tokenizer.control else QUESTIONS, []
+    questions, misses = PAGE_QUESTIONS if decoder.writes_doctags else QUESTIONS, []
     for done, each in enumerate(questions):
         progress("Checking the model's answers", done / len(questions))
         views = vision.processor.view(each.picture(), each.options)

@@ -8,7 +8,16 @@ from vlm_pipeline.options.fields import Options, option
 from vlm_pipeline.options.schema import parse_schema
 
 MAX_BEAMS = 16
-_NOT_BEAMS = {"sampling", "temperature", "repeat_penalty", "frequency_penalty", "presence_penalty", "schema", "choices"}
+_NOT_BEAMS = {
+    "sampling",
+    "temperature",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "schema",
+    "choices",
+    "draft",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,7 @@ class GenerationOptions(Options):
         None, "How a schema's date field reads 01/02/2024. Default: day-first, with a note."
     )
     answer_start: str = option("", "Begin the answer with this text, and let the model go on.")
+    draft: str = option("", "Text that the answer is likely to repeat. It changes only how soon the answer comes.")
     logprobs: int | None = option(
         None, "Give each token's log-probability, and this many alternatives.", low=0, high=20
     )

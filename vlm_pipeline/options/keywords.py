@@ -70,6 +70,7 @@ class _AnswerKeywords(TypedDict, total=False):
     extraction: Literal["auto", "per-field", "joint"]
     date_order: Literal["day-first", "month-first"] | None
     answer_start: str
+    draft: str
     logprobs: int | None
     enable_thinking: bool
     skip_special_token: bool

@@ -54,11 +54,11 @@ class Graph:
         self._graph.input.append(self._describe(name, dtype, shape))
         return name
 
-    def output(self, value: Value, name: str, shape: Sequence[int | str]) -> None:
-        """Rename a float32 value, which nothing may have used yet, and make it an output."""
+    def output(self, value: Value, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> None:
+        """Rename a value, which nothing may have used yet, and make it an output."""
         node = next(node for node in reversed(self._graph.node) if value in node.output)
         node.output[list(node.output).index(value)] = name
-        self._graph.output.append(self._describe(name, np.float32, shape))
+        self._graph.output.append(self._describe(name, dtype, shape))
 
     def constant(self, array: NDArray[Any]) -> Value:
         tensor = self._graph.initializer.add(

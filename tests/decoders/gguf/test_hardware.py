@@ -216,6 +216,7 @@ def quantise_encoder(folder):
 @pytest.mark.parametrize("name", ["smolvlm2", "internvl"])
 def test_an_int8_encoder_is_compiled_again_for_a_cpu_without_vnni(families, monkeypatch, name):
     monkeypatch.setenv("VLM_HOME", str(families / name / "home"))
+    monkeypatch.setenv("VLM_KERNELS", "portable")
     family = family_in(families / name)
     plain = embed(family, open_session(compiler.compile_encoder(family, "fp32", silent), threads=1))
     monkeypatch.setattr(compiler, "signed_products_are_exact", lambda _: True)  # whichever CPU runs the tests

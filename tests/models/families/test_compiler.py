@@ -6,6 +6,7 @@ import pytest
 from tests.models.families.tiny import copy_gguf
 from vlm_pipeline.encoders.vision_tower import compiler
 from vlm_pipeline.encoders.vision_tower.fallback import MAX_ERROR, embedding_error
+from vlm_pipeline.encoders.vision_tower.fused import FusedLayers
 from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.images.reading import read_image
@@ -30,15 +31,15 @@ def compiled(family):
 
 def spoil(monkeypatch, is_spoilt):
     """Make some feed-forward layers wrong in int8."""
-    sound = Int8Layers.gelu_linear
+    for kind in (Int8Layers, FusedLayers):
 
-    def gelu_linear(self, x, layer, *, tanh):
-        return self.graph.op("Mul", sound(self, x, layer, tanh=tanh), -3.0 if is_spoilt(layer.name) else 1.0)
+        def add_feed_forward(self, x, block, *, tanh, sound=kind.add_feed_forward):
+            return self.graph.op("Mul", sound(self, x, block, tanh=tanh), -3.0 if is_spoilt(block.down.name) else 1.0)
 
-    monkeypatch.setattr(Int8Layers, "gelu_linear", gelu_linear)
+        monkeypatch.setattr(kind, "add_feed_forward", add_feed_forward)
 
 
-def test_a_sound_encoder_stays_in_int8(family):
+def test_a_sound_encoder_stays_in_int8(each_kernels, family):
     check = compiled(family)[1]
     assert check["float32_layers"] == []
     assert 0 < check["error"] <= MAX_ERROR
@@ -47,17 +48,17 @@ def test_a_sound_encoder_stays_in_int8(family):
 def test_the_spoilt_layer_falls_back_first(family, monkeypatch, samples):
     spoil(monkeypatch, lambda name: name == "v.blk.2.ffn_down")
     graph, check = compiled(family)
-    assert check["float32_layers"][0] == "v.blk.2.ffn_down"
-    assert len(check["float32_layers"]) == 2  # an eighth of the 16
+    assert check["float32_layers"] == ["v.blk.2.ffn_down"]  # an eighth of the 8
     feeds = family.feeds(family.norm.normalise(read_image(samples / "rocket.jpg")[:256, :320]))
     graphs = graph, compiler.compile_encoder(family, "fp32", silent)
-    assert 0 < embedding_error(*(open_session(each, threads=1).run(None, feeds)[0] for each in graphs), 64) < MAX_ERROR
+    sessions = (open_session(each, threads=1, operators=compiler.encoder_operators(family, "int8")) for each in graphs)
+    assert 0 < embedding_error(*(each.run(None, feeds)[0] for each in sessions), 64) < MAX_ERROR
 
 
 def test_in_the_end_every_layer_falls_back(family, monkeypatch):
     monkeypatch.setattr(compiler, "MAX_ERROR", 1e-4)
     check = compiled(family)[1]
-    assert (len(check["float32_layers"]), check["error"]) == (16, 0)
+    assert (len(check["float32_layers"]), check["error"]) == (8, 0)
 
 
 def test_a_verified_encoder_is_not_checked(family, monkeypatch):

@@ -77,6 +77,15 @@ class ChatMessage(BaseMessage):
     images: tuple[str, ...] = ()  # Ollama's way, which some clients use on either route
 
 
+class Prediction(Body):
+    labels = ("type",)
+
+    content: str | tuple[Part, ...]
+
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text or "" for part in self.content)
+
+
 class ChatRequest(ShapingFields):
     misplaced = ("images", "prompt")
 
@@ -91,6 +100,7 @@ class ChatRequest(ShapingFields):
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Switches = Switches()
+    prediction: Prediction | None = None
 
     def question(self, service: Service) -> Question:
         notes, start = self.notes(), None
@@ -113,7 +123,13 @@ class ChatRequest(ShapingFields):
         )
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options = self.over_defaults(
-            service, self.limit, **self.shape(), enable_thinking=thinking, logprobs=logprobs, answer_start=start
+            service,
+            self.limit,
+            **self.shape(),
+            enable_thinking=thinking,
+            logprobs=logprobs,
+            answer_start=start,
+            draft=self.prediction and self.prediction.text(),
         )
         tools = Tools.read(
             self.tools, self.tool_choice, self.parallel_tool_calls, service.pipeline.decoder.tool_format, notes

@@ -26,7 +26,7 @@ from vlm_pipeline.decoders.gguf.sampling.beam_search import BeamSearch
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion, Start
 from vlm_pipeline.decoders.gguf.sampling.sampler import with_publishers_sampling
 from vlm_pipeline.decoders.gguf.text.prompt import IMAGE_ROW, PromptBuilder
-from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer, well_formed
+from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
@@ -64,6 +64,7 @@ class GgufEngine:
             raise ModelError(f"{file.path} has more tokens than embeddings. Convert or download it again.")
         self._prompts = PromptBuilder(file.metadata, self.tokenizer, self.context_length)
         self.thinks = END_THINK in self.tokenizer.control or END_THINK in self.tokenizer.user_defined
+        self.writes_doctags = "<doctag>" in self.tokenizer.markup
         self.tool_format = self._prompts.tool_format
         self.file = file.without_merges()
         self.runner = ModelRunner(file, session, self.batch_size, self.context_length, options.lora_scale)
@@ -136,7 +137,7 @@ class GgufEngine:
         if start.kind == "open_thought":
             start = self._extended(start, self.tokenizer.encode(f"\n{END_THINK}\n\n", special=True))
         space = " " if ending.endswith(":") and start.kind != "raw" else ""  # as in "Assistant:"
-        return self._extended(start, self.tokenizer.encode_exactly(space + well_formed(options.answer_start)))
+        return self._extended(start, self.tokenizer.encode_answer(space + options.answer_start))
 
     def _extended(self, start: Start, tokens: list[int]) -> Start:
         if len(tokens) >= start.room:

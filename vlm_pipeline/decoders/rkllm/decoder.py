@@ -48,7 +48,7 @@ class RkllmDecoder:
     """Requests take turns on a thread of their own, so a reader that walks away holds nobody up."""
 
     batch_size = 1
-    is_steerable = False
+    is_steerable = writes_doctags = False
     tool_format = None
 
     def __init__(

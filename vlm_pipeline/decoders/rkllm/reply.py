@@ -12,7 +12,7 @@ from vlm_pipeline.options.generation import GenerationOptions
 
 DEFAULT_TOP_K = 40  # the runtime documents no value that means every token
 QUOTED_CHARACTERS = 200
-_LACKING = ("sampling", "beams", "answer_start", "logprobs")
+_LACKING = ("sampling", "beams", "answer_start", "logprobs", "draft")
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 

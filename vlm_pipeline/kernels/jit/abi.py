@@ -28,6 +28,7 @@ class Element(IntEnum):
     FLOAT32 = 1
     UINT8 = 2
     INT32 = 6
+    FLOAT16 = 10
 
 
 CUSTOM_OP_FUNCTIONS = (

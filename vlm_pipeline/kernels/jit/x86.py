@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from vlm_pipeline.kernels.jit.code import FLOATS, I16, I32, INTS, LANES, SHORTS, Code, Value, Vectors
+from vlm_pipeline.kernels.jit.code import FLOATS, I8, I16, I32, INTS, LANES, SHORTS, Code, Value, Vectors, vector
 
 LARGEST_EXPONENT, MANTISSA_BITS, SERIES_DEGREE = 60.0, 23, 6
 LN_2_PARTS = (355 / 512, math.log(2) - 355 / 512)  # the first is so short that its multiples are exact
@@ -18,6 +18,16 @@ def multiply_pairs(first: Value, second: Value) -> Value:
     width = _width(first)
     name = "x86.avx2.pmadd.wd" if width.lanes == LANES else "x86.avx512.pmaddw.d.512"
     return first.code.intrinsic(name, width.ints, first.viewed_as(width.shorts), second.viewed_as(width.shorts))
+
+
+def add_quad_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds four products of bytes to each lane. Without VNNI, each two neighbours' must fit 16 bits together."""
+    code, width = total.code, _width(total)
+    if code.function.module.instructions.has_vnni:
+        return code.intrinsic(f"x86.avx512.vpdpbusd.{8 * width.bytes}", width.ints, total, unsigned, signed)
+    octets = (each.viewed_as(vector(I8, width.bytes)) for each in (unsigned, signed))
+    pairs = code.intrinsic("x86.avx2.pmadd.ub.sw", width.shorts, *octets)
+    return total + multiply_pairs(pairs, pairs.like(1))
 
 
 def multiply_fractions(fractions: Value, numbers: Value) -> Value:
@@ -57,13 +67,16 @@ def narrowed(first: Value, second: Value) -> Value:
 
 def folded(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """All lanes combined, in every lane."""
-    for distance in (4, 2, 1):
-        values = combine(values, values.shuffled([lane ^ distance for lane in range(LANES)]))
+    lanes = values.ir.type.count
+    for bit in reversed(range(lanes.bit_length() - 1)):
+        values = combine(values, values.shuffled([lane ^ 1 << bit for lane in range(lanes)]))
     return values
 
 
 def sums_of_each(vectors: list[Value]) -> Value:
     """The sums of eight vectors, as the lanes of one."""
+    if _width(vectors[0]).lanes > LANES:
+        vectors = [each.shuffled(range(LANES)) + each.shuffled(range(LANES, 2 * LANES)) for each in vectors]
     while len(vectors) > 2:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [first.code.intrinsic("x86.avx.hadd.ps.256", FLOATS, first, second) for first, second in pairs]
@@ -76,7 +89,7 @@ def lane_numbers(code: Code) -> Value:
 
 
 def square_root(floats: Value) -> Value:
-    return floats.code.intrinsic("sqrt.v8f32", FLOATS, floats)
+    return floats.code.intrinsic(f"sqrt.v{_width(floats).lanes}f32", floats.ir.type, floats)
 
 
 def exponential(floats: Value) -> Value:

@@ -26,7 +26,11 @@ SHARED = 7  # values that both kinds of task are given
 def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
     """Each takes (batch, tokens, inputs) floats, (panels, bytes) weights and their rows' units."""
     round_row = write_rounding(module, finest_unit)
-    prefill = prefill_avx2.Avx2Prefill(module) if module.instructions == AVX2 else prefill_avx512.Avx512Prefill(module)
+    prefill = (
+        prefill_avx2.Avx2Prefill(module)
+        if module.instructions.lanes == AVX2.lanes
+        else prefill_avx512.Avx512Prefill(module)
+    )
     return [_matmul(module, format, round_row, prefill) for format in formats]
 
 

@@ -69,7 +69,7 @@ class Qwen25Vl(QwenVl):
         }
 
     def build(self, layers: Layers) -> Value:
-        op, heads = layers.graph.op, self.setting("attention.head_count")
+        heads = self.setting("attention.head_count")
         x, rotary = self.sequence(layers, self.patches(layers))
         windows = Windows(
             members=layers.input("window_members", np.int64, ["windows", "members"]),
@@ -77,11 +77,8 @@ class Qwen25Vl(QwenVl):
             places=layers.input("window_places", np.int64, ["patches"]),
         )
         for number, block in enumerate(read_blocks(self.file, EPSILON, rms=True), 1):
-            joined = layers.normed_linear(x, block.attention_norm, block.qkv)
             within = windows if number % self.setting("n_wa_pattern") else None
-            x = op("Add", x, layers.linear(layers.attend_rotated(joined, block.qkv, heads, rotary, within), block.out))
-            gate, up = layers.split(layers.normed_linear(x, block.feed_forward_norm, block.up), block.up, 2)
-            x = op("Add", x, layers.linear(op("Mul", layers.silu(gate), up), block.down))
+            x = layers.add_gated_feed_forward(layers.add_attention(x, block, heads, rotary, within), block)
         return self.project(
             layers, layers.norm(x, Norm.read(self.file, "v.post_ln", EPSILON, rms=True)), "mm.0", "mm.2"
         )

@@ -61,10 +61,7 @@ class Qwen3Vl(QwenVl):
         x, rotary = self.sequence(layers, self._positioned(layers, self.patches(layers)))
         deepstack = []
         for index, block in enumerate(read_blocks(self.file, EPSILON)):
-            joined = layers.normed_linear(x, block.attention_norm, block.qkv)
-            x = op("Add", x, layers.linear(layers.attend_rotated(joined, block.qkv, heads, rotary), block.out))
-            inner = layers.normed_linear(x, block.feed_forward_norm, block.up)
-            x = op("Add", x, layers.gelu_linear(inner, block.down, tanh=True))
+            x = layers.add_feed_forward(layers.add_attention(x, block, heads, rotary), block, tanh=True)
             if f"{(tap := f'v.deepstack.{index}')}.norm.weight" in self.file.tensors:
                 norm = Norm.read(self.file, f"{tap}.norm", EPSILON)
                 tokens = layers.norm(op("Reshape", x, [-1, len(norm.weight)]), norm)

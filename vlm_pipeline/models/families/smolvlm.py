@@ -72,6 +72,7 @@ class SmolVlm(Family):
     projector = "idefics3"
     architectures = ("llama",)
     prefers_questions = True
+    page_prompt = "Transcribe all the text in this image."
 
     @classmethod
     def convert(cls, checkpoint: Checkpoint) -> Contents:
@@ -132,7 +133,7 @@ class SmolVlm(Family):
         # Each square of neighbouring patches becomes one token.
         factor, across = self.setting("projector.scale_factor"), math.isqrt(self.view_tokens)
         squares = op("Transpose", op("Reshape", x, [across, factor, across, factor * width]), perm=[0, 2, 1, 3])
-        return layers.exact(op("Reshape", squares, [self.view_tokens, -1]), Linear.read(file, "mm.model.fc"))
+        return layers.projector(op("Reshape", squares, [self.view_tokens, -1]), Linear.read(file, "mm.model.fc"))
 
 
 def _scaled(rgb: Rgb, edge: int) -> tuple[int, int]:

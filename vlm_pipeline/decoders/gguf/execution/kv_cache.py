@@ -16,7 +16,7 @@ from vlm_pipeline.errors import VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.options.generation import MAX_BEAMS
 
-BLOCK = 16  # tokens; with heads of 64 floats, a block of one head is one 4 KiB page
+BLOCK = 16  # tokens that the prefix cache keeps together
 ALIGN_TOKENS = 1024  # keeps slots page-aligned even with 64 KiB pages
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13
 
@@ -25,12 +25,19 @@ class KvCache:
     """`tokens` is (caches, slots, heads, context, head size). Recurrent `states` are (slots, ...) each."""
 
     def __init__(
-        self, caches: int, slots: int, heads: int, context: int, head_size: int, states: Mapping[str, tuple[int, ...]]
+        self,
+        caches: int,
+        slots: int,
+        heads: int,
+        context: int,
+        head_size: int,
+        states: Mapping[str, tuple[int, ...]],
+        dtype: type = np.float32,
     ) -> None:
         self.lengths = np.zeros(max(slots, MAX_BEAMS), np.int32)
-        self.token_bytes = 4 * caches * heads * head_size
+        self.token_bytes = np.dtype(dtype).itemsize * caches * heads * head_size
         self.state_bytes = 4 * sum(map(math.prod, states.values()))  # of one sequence
-        self.tokens: Floats = np.empty((caches, 0, heads, context + -context % ALIGN_TOKENS, head_size), np.float32)
+        self.tokens: Floats = np.empty((caches, 0, heads, context + -context % ALIGN_TOKENS, head_size), dtype)
         self.states: dict[str, Floats] = {name: np.empty((0, *size), np.float32) for name, size in states.items()}
         self._memory: dict[str, mmap.mmap] = {}
         self.reserve(1)
@@ -46,8 +53,9 @@ class KvCache:
         slots = min(max(slots, 2 * self.slots), len(self.lengths))
         shapes = {name: (slots, *state.shape[1:]) for name, state in self.states.items()}
         shapes[""] = (len(self.tokens), slots, *self.tokens.shape[2:])
-        memory = {name: _reserve(4 * math.prod(shape)) for name, shape in shapes.items()}
-        arrays = {name: np.frombuffer(memory[name], np.float32, math.prod(s)).reshape(s) for name, s in shapes.items()}
+        kinds = {name: np.dtype(np.float32) if name else self.tokens.dtype for name in shapes}
+        memory = {name: _reserve(kinds[name].itemsize * math.prod(shape)) for name, shape in shapes.items()}
+        arrays = {name: np.frombuffer(memory[name], kinds[name], math.prod(s)).reshape(s) for name, s in shapes.items()}
         tokens = arrays.pop("")
         for slot in np.flatnonzero(self.lengths).tolist():
             tokens[:, slot, :, : self.lengths[slot]] = self.tokens[:, slot, :, : self.lengths[slot]]

@@ -13,7 +13,6 @@ from vlm_pipeline.decoders.gguf.graph.builder import KV, LORA_SCALE, NEXT, STATE
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
-from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import Session, runtime_errors
 
 
@@ -27,7 +26,8 @@ class ModelRunner:
         inputs = {each.name: each.shape for each in session.get_inputs()}
         self._kv_names = [name for name in inputs if name.startswith(KV)]
         states = {name: tuple(size[1:]) for name, size in inputs.items() if name.startswith(STATE)}
-        self.kv = KvCache(len(self._kv_names), slots, config.kv_heads, context, config.head_size, states)
+        kind = np.float16 if any(each.type == "tensor(float16)" for each in session.get_inputs()) else np.float32
+        self.kv = KvCache(len(self._kv_names), slots, config.kv_heads, context, config.head_size, states, kind)
         # Each step writes its own tokens' angles at the top, which serves M-RoPE and plain RoPE alike.
         # The kernel insists on a table as long as the context.
         self._angles = np.zeros((2, max(context, slots), config.rotary_size // 2), np.float32)
@@ -65,7 +65,7 @@ class ModelRunner:
             np.empty((batch, len(inputs["wanted"]), width), np.float32)
             for width in (self.config.width, len(self.table))
         )
-        with CPU_LOCK, runtime_errors("decoding"):
+        with runtime_errors("decoding"):
             binding = self._bound(first, batch, self.kv.slots)
             for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)
@@ -94,4 +94,4 @@ class ModelRunner:
 
 
 def _place(array: Floats) -> tuple[Any, ...]:
-    return "cpu", 0, np.float32, array.shape, array.ctypes.data
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data

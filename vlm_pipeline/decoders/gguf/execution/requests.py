@@ -43,6 +43,10 @@ class Request(ABC, Generic[T]):
     def accept(self, hidden: Floats, logits: Floats, prompt_done: bool) -> None:
         """Take a step's results, a row for each kept token. Set `done`, or `next_tokens` once the prompt is done."""
 
+    def draft(self) -> list[int]:
+        """Tokens that are likely to follow the next one."""
+        return []
+
     def end(self) -> None:
         self.done = True
         self._outbox.put(self.failure)
@@ -90,6 +94,9 @@ class GenerationRequest(Request[Chunk]):
         self.done, self.starts_over = completion.finish_reason is not None, completion.starts_over
         if chunk.text or chunk.thinking or chunk.logprobs:
             self._outbox.put(chunk)
+
+    def draft(self) -> list[int]:
+        return self._completion.draft()
 
     def end(self) -> None:
         if self.failure is None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from threading import Condition, Thread, current_thread
 from typing import Any, NamedTuple
 
@@ -13,9 +14,12 @@ from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, Pref
 from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.gguf_format import Floats
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
+# Between two views of the encoder. Fewer would fill the batch more, but no answer would end until all are encoded.
+STEPS_IN_A_TURN = 4
 
 
 class _Sequence(NamedTuple):
@@ -57,7 +61,9 @@ class Scheduler:
     def _serve(self) -> None:
         try:
             while self._wait_for_work():
-                self._advance()
+                with CPU_LOCK:
+                    for _ in range(STEPS_IN_A_TURN):
+                        self._advance()
         except Exception as error:
             self._refusal = f"The engine stopped after an internal error ({error!r}). Load the model again."
         finally:
@@ -83,7 +89,31 @@ class Scheduler:
         # or a flow of one-token requests would hold up every running answer.
         if not self._can_admit() or self._joined >= self._batch_size:
             self._joined = 0
-            self._step(self._decode, self._running[: len(self._running) - self._is_prefilling()])
+            if not self._verify_drafts():
+                self._step(self._decode, self._decoding())
+
+    def _decoding(self) -> list[_Sequence]:
+        return self._running[: len(self._running) - self._is_prefilling()]
+
+    def _verify_drafts(self) -> bool:
+        """Whether that gave every sequence its step. A recurrent state could not take back a wrong token."""
+        drafts = {each: [] if self._kv.states else each.request.draft() for each in self._decoding()}
+        for sequence, draft in drafts.items():
+            if draft and sequence in self._running:
+                self._step(partial(self._verify, draft), [sequence])
+        return all(drafts.values())
+
+    def _verify(self, draft: list[int], sequences: list[_Sequence]) -> None:
+        """Speculative decoding: the draft is read in one step, and kept for as long as the request agrees with it."""
+        request, slot = sequences[0].request, self._running.index(sequences[0])
+        tokens = [request.next_tokens[0], *draft]
+        positions = np.repeat(request.next_position + np.arange(len(tokens)), 3).reshape(1, -1, 3)
+        hidden, logits = self._runner.step(slot, self._runner.embed(np.array(tokens))[None], positions, every=True)
+        for at, token in enumerate(tokens):
+            if request.done or request.failure or request.next_tokens[0] != token:
+                self._kv.lengths[slot] -= len(tokens) - at
+                return
+            _follow(request, hidden[:, at], logits[:, at])
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -144,10 +174,7 @@ class Scheduler:
         for slot in sorted(range(len(sequences)), key=lambda slot: sequences[slot].member):
             slots_of.setdefault(sequences[slot].request, []).append(slot)
         for request, slots in slots_of.items():
-            request.next_position += 1
-            if request.history and request.width == 1:
-                request.history.append(request.next_tokens[0])
-            _deliver(request, hidden[slots, 0], logits[slots, 0], True)
+            _follow(request, hidden[slots, 0], logits[slots, 0])
             if request.width > 1:
                 self._kv.reorder(slots, [slots[parent] for parent in request.parents], len(request.inputs.rows))
 
@@ -179,6 +206,14 @@ def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
     image_ends = [at for at in range(start + 1, stop) if history[at - 1] < 0 <= history[at]][-1:]
     edges = [at - at % BLOCK for at in (*image_ends, min(stop, len(history) - 1))]
     return next((edge for edge in edges if edge > start), stop)
+
+
+def _follow(request: Request[Any], hidden: Floats, logits: Floats) -> None:
+    """Its next tokens are now in the cache."""
+    request.next_position += 1
+    if request.history and request.width == 1:
+        request.history.append(request.next_tokens[0])
+    _deliver(request, hidden, logits, True)
 
 
 def _deliver(request: Request[Any], hidden: Floats, logits: Floats, prompt_done: bool) -> None:

@@ -6,11 +6,12 @@ import numpy as np
 
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
-from vlm_pipeline.decoders.gguf.graph.matmul import Target, join, matmul
+from vlm_pipeline.decoders.gguf.graph.matmul import FLOAT_TYPES, Target, join, matmul
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile, Tensor
+from vlm_pipeline.kernels.jit.abi import Element
 from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import ATTENTION, MAX_HEAD_SIZE, SWIGLU, SWIGLU_MULTIPLE
+from vlm_pipeline.kernels.operators import ATTENTIONS, MAX_HEAD_SIZE, SWIGLU, SWIGLU_MULTIPLE
 from vlm_pipeline.runtime.graph import CONTRIB, Graph, Operand, Value
 
 HOST = "host/"  # scope of the nodes that touch the caches, which live in main memory
@@ -28,6 +29,10 @@ class GraphBuilder:
         self._adapter = adapter
         self._target = target
         self._caches = 0
+        self._own_attention_fits = target == Target.OWN and self.config.head_size <= MAX_HEAD_SIZE
+        # Beside the rounding of quantised weights, that of 16-bit keys and values is slight.
+        is_quantised = any(tensor.type not in FLOAT_TYPES for tensor in file.tensors.values())
+        self._kv_type = np.float16 if self._own_attention_fits and is_quantised else np.float32
         self._unused = set(file.tensors)
         if adapter:
             graph.input(LORA_SCALE, np.float32, [1])
@@ -82,12 +87,12 @@ class GraphBuilder:
         """
         config = self.config
         dimensions: list[int | str] = ["batch", config.kv_heads, "context", config.head_size]
-        caches = [self._cache(KV, dimensions) for _ in "kv"]
+        caches = [self._cache(KV, dimensions, self._kv_type) for _ in "kv"]
         norms = [f"{norms_of}.attn_{kind}_norm" for kind in "qk"] if norms_of else []
-        is_own = self._target == Target.OWN and config.head_size <= MAX_HEAD_SIZE
-        attended, *updated = (self._own_attention if is_own else self._attention)(qkv, caches, norms, interleaved)
+        attention = self._own_attention if self._own_attention_fits else self._attention
+        attended, *updated = attention(qkv, caches, norms, interleaved)
         for cache, value in zip(caches, updated, strict=True):
-            self.graph.output(value, NEXT + cache, dimensions)
+            self.graph.output(value, NEXT + cache, dimensions, self._kv_type)
         return attended
 
     def state(self, *dimensions: int) -> Value:
@@ -131,15 +136,16 @@ class GraphBuilder:
         weights = [self.tensor(f"{name}.weight", size).floats() for name in norms] or [np.ones(size, np.float32)] * 2
         settings = np.array([self.config.epsilon, bool(norms), interleaved], np.float32)
         inputs: list[Operand] = [qkv, *caches, last_positions, cos, sin, np.stack(weights), settings]
-        return self.graph.node(ATTENTION.name, inputs, 3, domain=domain())
+        operator = ATTENTIONS[Element.FLOAT16 if self._kv_type == np.float16 else Element.FLOAT32]
+        return self.graph.node(operator.name, inputs, 3, domain=domain())
 
     def _head_norm(self, x: Value, name: str) -> Value:
         heads = self.graph.op("Reshape", x, [0, 0, -1, self.config.head_size])
         return self.graph.op("Reshape", self.norm(heads, name, self.config.head_size), [0, 0, -1])
 
-    def _cache(self, prefix: str, dimensions: Sequence[int | str]) -> Value:
+    def _cache(self, prefix: str, dimensions: Sequence[int | str], dtype: type = np.float32) -> Value:
         self._caches += 1
-        return self.graph.input(f"{prefix}{self._caches}", np.float32, dimensions)
+        return self.graph.input(f"{prefix}{self._caches}", dtype, dimensions)
 
     def _bias(self, name: str, size: int) -> np.typing.NDArray[np.float32]:
         present = f"{name}.bias" in self.file.tensors

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.answers import Answer, Chunk, FinishReason, TokenLogprob
-from vlm_pipeline.decoders.detokenizer import END_THINK, THINK, LoopDetector, TextStream, ThoughtSplitter
+from vlm_pipeline.decoders.detokenizer import LoopDetector, TextStream, ThoughtSplitter
 from vlm_pipeline.decoders.gguf.sampling.choices import ChoiceScorer
 from vlm_pipeline.decoders.gguf.sampling.confidence import confidence, describe, field_confidences, log_softmax
+from vlm_pipeline.decoders.gguf.sampling.drafting import Drafter
 from vlm_pipeline.decoders.gguf.sampling.sampler import REPEAT_WINDOW, Logits, Sampler
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import IncompleteAnswerError, InputError
@@ -18,7 +19,6 @@ from vlm_pipeline.options.generation import GenerationOptions
 if TYPE_CHECKING:
     from vlm_pipeline.decoders.gguf.sampling.grammar import Constraint
 
-_KEPT_MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>")  # it is parsed out of the text later
 LOOP_ENDED = "A value of the JSON answer kept repeating itself, and was ended there."
 
 
@@ -58,6 +58,7 @@ class Completion:
         recent = start.tokens[-REPEAT_WINDOW:]
         self._sampler = Sampler(options, () if self._scorer else recent[recent >= 0].tolist())
         self._constraint = _constraint(tokenizer, options, start)
+        self._drafter = Drafter(tokenizer, options.draft, start.tokens[start.tokens >= 0].tolist())
 
     @property
     def starts_over(self) -> bool:
@@ -73,6 +74,11 @@ class Completion:
         text, self._unshown = self._unshown + text, ""
         new = tuple(self._logprobs[shown:]) if self._options.logprobs is not None else ()
         return Chunk(text, thinking=self._text.new_thought(), logprobs=new)
+
+    def draft(self) -> list[int]:
+        if self._scorer or self.width > 1:
+            return []
+        return self._drafter.propose(self.tokens)[: max(self._limit - len(self.tokens) - 1, 0)]
 
     def answer(self) -> Answer:
         """But for its prompt and timings."""
@@ -129,7 +135,7 @@ class Completion:
     def _write(self, token: int, described: TokenLogprob) -> str:
         self.tokens.append(token)
         ends, thoughts = token in self._tokenizer.end_tokens, self._text.thoughts
-        is_markup = (ends or self._tokenizer.is_control(token)) and described.token not in _KEPT_MARKUP
+        is_markup = (ends or self._tokenizer.is_control(token)) and described.token not in self._tokenizer.markup
         piece = b"" if is_markup and (self._options.skip_special_token or self._constraint) else bytes(described.utf8)
         was_thinking = thoughts and thoughts.state == "thinking"
         text = self._text.push(piece)

@@ -57,6 +57,11 @@ class Tokenizer:
         self.control = self._of_type(_UNKNOWN, _CONTROL)
         self.user_defined = self._of_type(_USER_DEFINED)
         self._added = self.control | self.user_defined
+        # Control tokens that are part of an answer's text. Without its DocTags, a page is words run together.
+        is_text = re.compile(r"</?(?:think|tool_call)>" if "<doctag>" not in self._added else r"<[^|].*").fullmatch
+        self.markup = frozenset(
+            text for text, token in self._added.items() if is_text(text) and token not in self.end_tokens
+        )
         if kind == "llama":  # or its merges would assemble a control token from typed characters
             vocabulary = {text: token for text, token in vocabulary.items() if text not in self.control}
         self._subwords: SubwordModel = SUBWORD_MODELS[kind](metadata, vocabulary)
@@ -84,6 +89,11 @@ class Tokenizer:
         # The batch call lets other threads run meanwhile.
         ids: list[int] = self._subwords.model.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    def encode_answer(self, text: str) -> list[int]:
+        """As the model would have written it."""
+        runs = self.split(well_formed(text), self.markup)
+        return [token for run in runs for token in ([run] if isinstance(run, int) else self.encode_exactly(run))]
 
     def split(self, text: str, added: frozenset[str]) -> Iterator[str | int]:
         """The ids of these added tokens, and the runs of text between them."""

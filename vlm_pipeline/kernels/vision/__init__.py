@@ -1,0 +1,1 @@
+"""A vision transformer's layers in 8-bit integers. Only `microkernel` depends on the instruction set."""

@@ -1,0 +1,125 @@
+"""Quantises a head's keys and values into tiles, by their ranges in this very image.
+
+Softmax ignores a shift of the keys, so they are centred. Queries and keys then share each channel's range evenly, as
+in SmoothQuant. Values are centred on their mean, so a weight too small for a byte counts as the average token's.
+"""
+
+import math
+from typing import Any
+
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
+from vlm_pipeline.kernels.jit.context import ParallelTask
+from vlm_pipeline.kernels.jit.x86 import folded, magnitude, square_root
+from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
+from vlm_pipeline.kernels.vision.packing import QUAD, RUN, TILE_ROWS
+from vlm_pipeline.kernels.vision.rounding import SMALLEST_RANGE, to_bytes, to_quads
+
+QUERIES, KEYS, VALUES = range(3)
+TABLE_BYTES = 4 * MAX_VISION_HEAD_SIZE  # a float for each channel
+TOKENS_AHEAD = 8
+
+
+class HeadTask(ParallelTask):
+    """A part of the work on one head."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        super().__init__(module, name, 7)
+        self._joined, self.tokens, self.heads, self.size, space, self.output, parts = self.shared
+        self.head, self.part = self.index // parts, self.index % parts
+        # Without VNNI two products are added in 16 bits, so both operands give up half a bit.
+        self.reach = 127 if module.instructions.has_vnni else 90
+        self.query_factors = space + self.head * head_space(self.tokens, self.size)
+        self.value_steps, self.value_means = self.query_factors + TABLE_BYTES, self.query_factors + 2 * TABLE_BYTES
+        self.key_tiles = self.query_factors + 3 * TABLE_BYTES  # a row for each token
+        self.value_tiles = self.key_tiles + whole_runs(self.tokens) * whole_runs(self.size)  # a row for each channel
+
+    def source(self, kind: int, token: Value) -> Value:
+        return self._joined + ((token * 3 + kind) * self.heads + self.head) * self.size * 4
+
+    def prefetch(self, kind: int, token: Value) -> None:
+        with self.loop(0, self.size * 4, CACHE_LINE) as at:
+            (self.source(kind, token + TOKENS_AHEAD) + at).prefetch()
+
+
+def whole_runs(count: Value) -> Value:
+    return (count + (RUN - 1)) & -RUN
+
+
+def head_space(tokens: Value, size: Value) -> Value:
+    return whole_runs(tokens) * whole_runs(size) * 2 + 3 * TABLE_BYTES
+
+
+def write_packing(module: Any) -> Any:
+    code = HeadTask(module, "pack_head")
+    _pack_keys(code)
+    _pack_values(code)
+    return code.finish()
+
+
+def _floats(table: Value, at: Operand) -> Value:
+    return (table + at).load(FLOATS)
+
+
+def _measure(code: HeadTask, kind: int) -> tuple[Value, Value, Value]:
+    """Tables of each channel's lowest value, its highest, and their sum."""
+    lows, highs, sums = (code.scratch(TABLE_BYTES) for _ in range(3))
+    with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
+        for table, start in ((lows, math.inf), (highs, -math.inf), (sums, 0.0)):
+            (table + at).store(code.value(start, FLOATS))
+    with code.loop(0, code.tokens) as token:
+        code.prefetch(kind, token)
+        source = code.source(kind, token)
+        with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
+            for table, combine in ((lows, Value.at_most), (highs, Value.at_least), (sums, Value.__add__)):
+                (table + at).store(combine(_floats(source, at), _floats(table, at)))
+    return lows, highs, sums
+
+
+def _pack_keys(code: HeadTask) -> None:
+    (query_lows, query_highs, _), (lows, highs, _) = _measure(code, QUERIES), _measure(code, KEYS)
+    centres, factors = code.scratch(TABLE_BYTES), code.scratch(TABLE_BYTES)
+    widest = Variable(code.value(0.0, FLOATS))
+    with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
+        low, high = _floats(lows, at), _floats(highs, at)
+        query_reach = magnitude(_floats(query_lows, at)).at_least(magnitude(_floats(query_highs, at)))
+        key_reach = ((high - low) * 0.5).at_least(SMALLEST_RANGE)
+        balance = square_root(key_reach) / square_root(query_reach.at_least(SMALLEST_RANGE))
+        widest.value = widest.value.at_least(key_reach / balance)
+        (centres + at).store((low + high) * 0.5)
+        (factors + at).store(balance)
+    step = folded(widest.value, Value.at_least) * (1 / code.reach)
+    to_exponent = step.like(math.log2(math.e)) / square_root(code.size.to_float().spread())
+    with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
+        steps = _floats(factors, at) * step
+        (code.query_factors + at).store(steps * to_exponent)
+        (factors + at).store(steps.like(1.0) / steps)
+    with code.loop(0, code.tokens) as token:
+        code.prefetch(KEYS, token)
+        row = code.key_tiles + (token & -TILE_ROWS) * whole_runs(code.size) + token % TILE_ROWS * RUN
+        source = code.source(KEYS, token)
+        with code.loop(0, code.size, LANES) as channel:
+            centred = _floats(source, channel * 4) - _floats(centres, channel * 4)
+            codes = to_bytes(centred, _floats(factors, channel * 4), code.reach)
+            (row + (channel & -RUN) * TILE_ROWS + channel % RUN).store(codes)
+
+
+def _pack_values(code: HeadTask) -> None:
+    (lows, highs, sums), factors = _measure(code, VALUES), code.scratch(TABLE_BYTES)
+    with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
+        mean = _floats(sums, at) / code.tokens.to_float().spread()
+        step = (_floats(highs, at) - mean).at_least(mean - _floats(lows, at)).at_least(SMALLEST_RANGE) * (
+            1 / code.reach
+        )
+        (code.value_means + at).store(mean)
+        (code.value_steps + at).store(step)
+        (factors + at).store(step.like(1.0) / step)
+    with code.loop(0, code.tokens, QUAD) as first:
+        sources = [code.source(VALUES, (first + each).at_most(code.tokens - 1)) for each in range(QUAD)]
+        for each in range(QUAD):
+            code.prefetch(VALUES, first + each)
+        with code.loop(0, code.size, LANES) as channel:
+            mean, factor = _floats(code.value_means, channel * 4), _floats(factors, channel * 4)
+            quads = to_quads([(_floats(source, channel * 4) - mean) * factor for source in sources], signed=True)
+            run = code.value_tiles + channel * whole_runs(code.tokens) + (first & -RUN) * TILE_ROWS + first % RUN
+            for row in range(TILE_ROWS):
+                (run + row * RUN).store(quads.lane(row))

@@ -1,0 +1,199 @@
+"""y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) @ D + b.
+
+A task takes up to 64 tokens through all of it. Each token is quantised as `low + step * code`, with codes from 0 to
+255 and its own low and step, so that
+
+    y[t, c] = step[t] * weight_step[c] * sum(code[t, k] * weight_code[k, c]) + low[t] * weight_sum[c] + bias[c]
+
+One panel of weights stays in the first-level cache while all the task's tiles pass it, and the next is being fetched.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Operand, Value, Variable
+from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
+from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
+from vlm_pipeline.kernels.vision.microkernel import write_product
+from vlm_pipeline.kernels.vision.packing import (
+    BIASES,
+    CODES,
+    INNER_CHUNK,
+    PANEL_COLUMNS,
+    PANEL_ROW,
+    RUN,
+    STEPS,
+    TILE_ROWS,
+    WEIGHT_SUMS,
+)
+from vlm_pipeline.kernels.vision.rounding import RUN_BYTES, RUN_FLOATS, RUN_INTS, SMALLEST_RANGE, power_of_two, to_bytes
+
+TASK_TOKENS = 64
+TASKS_TOGETHER = 4  # tasks come in multiples of this, which two or four threads share evenly
+CENTRES, SCALES, EPSILON, GELU_SERIES = range(4)  # the operators' settings
+GELU_REACH = 7.0  # beyond it, the gate is open or shut
+RANGE_BYTES = 8  # a token's low and step
+
+
+class TokenTask(ParallelTask):
+    """It starts with its tokens normalised and quantised."""
+
+    def __init__(self, module: Any, name: str, own: int) -> None:
+        super().__init__(module, name, 9 + own)
+        x, tokens, self.width, norm, self.settings, self.weights, self.output, space, tasks, *self.own = self.shared
+        all_tiles = (tokens + (TILE_ROWS - 1)) // TILE_ROWS
+        self.first = all_tiles * self.index // tasks * TILE_ROWS
+        self.count = (all_tiles * (self.index + 1) // tasks * TILE_ROWS).at_most(tokens) - self.first
+        self.x = x + self.first * self.width * 4
+        self.tiles, self.ranges = space + self.index * _space(self.width), self.scratch(TASK_TOKENS * RANGE_BYTES)
+        normed = self.tiles + self.width * TASK_TOKENS
+        with self.loop(0, self.count) as token:
+            self.call(_write_norm(module), self.x + token * self.width * 4, self.width, norm, self.settings, normed)
+            self.call(_write_quantising(module), normed, self.width, token, self.tiles, self.ranges)
+
+
+def write_linear(module: Any) -> Any:
+    """Takes (tokens, inputs) floats, the norm's weights and biases, the settings, (panels, bytes) weights and the
+    addend, which has a row for each token or one for all."""
+    task = TokenTask(module, "linear_tokens", 3)
+    panels, addend, addend_stride = task.own
+    stride, rows = panels * PANEL_ROW, (task.tiles, task.ranges, task.count, task.width)
+    result = (task.output + task.first * stride, stride, addend + task.first * addend_stride, addend_stride)
+    task.call(_write_multiply(module, _add), *rows, task.weights, panels, *result)
+
+    code = Compute(module, "vision_linear")
+    panels, added = code.input(3, 1).shape[0], code.input(4, 1)
+    addend_stride = (panels * PANEL_ROW).only_if(added.shape[0].compare(">", 1))
+    return _run(code, task, panels * PANEL_COLUMNS, [panels, added.data, addend_stride])
+
+
+def write_feed_forward(module: Any) -> Any:
+    """Takes the same but for the addend. In its place is an empty tensor with a row for each inner feature."""
+    task = TokenTask(module, "feed_forward_tokens", 1)
+    (inner_width,), width = task.own, task.width
+    inner, tiles = task.scratch(TASK_TOKENS * INNER_CHUNK * 4), task.scratch(TASK_TOKENS * INNER_CHUNK)
+    ranges, output = task.scratch(TASK_TOKENS * RANGE_BYTES), task.output + task.first * width * 4
+    weights, addend = Variable(task.weights), Variable(task.x)
+    with task.loop(0, inner_width, INNER_CHUNK) as first:
+        size = (inner_width - first).at_most(INNER_CHUNK)
+        rows, result = (task.tiles, task.ranges, task.count, width), (inner, size * 4, task.settings, task.value(0))
+        weights.value = task.call(_write_multiply(module, _gelu), *rows, weights.value, size // PANEL_COLUMNS, *result)
+        with task.loop(0, task.count) as token:
+            task.call(_write_quantising(module), inner + token * size * 4, size, token, tiles, ranges)
+        rows, result = (tiles, ranges, task.count, size), (output, width * 4, addend.value, width * 4)
+        weights.value = task.call(_write_multiply(module, _add), *rows, weights.value, width // PANEL_COLUMNS, *result)
+        addend.value = output
+
+    code = Compute(module, "vision_feed_forward")
+    return _run(code, task, code.input(0, 2).shape[1], [code.input(4, 1).shape[0]])
+
+
+def _run(code: Compute, task: TokenTask, outputs: Value, own: list[Value]) -> Any:
+    x, (norm, settings, weights) = code.input(0, 2), (code.input(index, 0).data for index in (1, 2, 3))
+    (tokens, width), group = x.shape, TASKS_TOGETHER * TASK_TOKENS
+    tasks = ((tokens + (group - 1)) // group * TASKS_TOGETHER).at_most((tokens + (TILE_ROWS - 1)) // TILE_ROWS)
+    output = code.output(0, [tokens, outputs])
+    with code.working_space(tasks * _space(width)) as space:
+        code.in_parallel(
+            task.finish(), tasks, [x.data, tokens, width, norm, settings, weights, output, space, tasks, *own]
+        )
+    return code.finish()
+
+
+def _space(width: Value) -> Value:
+    """A task's tiles, and one token in floats."""
+    return width * (TASK_TOKENS + 4)
+
+
+def _setting(settings: Value, index: Operand) -> Value:
+    return (settings + index * 4).load(F32).spread(RUN)
+
+
+def _write_norm(module: Any) -> Any:
+    """LayerNorm, RMSNorm, or with neither setting only the weights and biases."""
+    if "norm_token" in module.globals:
+        return module.globals["norm_token"]
+    code = Code(module, "norm_token", 5)
+    source, width, norm, settings, target = code.arguments
+    total, squares = (Variable(code.value(0.0, RUN_FLOATS)) for _ in range(2))
+    size, count = width * 4, width.to_float().spread(RUN)
+    with code.loop(0, size, RUN_BYTES) as at:
+        total.value += (source + at).load(RUN_FLOATS)
+    mean = folded(total.value, Value.__add__) / count * _setting(settings, CENTRES)
+    with code.loop(0, size, RUN_BYTES) as at:
+        centred = (source + at).load(RUN_FLOATS) - mean
+        squares.value = multiply_add(centred, centred, squares.value)
+    deviation = square_root(folded(squares.value, Value.__add__) / count + _setting(settings, EPSILON))
+    factor = (count.like(1.0) / deviation).only_if(_setting(settings, SCALES).compare(">", 0.0), 1.0)
+    with code.loop(0, size, RUN_BYTES) as at:
+        (source + size + at).prefetch()
+        weight, bias = ((table + at).load(RUN_FLOATS) for table in (norm, norm + size))
+        (target + at).store(multiply_add(((source + at).load(RUN_FLOATS) - mean) * factor, weight, bias))
+    return code.finish()
+
+
+def _write_quantising(module: Any) -> Any:
+    if "quantise_token" in module.globals:
+        return module.globals["quantise_token"]
+    code = Code(module, "quantise_token", 5)
+    source, width, token, tiles, ranges = code.arguments
+    lowest, highest = (Variable(source.load(RUN_FLOATS)) for _ in range(2))
+    with code.loop(0, width * 4, 2 * RUN_BYTES) as at:
+        first, second = ((source + at + offset).load(RUN_FLOATS) for offset in (0, RUN_BYTES))
+        lowest.value, highest.value = (
+            first.at_most(second).at_most(lowest.value),
+            first.at_least(second).at_least(highest.value),
+        )
+    low = folded(lowest.value, Value.at_most)
+    step = low.like(SMALLEST_RANGE).at_least(folded(highest.value, Value.at_least) - low) * (1 / 255)
+    for place, value in enumerate((low, step)):
+        (ranges + token * RANGE_BYTES + 4 * place).store(value.lane(0))
+    row, factor = tiles + (token & -TILE_ROWS) * width + token % TILE_ROWS * RUN, step.like(1.0) / step
+    with code.loop(0, width, RUN) as at:
+        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - low, factor))
+    return code.finish()
+
+
+def _add(y: Value, extra: Value, place: Value) -> Value:
+    return y + (extra + place).load(RUN_FLOATS)
+
+
+def _gelu(y: Value, settings: Value, _: Value) -> Value:
+    """y * sigmoid(y * (a + b * y**2 + c * y**4)): both the exact GELU and the tanh one, by their coefficients."""
+    x = y.at_most(GELU_REACH).at_least(-GELU_REACH)
+    a, b, c = (_setting(settings, GELU_SERIES + power) for power in range(3))
+    slope = multiply_add(multiply_add(c, x * x, b), x * x, a)
+    return y / (power_of_two(x * -math.log2(math.e) * slope) + 1.0)
+
+
+def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value]) -> Any:
+    """`finish` takes a result, `extra`, and the result's offset by `extra_stride`. Returns the end of the weights."""
+    if (name := f"multiply{finish.__name__}") in module.globals:
+        return module.globals[name]
+    product = write_product(module, signed_tile=False)
+    code = Code(module, name, 10)
+    tiles, ranges, count, width, weights, panels, target, stride, extra, extra_stride = code.arguments
+    sums, panel_bytes = code.scratch(TILE_ROWS * PANEL_ROW), width * PANEL_COLUMNS + CODES
+    with code.loop(0, panels) as number:
+        panel, column = weights + number * panel_bytes, number * PANEL_ROW
+        with code.loop(0, count, TILE_ROWS) as first:
+            upcoming = panel + panel_bytes + first * width * CACHE_LINE // (TILE_ROWS * RUN)
+            rows = (count - first).at_most(TILE_ROWS)
+            with code.loop(first, first + rows) as token:
+                for half in range(0, PANEL_ROW, RUN_BYTES):
+                    (target + token * stride + column + half).prefetch()
+            code.call(product, tiles + first * width, panel + CODES, width // RUN, sums, upcoming)
+            with code.loop(0, rows) as row:
+                token = first + row
+                low, step = (_setting(ranges + token * RANGE_BYTES, place) for place in range(2))
+                for half in range(0, PANEL_ROW, RUN_BYTES):
+                    steps, weight_sums, biases = (
+                        (panel + (part + half)).load(RUN_FLOATS) for part in (STEPS, WEIGHT_SUMS, BIASES)
+                    )
+                    whole = (sums + row * PANEL_ROW + half).load(RUN_INTS).to_float()
+                    y = multiply_add(whole, steps * step, multiply_add(low, weight_sums, biases))
+                    (target + token * stride + column + half).store(
+                        finish(y, extra, token * extra_stride + column + half)
+                    )
+    return code.finish(weights + panels * panel_bytes)
