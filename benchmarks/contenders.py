@@ -10,6 +10,12 @@ from pathlib import Path
 
 CHECKPOINT = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILES = Path(__file__).resolve().parent.parent / ".cache" / "peers"
+DOCLING = "ibm-granite/granite-docling-258M"
+# What each chat template puts before the image, and after the question.
+TURNS = {
+    CHECKPOINT: ("<|im_start|>User:", "<end_of_utterance>\nAssistant:"),
+    DOCLING: ("<|start_of_role|>user<|end_of_role|>", "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"),
+}
 THREADS = 2
 TOKENS = 32
 
@@ -30,17 +36,19 @@ class Vlm:
 
 
 class Transformers:
-    def __init__(self, dtype, batch=1):
+    def __init__(self, dtype, batch=1, checkpoint=CHECKPOINT):
         import torch
         import transformers
 
         torch.set_num_threads(THREADS)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.batch = batch
-        self.processor = transformers.AutoProcessor.from_pretrained(CHECKPOINT, local_files_only=True)
+        self.batch, self.keeps_tags = batch, checkpoint == DOCLING
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            checkpoint, local_files_only=True, padding_side="left"
+        )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            CHECKPOINT, dtype=dtype, attn_implementation="sdpa", local_files_only=True
+            checkpoint, dtype=dtype, attn_implementation="sdpa", local_files_only=True
         )
 
     def answer(self, paths, question, detail, tokens=TOKENS):
@@ -52,23 +60,33 @@ class Transformers:
         for start in range(0, len(paths), self.batch):
             images = [[Image.open(path).convert("RGB")] for path in paths[start : start + self.batch]]
             inputs = self.processor(
-                text=[text] * len(images), images=images, do_image_splitting=detail != "low", return_tensors="pt"
+                text=[text] * len(images),
+                images=images,
+                do_image_splitting=detail != "low",
+                padding=True,
+                return_tensors="pt",
             ).to(self.model.dtype)
             length = inputs["input_ids"].shape[1]
-            for ids in self.model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[:, length:]:
-                results.append((self.processor.decode(ids, skip_special_tokens=True).strip(), length, len(ids)))
+            for ids in self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens)[
+                :, length:
+            ]:
+                results.append(
+                    (self.processor.decode(ids, skip_special_tokens=not self.keeps_tags).strip(), length, len(ids))
+                )
         return results
 
 
 class LlamaCppVision:
     """Through libmtmd's C interface, which is what llama-mtmd-cli and llama-server call."""
 
-    def __init__(self, encoder, flash, batch=1):
+    def __init__(self, encoder, flash, batch=1, checkpoint=CHECKPOINT):
         from tests.oracles import LlamaCpp, llama_cpp
 
         self.llama, self.batch, self.encoder, self.flash, self.encoders = llama_cpp(), batch, encoder, flash, {}
-        context = 2048 if batch == 1 else 256
-        self.decoder = LlamaCpp(FILES / "decoder.gguf", THREADS, context, batch, flash_attn_type=int(flash))
+        self.checkpoint, context = checkpoint, 4096 if checkpoint == DOCLING else 2048 if batch == 1 else 256
+        self.decoder = LlamaCpp(
+            FILES / checkpoint / "decoder.gguf", THREADS, context, batch, flash_attn_type=int(flash)
+        )
         self.vocabulary = self.llama.llama_model_get_vocab(self.decoder._model)
 
     def answer(self, paths, question, detail, tokens=TOKENS):
@@ -94,7 +112,7 @@ class LlamaCppVision:
 
         vision = self._vision(detail)
         bitmap = mtmd.mtmd_helper_bitmap_init_from_file(vision, bytes(path), False, mtmd.mtmd_helper_init_opt_default())
-        before, after = "<|im_start|>User:", f"{question}<end_of_utterance>\nAssistant:"
+        before, after = TURNS[self.checkpoint][0], question + TURNS[self.checkpoint][1]
         chunks = self._chunks(vision, before + mtmd.mtmd_default_marker().decode() + after, [bitmap])
         if detail == "low":
             # libmtmd always adds a tile. Leaving it out gives llama.cpp the same single view as the others.
@@ -118,7 +136,7 @@ class LlamaCppVision:
             settings = mtmd.mtmd_context_params_default()
             settings.n_threads, settings.flash_attn_type = THREADS, int(self.flash)
             settings.use_gpu = settings.print_timings = settings.warmup = False
-            path = mmproj(self.encoder, detail)
+            path = mmproj(self.checkpoint, self.encoder, detail)
             self.encoders[detail] = mtmd.mtmd_init_from_file(bytes(path), self.decoder._model, settings)
         return self.encoders[detail]
 
@@ -135,16 +153,18 @@ class LlamaCppVision:
         return self.llama.llama_vocab_is_eog(self.vocabulary, token)
 
     def _text(self, ids):
-        buffer, array = ctypes.create_string_buffer(4096), (self.llama.llama_token * len(ids))(*ids)
-        size = self.llama.llama_detokenize(self.vocabulary, array, len(ids), buffer, len(buffer), False, False)
+        buffer, array = ctypes.create_string_buffer(1 << 16), (self.llama.llama_token * len(ids))(*ids)
+        size = self.llama.llama_detokenize(
+            self.vocabulary, array, len(ids), buffer, len(buffer), False, self.checkpoint == DOCLING
+        )
         return buffer.raw[:size].decode(errors="replace").strip()
 
 
-def mmproj(encoder, detail):
-    return FILES / f"mmproj-{encoder}-{'small' if detail == 'low' else 'tiled'}.gguf"
+def mmproj(checkpoint, encoder, detail):
+    return FILES / checkpoint / f"mmproj-{encoder}-{'small' if detail == 'low' else 'tiled'}.gguf"
 
 
-def prepare_peer_files():
+def prepare_peer_files(checkpoint=CHECKPOINT):
     """The checkpoint, and llama.cpp's files as its own converter writes them."""
     import shutil
 
@@ -153,15 +173,15 @@ def prepare_peer_files():
 
     from tests.oracles import convert, hf_to_gguf
 
-    if mmproj("q8_0", "low").exists():
+    if mmproj(checkpoint, "q8_0", "low").exists():
         return
-    FILES.mkdir(parents=True, exist_ok=True)
-    source = snapshot_download(CHECKPOINT, ignore_patterns=["onnx/*"])
-    encoders = [hf_to_gguf(source, mmproj(kind, "high"), kind, "--mmproj") for kind in ("f16", "q8_0")]
-    convert(hf_to_gguf(source, FILES / "decoder.gguf", "q8_0"), *encoders)
+    (FILES / checkpoint).mkdir(parents=True, exist_ok=True)
+    source = snapshot_download(checkpoint, ignore_patterns=["onnx/*"])
+    encoders = [hf_to_gguf(source, mmproj(checkpoint, kind, "high"), kind, "--mmproj") for kind in ("f16", "q8_0")]
+    convert(hf_to_gguf(source, FILES / checkpoint / "decoder.gguf", "q8_0"), *encoders)
     for kind in ("f16", "q8_0"):
         # For one view, spare llama.cpp the enlargement to 2048 pixels that tiling starts with.
-        reader = GGUFReader(shutil.copy(mmproj(kind, "high"), mmproj(kind, "low")), "r+")
+        reader = GGUFReader(shutil.copy(mmproj(checkpoint, kind, "high"), mmproj(checkpoint, kind, "low")), "r+")
         reader.fields["clip.vision.preproc_image_size"].parts[-1][0] = 512
 
 

@@ -32,10 +32,14 @@ def _load(name, settings):
     _contender = CONTENDERS[name](**settings)
 
 
-def _timed(paths, detail, question=QUESTION, tokens=TOKENS):
+def timed_answers(*arguments):
     started = perf_counter()
-    answers = _contender.answer(paths, question, detail, tokens)
-    seconds = perf_counter() - started
+    answers = _contender.answer(*arguments)
+    return perf_counter() - started, answers
+
+
+def _timed(paths, detail, question=QUESTION, tokens=TOKENS):
+    seconds, answers = timed_answers(paths, question, detail, tokens)
     assert all(count == tokens for _, _, count in answers), f"not all answers had {tokens} tokens: {answers}"
     return seconds, answers[0][1]
 
@@ -79,7 +83,8 @@ def captioning(settings, photos):
     def seconds(name, batch):
         with worker(name, settings[name] | ({"batch": batch} if batch else {}), photos[:2]) as pool:
             taken = pool.submit(_timed, photos[2:], "low").result()[0] / len(photos[2:])
-        print(f"{name}, batch {batch}: {taken:.3f} s an image", file=sys.stderr)
+            peak = pool.submit(resident_megabytes, peak=True).result()
+        print(f"{name}, batch {batch}: {taken:.3f} s an image, peak {peak:.0f} MB", file=sys.stderr)
         return taken
 
     count = len(photos[2:])

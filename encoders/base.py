@@ -40,6 +40,7 @@ class ImageProcessor(Protocol):
     """How a model family resizes and tiles images."""
 
     prefers_questions: ClassVar[bool] = False  # its models answer a question for each field better than they write JSON
+    page_prompt: ClassVar[str] = ""  # for a page's text, where the general one does not serve
 
     @property
     def norm(self) -> Preset: ...

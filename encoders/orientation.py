@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from vlm_pipeline.images import Rgb
 
 EDGE, CELL = 1600, 12  # pixels: of the page as it is searched, and of a mark as it is compared
+LETTERS = sorted(set(string.ascii_letters + string.digits) - set("ijlI"))
 MIN_MARKS, MAX_MARKS = 30, 600
 MIN_LIKENESS = 0.7
 MIN_LEAD = 0.03  # of a mark's best turn over its next, for it to vote
@@ -21,7 +22,7 @@ def quarter_turns(rgb: Rgb) -> int:
     if not _is_paper(rgb) or len(marks := _marks(rgb)) < MIN_MARKS:
         return 0
     likeness = np.stack(
-        [(np.rot90(marks, turn, (1, 2)).reshape(len(marks), -1) @ _letters().T).max(1) for turn in range(4)], 1
+        [(np.rot90(marks, turn, (1, 2)).reshape(len(marks), -1) @ letter_shapes().T).max(1) for turn in range(4)], 1
     )
     second, best = np.sort(likeness)[:, -2:].T
     votes = np.bincount(likeness.argmax(1)[(best > MIN_LIKENESS) & (best - second > MIN_LEAD)], minlength=4)
@@ -51,11 +52,11 @@ def _marks(rgb: Rgb) -> NDArray[np.float32]:
     cells = []
     for label in chosen[:: len(chosen) // MAX_MARKS + 1]:
         left, top, width, height, _ = boxes[label]
-        cells.append(_cell(labels[top : top + height, left : left + width] == label))
+        cells.append(shape_of(labels[top : top + height, left : left + width] == label))
     return np.array(cells, np.float32).reshape(-1, CELL, CELL)
 
 
-def _cell(mark: NDArray[np.bool_]) -> NDArray[np.float32]:
+def shape_of(mark: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Stretched to a square, so that narrow type looks like wide, and scaled for correlation."""
     cell = np.asarray(Image.fromarray(mark.astype(np.float32)).resize((CELL, CELL), Image.Resampling.BILINEAR))
     centred = cell - cell.mean()
@@ -63,10 +64,11 @@ def _cell(mark: NDArray[np.bool_]) -> NDArray[np.float32]:
 
 
 @cache
-def _letters() -> NDArray[np.float32]:
+def letter_shapes() -> NDArray[np.float32]:
+    """A plain and a bold row for each of `LETTERS`."""
     cells, font = [], ImageFont.load_default(48)
-    for letter in sorted(set(string.ascii_letters + string.digits) - set("ijlI")):
+    for letter in LETTERS:
         for boldness in (0, 2):
             ImageDraw.Draw(image := Image.new("L", (80, 80))).text((8, 4), letter, 255, font, stroke_width=boldness)
-            cells.append(_cell(np.asarray(image.crop(image.getbbox())) > 127).ravel())
+            cells.append(shape_of(np.asarray(image.crop(image.getbbox())) > 127).ravel())
     return np.array(cells)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from threading import Event, Lock
 
@@ -10,6 +11,7 @@ import numpy as np
 from vlm_pipeline.encoders.base import Embeddings, Encoder, ImageProcessor, Views
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.images import Rgb
 
 CACHE_BYTES = 32 << 20
 
@@ -37,10 +39,7 @@ class Vision:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key]
-        parts = list(self.encoder.encode_all(views.pixels, norm, cancel))
-        if len(parts) < len(views.pixels):
-            raise CancelledError
-        rows = np.concatenate(parts)
+        rows = np.concatenate(self._encode(views.pixels, norm, cancel))
         if len(rows) != views.tokens:
             raise ModelError(
                 f"The encoder gave {len(rows)} tokens where this family expects {views.tokens}. "
@@ -48,6 +47,23 @@ class Vision:
             )
         self._remember(key, rows)
         return rows
+
+    def _encode(self, views: Sequence[Rgb], norm: Preset, cancel: Event) -> list[Embeddings]:
+        """A view of one colour, such as a tile of blank paper, is encoded once and remembered."""
+        keys = [_blank_key(view, norm) or at for at, view in enumerate(views)]
+        with self._lock:
+            known: dict[bytes | int, Embeddings] = {
+                key: self._cache[key] for key in keys if isinstance(key, bytes) and key in self._cache
+            }
+        missing = {key: view for key, view in zip(keys, views, strict=True) if key not in known}
+        parts = list(self.encoder.encode_all(list(missing.values()), norm, cancel))
+        if len(parts) < len(missing):
+            raise CancelledError
+        for key, rows in zip(missing, parts, strict=True):
+            known[key] = rows
+            if isinstance(key, bytes):
+                self._remember(key, rows)
+        return [known[key] for key in keys]
 
     def _remember(self, key: bytes, rows: Embeddings) -> None:
         rows.flags.writeable = False
@@ -57,3 +73,8 @@ class Vision:
                 self._free_bytes -= rows.nbytes
             while self._free_bytes < 0:
                 self._free_bytes += self._cache.popitem(last=False)[1].nbytes
+
+
+def _blank_key(view: Rgb, norm: Preset) -> bytes | None:
+    is_blank = (view[0] == view[0, 0]).all() and (view == view[0]).all()
+    return repr((view.shape, view[0, 0].tolist(), norm)).encode() if is_blank else None

@@ -1,5 +1,6 @@
 """A real `Pipeline` around a decoder and an encoder that need no model."""
 
+from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ VIEW_TOKENS = 4
 class ScriptedProcessor:
     norm = PRESETS["siglip"]
     prefers_questions = False
+    page_prompt = ""
 
     def view(self, rgb, options):
         """One view at low detail, and otherwise two tiles more."""
@@ -42,6 +44,15 @@ class ScriptedEncoder(Encoder):
         pass
 
 
+class ScriptedVision(Vision):
+    """Tests' pictures are of one colour. Shared as blank views, they would hide an image that is encoded twice."""
+
+    def _encode(self, views, norm, cancel):
+        if len(parts := list(self.encoder.encode_all(views, norm, cancel))) < len(views):
+            raise CancelledError
+        return parts
+
+
 def texts_in(prompt):
     if isinstance(prompt, RawPrompt):
         return [prompt.content]
@@ -61,7 +72,7 @@ class ScriptedDecoder:
     """`script(prompt, options)` gives the answer's pieces, one token each. A word of the prompt is a token."""
 
     is_steerable = True
-    thinks = False
+    thinks = writes_doctags = False
     tool_format = None
 
     def __init__(self, script=echo, context_length=512, batch_size=4):
@@ -95,5 +106,5 @@ class ScriptedDecoder:
 
 
 def scripted_pipeline(script=echo, **decoder_settings):
-    vision = Vision(ScriptedProcessor(), ScriptedEncoder())
+    vision = ScriptedVision(ScriptedProcessor(), ScriptedEncoder())
     return Pipeline("scripted", ScriptedDecoder(script, **decoder_settings), vision)

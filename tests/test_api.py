@@ -16,7 +16,7 @@ QUICK = {"detail": "low", "max_new_tokens": 12}
 def test_public_names_are_deliberate():
     assert set(vp.__all__) == {
         "Answer", "Chunk", "ContextOverflowError", "ImageError", "InputError", "Model", "ModelError", "VlmError",
-        "load", "read_image",
+        "Index", "load", "read_image", "read_video",
     }  # fmt: skip
     assert all(getattr(vp, name) for name in vp.__all__)
 

@@ -27,7 +27,17 @@ def test_a_users_own_text_is_left_alone(name):
 def test_every_option_that_a_message_names_exists(request):
     groups = (model.ModelOptions, generation.GenerationOptions, image.ImageOptions, image.AttachmentOptions)
     groups += (batch.BatchOptions, batch.CaptionOptions, batch.RecordOptions)
-    known = {"images", "report", "sidecar", "xmp", "index", "like", "limit", *(name for group in groups for name in declared(group))}
+    known = {
+        "images",
+        "report",
+        "sidecar",
+        "xmp",
+        "index",
+        "like",
+        "limit",
+        "output_dir",
+        *(name for group in groups for name in declared(group)),
+    }
     sources = [path for top in ("vlm_pipeline", "encoders") for path in (request.config.rootpath / top).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r'[ "(]\[\[([a-z_]+)[]=]', path.read_text("utf-8"))}
     assert len(named) > 40 and named - known == set()

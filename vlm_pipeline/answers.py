@@ -1,6 +1,6 @@
 """What comes out of a decoder."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Literal, Self
@@ -59,10 +59,13 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
+Chunks = Generator[Chunk, None, None]
+
+
 class Stream:
     """An iterator of chunks. Any thread may close it, which cancels the work behind it."""
 
-    def __init__(self, chunks: Generator[Chunk, None, None], cancel: Event) -> None:
+    def __init__(self, chunks: Chunks, cancel: Event) -> None:
         self.answer: Answer | None = None  # set with the last chunk
         self._chunks = chunks
         self._cancel = cancel
@@ -78,6 +81,10 @@ class Stream:
     def close(self) -> None:
         """Cancel without waiting. A reader gets a last chunk whose finish reason is `cancelled`."""
         self._cancel.set()
+
+    def through(self, change: Callable[[Chunks], Chunks]) -> "Stream":
+        """The changed chunks, which closing either stream cancels."""
+        return Stream(change(self._chunks), self._cancel)
 
     def collect(self) -> Answer:
         """Read to the end."""

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation, Sources
+from vlm_pipeline.documents.transcript import Transcript
+from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
@@ -14,6 +16,7 @@ from vlm_pipeline.runtime.progress import terminal_progress
 
 if TYPE_CHECKING:
     from vlm_pipeline.batch.inputs.paths import Paths
+    from vlm_pipeline.images.reading import ImageSource
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
@@ -48,6 +51,20 @@ class Model:
         from vlm_pipeline.batch.workloads.captions import caption_rows
 
         return caption_rows(self.pipeline, paths, options)
+
+    def read(
+        self,
+        source: "ImageSource",
+        *,
+        pages: str | int | None = None,
+        text_layer: bool = True,
+        prompt: str | None = None,
+    ) -> Transcript:
+        """What `vlm read` makes of one file or image. Load "granite-docling" for it, and look at `problems`."""
+        from vlm_pipeline.batch.workloads.reading import transcribe
+
+        (options,) = from_keywords({"pages": pages, "text_layer": text_layer, "prompt": prompt}, ReadOptions)
+        return transcribe(self.pipeline, source, options)
 
     def close(self) -> None:
         self.pipeline.close()

@@ -4,9 +4,12 @@ from threading import Barrier, Event
 import numpy as np
 import pytest
 
+from tests.scripted import ScriptedEncoder, ScriptedProcessor
 from tests.ui.server.serving import wait_until
+from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.normalise import PRESETS
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
+from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
@@ -101,3 +104,11 @@ def test_closing_between_views_refuses_the_rest(graph_path):
     encoder.close()
     with pytest.raises(VlmError, match="closed"):
         list(rows)
+
+
+def test_a_blank_view_is_encoded_once():
+    vision, marked = Vision(ScriptedProcessor(), ScriptedEncoder()), VIEWS[1].copy()
+    marked[0, 1] = 153
+    for key, pixels in enumerate([(VIEWS[1], marked, VIEWS[1]), (VIEWS[2], VIEWS[1], marked)]):
+        rows = vision.embed(Views(pixels=pixels, layout=(12,), placeholder=""), NORM, bytes([key]), Event())
+    assert (rows[::4, 0].tolist(), vision.encoder.calls) == ([102, 51, 102], 4)

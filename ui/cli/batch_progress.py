@@ -21,7 +21,7 @@ LOG_SECONDS = 30.0  # between lines of progress, where there is no terminal to d
 
 class BatchProgress:
     def __init__(self, prints_rows: bool) -> None:
-        self.failed = 0
+        self.failed = self.incomplete = 0
         self.spelling: Spelling = as_flag
         self._total: int | None = None
         self._earlier = self._answered = self._cut = self._doubtful = 0
@@ -48,6 +48,7 @@ class BatchProgress:
         else:
             self._answered += 1
             self._cut += outcome.is_cut
+            self._count_problems(outcome)
             self._doubtful += outcome.row.get("output_review", outcome.row.get("review")) is True
         for note in outcome.notes:
             if note not in self._notes and len(self._notes) < MAX_SHOWN_NOTES:
@@ -69,6 +70,7 @@ class BatchProgress:
             self._bar.stop()
         counts = {"already done": self._earlier, "failed": self.failed, "left": self._total - self._done}
         counts["stopped by the token limit or for repeating"] = self._cut
+        counts["not read whole"] = self.incomplete
         counts["marked for review"] = self._doubtful
         others = "".join(f", {count:,} {label}" for label, count in counts.items() if count)
         say(f"{self._answered:,} done in {_clock(monotonic() - self._started)} ({self._rate:.2f}/s){others}.")
@@ -89,10 +91,20 @@ class BatchProgress:
     def _count_failure(self, outcome: "Outcome") -> None:
         self.failed += 1
         if self.failed <= MAX_SHOWN_ERRORS:
-            text = f"{outcome.row.get('path') or f'Item {outcome.place + 1}'} failed: {outcome.row['error']}"
-            say("".join(each if each.isprintable() else "?" for each in text))
+            _say_of(outcome, f"failed: {outcome.row['error']}")
         elif self.failed == MAX_SHOWN_ERRORS + 1:
             say("Further failures are only counted.")
+
+    def _count_problems(self, outcome: "Outcome") -> None:
+        self.incomplete += bool(outcome.problems)
+        if outcome.problems and self.incomplete <= MAX_SHOWN_ERRORS:
+            _say_of(outcome, f"was not read whole: {' '.join(outcome.problems)}")
+
+
+def _say_of(outcome: "Outcome", remark: str) -> None:
+    page = f", page {outcome.row['page']}," if "page" in outcome.row and "path" in outcome.row else ""
+    text = f"{outcome.row.get('path') or f'Item {outcome.place + 1}'}{page} {remark}"
+    say("".join(each if each.isprintable() else "?" for each in text))
 
 
 def _clock(seconds: float) -> str:

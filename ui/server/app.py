@@ -21,6 +21,7 @@ from vlm_pipeline.ui.server.protocols import (
     openai_chat,
     openai_completions,
     openai_responses,
+    reading,
 )
 from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.settings import ServerOptions
@@ -78,6 +79,7 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
         for api in (openai_chat, openai_completions, openai_responses):
             app.include_router(api.routes(service), prefix=prefix)
     app.include_router(embeddings.routes(service))
+    app.include_router(reading.routes(service))
     app.include_router(ollama.routes(service), prefix="/api")
     app.include_router(llama_cpp.routes(service))
 

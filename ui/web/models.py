@@ -14,7 +14,7 @@ from vlm_pipeline.models.resolver import alias_of
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import saved_names
 from vlm_pipeline.models.store.manifest import Manifest
-from vlm_pipeline.options.model import PLACEMENT, SEARCH_MODEL, ModelOptions
+from vlm_pipeline.options.model import PLACEMENT, READING_MODEL, SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import Progress
 
@@ -45,7 +45,9 @@ class ModelHost:
     def __init__(self, startup: ModelOptions, load: Loader = Pipeline.load, index: Index | None = None) -> None:
         self.default, self.index = startup.model, index
         machine = {name: value for name, value in startup.changed().items() if name in _MACHINE_OPTIONS}
-        self._options = {name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names())}
+        self._options = {
+            name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names(), READING_MODEL)
+        }
         self._options[self.default] = startup
         self._load = load
         self._slots: OrderedDict[str, _LoadedModel] = OrderedDict()  # the least recently used first
@@ -53,7 +55,8 @@ class ModelHost:
 
     @property
     def names(self) -> list[str]:
-        return list(self._options)
+        """Those that answer questions."""
+        return [name for name in self._options if name != READING_MODEL or name == self.default]
 
     def status(self, name: str) -> Status | None:
         """What the model is waiting for, or None once it is loaded."""

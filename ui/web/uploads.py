@@ -38,10 +38,10 @@ class Upload:
         self.cover = ""
         weakref.finalize(self, shutil.rmtree, self.previews, ignore_errors=True)
 
-    def show(self, rgb: Rgb) -> str:
+    def show(self, rgb: Rgb, edge: int = PREVIEW_PIXELS) -> str:
         """The address of a small JPEG, which any browser can draw whatever the upload's format was."""
         name = f"{secrets.token_hex(6)}.jpg"
-        save_preview(rgb, self.previews / name)
+        save_preview(rgb, self.previews / name, edge)
         self.size += (self.previews / name).stat().st_size
         return f"vlm/previews/{self.id}/{name}"
 
@@ -51,14 +51,14 @@ def save_preview(rgb: Rgb, target: Path | BinaryIO, edge: int = PREVIEW_PIXELS) 
     picture.save(target, "JPEG", quality=88)
 
 
-def cover(path: Path, page: int = 1) -> Rgb:
+def cover(path: Path, page: int = 1, edge: int = PREVIEW_PIXELS) -> Rgb:
     """The picture that stands for a file."""
     if is_video(path):
         from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
 
         with closing(read_frames(path, 1)) as frames:
             return next(frames).rgb
-    return read_page(path, page, PREVIEW_PIXELS**2).rgb
+    return read_page(path, page, edge**2).rgb
 
 
 def is_video(path: Path) -> bool:

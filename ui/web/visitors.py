@@ -18,10 +18,11 @@ from vlm_pipeline.ui.web.settings import SettingsForm
 from vlm_pipeline.ui.web.tabs.base import Tab
 from vlm_pipeline.ui.web.tabs.captions import CaptionTab
 from vlm_pipeline.ui.web.tabs.chat import EXAMPLES, ChatTab
+from vlm_pipeline.ui.web.tabs.reading import ReadingTab
 from vlm_pipeline.ui.web.tabs.search import SearchTab
 from vlm_pipeline.ui.web.uploads import Upload
 
-TABS: tuple[type[Tab], ...] = (ChatTab, CaptionTab, SearchTab)
+TABS: tuple[type[Tab], ...] = (ChatTab, CaptionTab, ReadingTab, SearchTab)
 MAX_VISITORS = 64
 MAX_VISITOR_BYTES = 4 << 30  # of files
 KEPT_SECONDS = 3 * 24 * 3600  # after the page was last open

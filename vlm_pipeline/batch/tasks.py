@@ -46,6 +46,7 @@ class Outcome:
     row: Row
     notes: tuple[str, ...] = ()
     is_cut: bool = False
+    problems: tuple[str, ...] = ()  # why its row, though worth keeping, lacks something
 
 
 class InputOrder:
@@ -66,6 +67,7 @@ class TaskResult(NamedTuple):
     row: Row  # how it ends
     notes: tuple[str, ...] = ()
     is_cut: bool = False
+    problems: tuple[str, ...] = ()
 
 
 class Requests(Protocol):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from vlm_pipeline.images.readers.containers import check_heif
 from vlm_pipeline.images.readers.pillow_formats import decoding, identify, open_image, reduce_jpeg
 from vlm_pipeline.images.sources import FileSource, name_of, open_source, unreadable
 
+if TYPE_CHECKING:
+    from vlm_pipeline.images.readers.pdf_text import PdfText
+
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[Any]
 ENOUGH_PIXELS = 12_000_000  # three times what any model is shown
 
@@ -27,8 +30,12 @@ class Document:
     """An open source. An ordinary image is a document of one page."""
 
     pages: Sequence[Callable[[], Rgb]]  # call one to decode it
-    is_pdf: bool = False
+    text_of: "Callable[[int], PdfText] | None" = None  # of a PDF's page with this index
     reduction: float = 1  # the file's pixels for each one that is decoded, along a side
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.text_of is not None
 
 
 def read_image(source: ImageSource) -> Rgb:
@@ -62,8 +69,8 @@ def open_document(source: ImageSource, enough_pixels: int | None = None) -> Iter
         if kind == "PDF":
             from vlm_pipeline.images.readers.pdf import open_pdf
 
-            with open_pdf(stream, name) as pages:
-                yield Document(pages, is_pdf=True)
+            with open_pdf(stream, name) as (pages, text_of):
+                yield Document(pages, text_of)
         elif kind == "TIFF":
             from vlm_pipeline.images.readers.tiff import tiff_pages
 
@@ -110,10 +117,16 @@ class Page:
     number: int  # from 1
     count: int  # of the whole document, whichever pages were chosen
     reduction: float = 1
+    text: "PdfText | None" = None  # if it was asked for, and the file is a PDF
 
 
 def read_pages(
-    source: ImageSource, pages: str | None = None, *, spare_pictures: bool = False, enough_pixels: int = ENOUGH_PIXELS
+    source: ImageSource,
+    pages: str | None = None,
+    *,
+    spare_pictures: bool = False,
+    enough_pixels: int = ENOUGH_PIXELS,
+    with_text: bool = False,
 ) -> Generator[Page, None, None]:
     """Every page, or those chosen like "1-3,5" or "2-". An ordinary image is one page.
 
@@ -124,11 +137,15 @@ def read_pages(
         count = len(document.pages)
         is_spared = spare_pictures and count == 1 and not document.is_pdf
         for number in choose_pages(None if is_spared else pages, count, name_of(source)):
-            yield Page(document.pages[number - 1](), number, count, document.reduction)
+            rgb = document.pages[number - 1]()
+            text = document.text_of(number - 1) if with_text and document.text_of else None
+            yield Page(rgb, number, count, document.reduction, text)
 
 
-def read_page(source: ImageSource, number: int = 1, enough_pixels: int = ENOUGH_PIXELS) -> Page:
-    with closing(read_pages(source, str(number), enough_pixels=enough_pixels)) as pages:
+def read_page(
+    source: ImageSource, number: int = 1, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False
+) -> Page:
+    with closing(read_pages(source, str(number), enough_pixels=enough_pixels, with_text=with_text)) as pages:
         return next(pages)
 
 

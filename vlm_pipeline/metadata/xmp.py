@@ -29,9 +29,10 @@ class Xmp:
             root = etree.fromstring(data.lstrip() or _EMPTY, etree.XMLParser(resolve_entities=False, no_network=True))
         except etree.XMLSyntaxError as error:
             raise InputError(f"it is not well-formed XML ({error.msg})") from None
-        self._tree, self._rdf = root.getroottree(), next(root.iter(_tag("rdf:RDF")), None)
-        if self._rdf is None or self._tree.docinfo.doctype:
+        self._tree, rdf = root.getroottree(), next(root.iter(_tag("rdf:RDF")), None)
+        if rdf is None or self._tree.docinfo.doctype:
             raise InputError("it is not XMP")
+        self._rdf = rdf
 
     def texts(self, name: str) -> list[str]:
         """A property's items, with the default language's first."""

@@ -33,7 +33,7 @@ CATALOGUE = {
     "smolvlm2-256m": Listing("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", 0.26, _APACHE, "Speed; video", True, 4),
     "smolvlm2-500m": Listing("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", 0.51, _APACHE, "Captions; video", True, 4),
     "smolvlm2-2.2b": Listing("HuggingFaceTB/SmolVLM2-2.2B-Instruct", 2.25, _APACHE, "Photos, video", stored_bytes=4),
-    "granite-docling": Listing("ibm-granite/granite-docling-258M", 0.26, _APACHE, "Pages to DocTags only", True),
+    "granite-docling": Listing("ibm-granite/granite-docling-258M", 0.26, _APACHE, "`vlm read` only", True),
     "siglip2": Listing("google/siglip2-base-patch16-224", 0.375, _APACHE, "Search and keywords only", True, 4),
     "qwen3-vl-2b": Listing("Qwen/Qwen3-VL-2B-Instruct", 2.13, _APACHE, "Documents, JSON, boxes, languages"),
     "qwen3-vl-4b": Listing("Qwen/Qwen3-VL-4B-Instruct", 4.44, _APACHE, "Documents, JSON, boxes, languages"),

@@ -52,6 +52,13 @@ class RecordOptions(RowOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    pages: str | None = option(None, "Pages of each PDF or multi-page TIFF, such as 1-3,5. Default: all.")
+    text_layer: bool = option(True, "Use a PDF's own text, where it matches the page.")
+    prompt: str | None = option(None, "What to ask a model that writes Markdown, in place of vlm's own words.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunnerOptions(Options):
     runner: Literal["local", "ray"] = option("local", "Run on this machine, or on Ray.")
     ray_address: str | None = option(None, "The Ray cluster to join, as HOST:PORT or auto. Default: start one here.")

@@ -14,7 +14,7 @@ Device = Literal["auto", "cpu", "cuda", "vulkan"]
 EXPORTED_SUFFIXES = (".onnx", ".rknn")
 ENCODER_OPTIONS = ("precision", "encoder_threads", "encoder_provider")
 PLACEMENT = ("batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory")
-SEARCH_MODEL = "siglip2"
+SEARCH_MODEL, READING_MODEL = "siglip2", "granite-docling"
 DEFAULT_MODEL = "smolvlm-500m"
 
 

@@ -1,16 +1,14 @@
 """A strategy takes an `Asker`, a prompt and options, and gives chunks as a decoder does."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from threading import Event
 
-from vlm_pipeline.answers import Answer, Chunk, Timings
+from vlm_pipeline.answers import Answer, Chunks, Timings
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.messages import Embed, Message, Prompt
 from vlm_pipeline.options.generation import GenerationOptions
-
-Chunks = Generator[Chunk, None, None]
 
 
 @dataclass(frozen=True)

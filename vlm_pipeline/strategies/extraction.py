@@ -8,13 +8,13 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, cast
 
-from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.answers import Answer, Chunk, Chunks
 from vlm_pipeline.decoders.base import with_notes
 from vlm_pipeline.errors import IncompleteAnswerError, InputError
 from vlm_pipeline.messages import Message, Prompt, RawPrompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import DEFAULT_QUESTION
-from vlm_pipeline.strategies.base import Asker, Chunks, asking, combined
+from vlm_pipeline.strategies.base import Asker, asking, combined
 from vlm_pipeline.strategies.fields import Field
 from vlm_pipeline.strategies.sentences import one_sentence
 from vlm_pipeline.strategies.styles import STYLES, describe

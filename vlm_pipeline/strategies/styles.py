@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import cast
 
-from vlm_pipeline.answers import Answer, Chunk
+from vlm_pipeline.answers import Answer, Chunk, Chunks
 from vlm_pipeline.messages import Message, Prompt
 from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.strategies.base import Asker, Chunks, answer_of, asking, combined
+from vlm_pipeline.strategies.base import Asker, answer_of, asking, combined
 from vlm_pipeline.strategies.sentences import one_sentence, paragraphs
 from vlm_pipeline.strategies.tags import distinct, tags_in
 

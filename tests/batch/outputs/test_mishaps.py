@@ -141,7 +141,8 @@ def test_choices_keep_their_probability(vlm):
     write_records("in.jsonl", [{"query": "a", "probability": 1}])
     batch = ("batch", "--input-file", "in.jsonl", "-o", "out.jsonl", "--choices", "a,b")
     vlm(*batch)
-    assert read_rows("out.jsonl") == [{"query": "a", "previous_probability": 1, "output": "a", "probability": 0.75}]
+    said = {"output": "a", "probability": 0.75, "confidence": 0.75, "probabilities": {"a": 0.75, "b": 0.25}}
+    assert read_rows("out.jsonl") == [{"query": "a", "previous_probability": 1} | said]
     assert vlm(*batch).asked == 0
 
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.batch.commands import has_rows, read_rows, write_records
+from tests.documents import pages
 from vlm_pipeline.batch.runners.ray_data import Pool, plan_pool
 from vlm_pipeline.batch.runners.ray_session import on_loopback
 from vlm_pipeline.errors import InputError
@@ -77,6 +78,13 @@ def test_a_local_ray_resumes_a_local_run_and_gives_its_rows(run_vlm, ray_environ
     session = ray_environment / "ray" / "session_latest"
     assert "127.0.0.1" in (session / "logs" / "raylet.out").read_text()
     assert not (session / "logs" / "dashboard.log").exists()
+
+
+@pytest.mark.full
+def test_pages_are_read_on_ray(run_vlm, ray_environment, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pages.pdf(*(pages.text(f"Page {word}.", 200) for word in ("one", "two"))))
+    done = run_vlm("read", tmp_path / "a.pdf", "--model", "smolvlm-256m", "--runner", "ray")
+    assert (done.returncode, done.stdout) == (0, "Page one.\n\nPage two.\n"), done.stderr
 
 
 @pytest.mark.full

@@ -15,6 +15,7 @@ from zipfile import ZipFile
 import pytest
 from PIL import Image
 
+from tests.documents import pages
 from tests.images.test_video import film
 from tests.ui.web.served import BLUE, GREEN, RED, Models, Relay, document, picture, serving
 from vlm_pipeline.options.generation import GenerationOptions
@@ -156,6 +157,18 @@ def test_a_cut_a_reload_and_back_lose_nothing(visit, relay, models, tmp_path):
     expect(page.locator(".reply")).to_contain_text("Stopped.")
     assert page.locator(".reply details").count() == 0  # no Retry was pressed
     assert (models.last_request[1], models.endless) == (GENERATION, 0)
+
+
+def test_a_page_is_read_beside_its_picture(visit, site, tmp_path):
+    (page := visit(site)).get_by_role("tab", name="Read pages").click()
+    (tmp_path / "a.pdf").write_bytes(pages.pdf(pages.text("<b>Bold</b> it is not.", 200), pages.text(pages.PROSE, 200)))
+    attach(page, tmp_path / "a.pdf", tab="reading")
+    button(page, "Read").click()
+    expect(page.locator("#reading-state")).to_contain_text("2 of 2 read.")
+    expect(text := page.get_by_label("Text of a.pdf, page 1")).to_have_text("<b>Bold</b> it is not.")
+    shown = page.get_by_alt_text("a.pdf, page 1").bounding_box()
+    assert text.bounding_box()["x"] >= shown["x"] + shown["width"] - 1
+    assert download(page, "Download Markdown").read_text() == f"&lt;b>Bold&lt;/b> it is not.\n\n{pages.JOINED}\n"
 
 
 def test_captions_go_on_with_the_tab_closed_and_edits_outlast_a_cut(visit, relay, models, tmp_path):

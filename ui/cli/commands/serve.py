@@ -64,7 +64,7 @@ def ui(
         Path | None, typer.Option(help="The index to search. Default: that of `vlm index`, on loopback.")
     ] = None,
 ) -> None:
-    """Chat, caption and search in a web page. Image and generation flags become its initial settings."""
+    """Chat, caption, read and search in a web page. Image and generation flags become its initial settings."""
     login = None if auth is None else _login(auth)
     from vlm_pipeline.library import Index
     from vlm_pipeline.ui.server.app import is_loopback, url_of

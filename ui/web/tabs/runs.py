@@ -17,7 +17,7 @@ from vlm_pipeline.errors import InputError, Spelling
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.rendering import as_control, for_page
 from vlm_pipeline.ui.web.tabs.base import Tab
-from vlm_pipeline.ui.web.uploads import Upload, cover
+from vlm_pipeline.ui.web.uploads import PREVIEW_PIXELS, Upload, cover
 
 MAX_CARDS = 500
 
@@ -52,6 +52,7 @@ class RunTab(Tab):
     """A card keeps what it has until a new row replaces it, and an edited one is never done again."""
 
     command: ClassVar[str]  # that has no limit
+    cover_pixels: ClassVar[int] = PREVIEW_PIXELS
 
     cards: tuple[Card, ...] = ()
     plan: RunPlan | None = None
@@ -83,10 +84,13 @@ class RunTab(Tab):
         self._check_count(len(self.cards) + 1)
         card = Card(upload)
         try:
-            card.cover = upload.show(cover(upload.path))
+            card.cover = self.cover_of(card)
         except InputError as error:
             card.row = {"path": upload.name, "error": for_page(error.template)}
         self.cards += (card,)
+
+    def cover_of(self, card: Card) -> str:
+        return card.upload.show(cover(card.upload.path, card.page or 1, self.cover_pixels), self.cover_pixels)
 
     def on_start(self) -> None:
         if not self.cards:
@@ -151,7 +155,7 @@ class _CardRun(Output):
         card, row = self._cards[outcome.place], outcome.row
         if not card.cover:
             with suppress(InputError):  # then the row says why
-                card.cover = card.upload.show(cover(card.upload.path, card.page or 1))
+                card.cover = self._tab.cover_of(card)
         notes = tuple(map(for_page, outcome.notes))
         if "error" in row and card.row and "error" not in card.row:
             card.notes = (f"This is the earlier text. {for_page(row['error'])}",)

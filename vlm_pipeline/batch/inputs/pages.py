@@ -27,8 +27,8 @@ def file_tasks(file: str | Path, pages: str | None = None) -> list[Task]:
     return _tasks_of(str(file), "", pages, None if pages is None else _wanted(pages))
 
 
-def read_item(task: Task, enough_pixels: int = ENOUGH_PIXELS) -> Page:
-    page = read_page(task.images[0], task.fields.get("page", 1), enough_pixels)
+def read_item(task: Task, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False) -> Page:
+    page = read_page(task.images[0], task.fields.get("page", 1), enough_pixels, with_text)
     if page.count > 1 and "page" not in task.fields:
         remedy = "Save it under a name that ends in .pdf or .tif, to have each done."
         raise unreadable(name_of(task.images[0]), f"it has {page.count} pages. {remedy}")

@@ -74,7 +74,7 @@ class _RequestPool:
     def _attempt(self, place: int, task: Task) -> Outcome:
         try:
             result = self._work.perform(task, self)
-            return Outcome(place, task.fields | result.row, result.notes, result.is_cut)
+            return Outcome(place, task.fields | result.row, result.notes, result.is_cut, result.problems)
         except ModelError:
             raise  # every other task would fail in the same way
         except VlmError as error:

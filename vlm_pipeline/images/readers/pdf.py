@@ -11,6 +11,7 @@ import pypdfium2 as pdfium
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.readers.containers import check_pdf
+from vlm_pipeline.images.readers.pdf_text import PdfText, read_text
 from vlm_pipeline.images.readers.pillow_formats import check_page_count, decoding
 from vlm_pipeline.images.sources import unreadable
 
@@ -22,7 +23,8 @@ _LOCK = RLock()
 
 
 @contextmanager
-def open_pdf(stream: BinaryIO, name: str) -> Iterator[list[Callable[[], Rgb]]]:
+def open_pdf(stream: BinaryIO, name: str) -> Iterator[tuple[list[Callable[[], Rgb]], Callable[[int], PdfText]]]:
+    """What draws each page, and what reads the text of the page with an index."""
     check_pdf(stream, name)
     with _LOCK, decoding(name):
         pdf = _load(stream, name)
@@ -31,7 +33,7 @@ def open_pdf(stream: BinaryIO, name: str) -> Iterator[list[Callable[[], Rgb]]]:
             pdf.init_forms()  # or filled-in fields stay blank
             count = len(pdf)
         check_page_count(count, name)
-        yield [partial(_render, pdf, index, name) for index in range(count)]
+        yield [partial(_render, pdf, index, name) for index in range(count)], partial(_read_text, pdf, name)
     finally:
         with _LOCK:
             pdf.close()
@@ -48,6 +50,15 @@ def _load(stream: BinaryIO, name: str) -> pdfium.PdfDocument:
 
 def _render(pdf: pdfium.PdfDocument, index: int, name: str) -> Rgb:
     with _LOCK, decoding(f"page {index + 1} of {name}"), closing(pdf[index]) as page:
-        scale = (LONG_EDGE - 0.01) / max(page.get_size())  # sizes are rounded up
-        with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
-            return np.array(bitmap.to_numpy()[..., :3], order="C")
+        return _draw(page)
+
+
+def _read_text(pdf: pdfium.PdfDocument, name: str, index: int) -> PdfText:
+    with _LOCK, decoding(f"page {index + 1} of {name}"), closing(pdf[index]) as page:
+        return read_text(page, partial(_draw, page))
+
+
+def _draw(page: pdfium.PdfPage) -> Rgb:
+    scale = (LONG_EDGE - 0.01) / max(page.get_size())  # sizes are rounded up
+    with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
+        return np.array(bitmap.to_numpy()[..., :3], order="C")

@@ -27,8 +27,9 @@ EXPORTED_ENCODER_OPTIONS = ("family", "encoder_input_shape", "img_start_token", 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportedFamily:
-    """A `ImageProcessor` that shows one padded view, as Rockchip's demo does."""
+    """An `ImageProcessor` that shows one padded view, as Rockchip's demo does."""
 
+    page_prompt: ClassVar[str] = ""
     prefers_questions: ClassVar[bool] = False
 
     size: tuple[int, int]  # height and width of the encoder's input

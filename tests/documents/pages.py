@@ -1,0 +1,77 @@
+"""Small PDFs, and a model that answers about them from a script."""
+
+from tests.scripted import scripted_pipeline
+from vlm_pipeline.api import Model
+from vlm_pipeline.images.reading import read_image
+
+PROSE = [
+    "The orchard gave 1,482 crates of apples in September, which is far more than the",
+    "growers had expected after such a cold spring. Most of them went to the coopera-",
+    "tive press at the river.",
+]
+MORE = ["Pears were picked two weeks later than usual, and kept well through the winter in", "the new cold store."]
+JOINED = " ".join(PROSE).replace("- ", "")
+FRAME = "72 400 m 72 500 l S"  # a rule such as tables have, which leaves the page to the model
+ROWS = [("Fruit", "Crates", "Price"), ("Apples", "1482", "12.50"), ("Pears", "377", "18.25"), ("Plums", "96", "21.00")]
+
+
+def text(lines, top, left=72, size=11, font="F1", state=""):
+    """`top` is the first baseline, in points from the top of a Letter page."""
+    shown = " ".join(f"({line}) '" for line in ([lines] if isinstance(lines, str) else lines))
+    return f"q BT {state} /{font} {size} Tf {1.25 * size} TL {left} {792 - top + 1.25 * size} Td {shown} ET Q "
+
+
+def table(top):
+    return "".join(text(column, top, 72 + 120 * at) for at, column in enumerate(zip(*ROWS, strict=True)))
+
+
+def pdf(*contents, page=""):
+    """F1 and F2 are Helvetica and its bold. F3 looks like F1, but claims that each letter is the next."""
+    shifted = "1 begincodespacerange <00> <ff> endcodespacerange 1 beginbfrange <61> <79> <0062> endbfrange"
+    fonts = {"F1": "/Helvetica", "F2": "/Helvetica-Bold", "F3": "/Helvetica /ToUnicode 3 0 R"}
+    named = " ".join(f"/{name} << /Type /Font /Subtype /Type1 /BaseFont {font} >>" for name, font in fonts.items())
+
+    def stream(data):
+        return f"<< /Length {len(data)} >>\nstream\n{data}\nendstream"
+
+    kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(contents)))
+    objects = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(contents)} >>"]
+    objects.append(stream(f"begincmap {shifted} endcmap"))
+    for content in contents:
+        resources = f"/Resources << /Font << {named} >> >> /Contents {len(objects) + 2} 0 R"
+        objects += [f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {page} {resources} >>", stream(content)]
+    data, entries = "%PDF-1.4\n", "0000000000 65535 f \n"
+    for number, each in enumerate(objects, 1):
+        entries += f"{len(data):010} 00000 n \n"
+        data += f"{number} 0 obj\n{each}\nendobj\n"
+    size = len(objects) + 1
+    ending = f"xref\n0 {size}\n{entries}trailer\n<< /Size {size} /Root 1 0 R >>\nstartxref\n{len(data)}\n%%EOF\n"
+    return (data + ending).encode("latin-1")
+
+
+def scan(content):
+    return read_image(pdf(content))
+
+
+def tagged(tag, content, top=0, bottom=500, left=0, right=500):
+    return f"<{tag}><loc_{left}><loc_{top}><loc_{right}><loc_{bottom}>{content}</{tag}>\n"
+
+
+def otsl(rows=ROWS):
+    return "".join("<fcel>" + "<fcel>".join(row) + "<nl>" for row in rows).replace("<fcel>", "<ched>", len(rows[0]))
+
+
+def scripted_reader(*answers, doctags=True):
+    """Gives each answer in turn, after any start that it is given, and then nothing."""
+    left = list(answers)
+
+    def script(prompt, options):
+        yield options.answer_start
+        answer = left.pop(0) if left else ""
+        yield from answer.splitlines(keepends=True) if isinstance(answer, str) else answer
+
+    pipeline = scripted_pipeline(script, context_length=8192)
+    pipeline.decoder.writes_doctags = doctags
+    model = Model(pipeline)
+    model.requests = pipeline.decoder.requests
+    return model

@@ -1,0 +1,61 @@
+"""`vlm read`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.options.batch import ReadOptions, RunnerOptions
+from vlm_pipeline.options.fields import option
+from vlm_pipeline.options.model import READING_MODEL, ModelOptions
+from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.groups import expand_options
+
+app = typer.Typer()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingModelOptions(ModelOptions):
+    model: str = option(READING_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m"))
+
+
+@app.command()
+@expand_options
+def read(
+    paths: Annotated[
+        list[str], typer.Argument(help="Scans, PDFs, folders, globs, and lists of them.", metavar="FILE...")
+    ],
+    options: ReadOptions,
+    run: RunnerOptions,
+    model: ReadingModelOptions,
+    output_dir: Annotated[
+        Path | None, typer.Option("--output-dir", "-o", help="Write NAME.md for each file here. A later run resumes.")
+    ] = None,
+    format: Annotated[
+        Literal["markdown", "html", "json"], typer.Option(help="JSON has each block's kind and box.")
+    ] = "markdown",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Read again, and replace the files that exist.")
+    ] = False,
+) -> None:
+    """Turn scans, photographed pages and PDFs into Markdown."""
+    from vlm_pipeline.batch.inputs.pages import page_tasks
+    from vlm_pipeline.batch.job import run_job
+    from vlm_pipeline.batch.outputs.transcripts import PrintedTranscripts, TranscriptFiles
+    from vlm_pipeline.batch.runners.dispatch import Dispatcher
+    from vlm_pipeline.batch.workloads.reading import Reading
+    from vlm_pipeline.ui.cli.batch_progress import BatchProgress
+
+    if overwrite and not output_dir:
+        raise InputError("[[overwrite]] applies to files. Add [[output_dir]], or drop it.")
+    files = TranscriptFiles(expand_home(output_dir), format, overwrite, say) if output_dir else None
+    tasks = page_tasks(paths, options.pages, say)
+    with BatchProgress(prints_rows=files is None) as progress:
+        run_job(Reading(options), tasks, [files or PrintedTranscripts(format)], Dispatcher(model, run, say), progress)
+    if earlier := files and files.incomplete:
+        say(f"Pages that an earlier run could not read whole: {earlier:,}. They are marked in the text.")
+    if progress.failed or progress.incomplete or earlier:
+        raise typer.Exit(1)

@@ -1,0 +1,58 @@
+"""Reading: the blocks of each page."""
+
+from dataclasses import dataclass
+from functools import partial
+from threading import BoundedSemaphore
+
+from vlm_pipeline.batch.inputs.pages import read_item
+from vlm_pipeline.batch.runners.local import rows_in_order
+from vlm_pipeline.batch.tasks import Requests, Row, Task, TaskResult
+from vlm_pipeline.documents.page import PageImage
+from vlm_pipeline.documents.page_model import check_model
+from vlm_pipeline.documents.page_reader import PageReader
+from vlm_pipeline.documents.transcript import Transcript
+from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages, read_page
+from vlm_pipeline.images.sources import name_of
+from vlm_pipeline.options.batch import ReadOptions
+from vlm_pipeline.pipeline import Pipeline
+
+# Each holds its pixels and a long KV cache. More would hardly be faster.
+_PAGES_AT_ONCE = BoundedSemaphore(8)
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: ReadOptions
+    source: ImageSource | None = None  # of the tasks that name no file
+
+    def check(self, pipeline: Pipeline, task: Task) -> None:
+        check_model(pipeline, self.options.prompt)
+
+    def perform(self, task: Task, requests: Requests) -> TaskResult:
+        with _PAGES_AT_ONCE:
+            page = requests.read(partial(self._open, task))
+            reader = PageReader(page, requests.pipeline, requests.collect, self.options.prompt)
+            row = reader.read(task.fields.get("page", 1))
+        return TaskResult(row, tuple(reader.notes), problems=tuple(row["problems"]))
+
+    def identity(self, row: Row) -> object:
+        return row.get("path"), row.get("page")
+
+    def tasks(self) -> list[Task]:
+        """Of `source`, which fails here if it cannot be opened."""
+        assert self.source is not None
+        name = name_of(self.source)
+        return [Task({"page": page}) for page in choose_pages(self.options.pages, count_pages(self.source), name)]
+
+    def _open(self, task: Task) -> PageImage:
+        page = (
+            read_item(task, with_text=True)
+            if self.source is None
+            else read_page(self.source, task.fields["page"], with_text=True)
+        )
+        return PageImage(page, self.options.text_layer)
+
+
+def transcribe(pipeline: Pipeline, source: ImageSource, options: ReadOptions) -> Transcript:
+    work = Reading(options, source)
+    return Transcript.of(name_of(source), rows_in_order(pipeline, work, work.tasks()))
