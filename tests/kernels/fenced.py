@@ -20,6 +20,7 @@ from vlm_pipeline.kernels.jit.operators import Word, _callback, load_functions
 from vlm_pipeline.kernels.matmul import packing
 from vlm_pipeline.kernels.operators import (
     ATTENTIONS,
+    DELTA_NET,
     FLOAT16_MATMULS,
     MATMULS,
     OPERATORS,
@@ -78,7 +79,7 @@ class Runtime:
 
     def output(self, _, index, shape, rank, out):
         size = 4 * int(np.prod((Word * rank).from_address(shape)[:]))
-        put(out, self.inputs[index] if index else self.fenced(size))  # later outputs are attention's caches
+        put(out, self.inputs[index] if index else self.fenced(size))  # later outputs are caches
 
     def each_task(self, _, task, count, __, shared):
         for index in range(count):
@@ -137,5 +138,6 @@ if __name__ == "__main__":
     run_products(runtime)
     run_attention(runtime)
     run_vision(runtime)
+    runtime.run(DELTA_NET, ones(2, 3, 2 * 32 + 2 * 48), ones(2, 2, 48, 32), ones(2, 3, 2), ones(2, 3, 2))
     runtime.run(SWIGLU, ones(2, 3, 16))
     print(runtime.runs)

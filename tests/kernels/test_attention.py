@@ -68,3 +68,11 @@ def test_chunked_prompts_then_a_batch_of_unequal_lengths(both):
                 runner.step(slot, rows[None, chunk], positions[None, chunk])
         logits.append(runner.step(0, rows[lengths, None], positions[lengths, None])[1])
     assert relative_error(*logits) < 1e-4
+
+
+@pytest.mark.parametrize("size", [16, 24, 48, 128])
+def test_the_delta_rule_beside_the_runtimes(both, monkeypatch, size):
+    monkeypatch.setattr(tiny, "DELTA_SIZE", size)
+    own, portable = both("qwen35")
+    assert (b"GatedDeltaNet" in own.graph_path.read_bytes()) == (size == 24)
+    assert relative_error(stepwise_logits(own, TOKENS[:70], 50), stepwise_logits(portable, TOKENS[:70], 70)) < 1e-4

@@ -3,6 +3,7 @@
 import sys
 
 from vlm_pipeline.kernels.attention import write_attention
+from vlm_pipeline.kernels.delta_net import write_delta_net
 from vlm_pipeline.kernels.jit.assembler import assemble
 from vlm_pipeline.kernels.jit.code import new_module
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
@@ -10,6 +11,7 @@ from vlm_pipeline.kernels.matmul.float16 import write_float16_matmul
 from vlm_pipeline.kernels.matmul.quantised import write_matmuls
 from vlm_pipeline.kernels.operators import (
     ATTENTIONS,
+    DELTA_NET,
     FLOAT16_MATMULS,
     MATMULS,
     OPERATORS,
@@ -30,6 +32,7 @@ def machine_code(instructions: InstructionSet) -> bytes:
     functions |= {operator: write_attention(module, cache) for cache, operator in ATTENTIONS.items()}
     functions |= {VISION_LINEAR: write_linear(module), VISION_FEED_FORWARD: write_feed_forward(module)}
     functions |= {VISION_ATTENTION: write_vision_attention(module), SWIGLU: write_swiglu(module)}
+    functions |= {DELTA_NET: write_delta_net(module)}
     return assemble(module, [functions[operator] for operator in OPERATORS])
 
 

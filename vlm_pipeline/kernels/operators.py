@@ -7,6 +7,7 @@ from vlm_pipeline.kernels.jit.operators import Operator
 PREFILL_TOKENS = 40  # from which the prefill kernels are used. Below it, a token's result is that of a step of its own
 MAX_HEAD_SIZE = 512  # attention keeps heads on its stack
 MAX_VISION_HEAD_SIZE = 128
+DELTA_STRIP = 16  # of which a delta net's key and value sizes must be multiples
 SWIGLU_MULTIPLE = 8  # of which SwiGLU's width must be one
 
 _FLOATS = (Element.FLOAT32,)
@@ -22,6 +23,7 @@ ATTENTIONS = {  # by the type of the KV cache
     for cache in (Element.FLOAT32, Element.FLOAT16)
 }
 SWIGLU = Operator("SwiGLU", _FLOATS, _FLOATS)
+DELTA_NET = Operator("DeltaNet", _FLOATS * 4, _FLOATS * 2)
 VISION_LINEAR = Operator("VisionLinear", (*_FLOATS * 3, Element.UINT8, *_FLOATS), _FLOATS)
 VISION_FEED_FORWARD = Operator("VisionFeedForward", VISION_LINEAR.inputs, _FLOATS)
 VISION_ATTENTION = Operator("VisionAttention", _FLOATS * 2, _FLOATS)
@@ -29,5 +31,5 @@ OPERATORS = (
     *MATMULS.values(),
     *FLOAT16_MATMULS.values(),
     *ATTENTIONS.values(),
-    *(SWIGLU, VISION_LINEAR, VISION_FEED_FORWARD, VISION_ATTENTION),
+    *(SWIGLU, DELTA_NET, VISION_LINEAR, VISION_FEED_FORWARD, VISION_ATTENTION),
 )

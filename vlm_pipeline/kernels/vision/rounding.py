@@ -25,7 +25,8 @@ def to_quads(rows: Sequence[Value], *, signed: bool) -> Value:
     """Four vectors, rounded, as the bytes of one."""
     words = [(floats + _INTEGRAL).viewed_as(vector(I32, floats.ir.type.count)) for floats in rows]
     # The shifts push the float's own high bits out, but for the first two.
-    return reduce(Value.__or__, [(word & 255 if signed or at < 2 else word) << 8 * at for at, word in enumerate(words)])
+    placed: list[Value] = [(word & 255 if signed or at < 2 else word) << 8 * at for at, word in enumerate(words)]
+    return reduce(Value.__or__, placed)
 
 
 def power_of_two(exponents: Value, series: Sequence[float] = FINE_SERIES) -> Value:

@@ -29,7 +29,8 @@ class GraphBuilder:
         self._adapter = adapter
         self._target = target
         self._caches = 0
-        self._own_attention_fits = target == Target.OWN and self.config.head_size <= MAX_HEAD_SIZE
+        self.has_own_kernels = target == Target.OWN
+        self._own_attention_fits = self.has_own_kernels and self.config.head_size <= MAX_HEAD_SIZE
         # Beside the rounding of quantised weights, that of 16-bit keys and values is slight.
         is_quantised = any(tensor.type not in FLOAT_TYPES for tensor in file.tensors.values())
         self._kv_type = np.float16 if self._own_attention_fits and is_quantised else np.float32
@@ -105,7 +106,7 @@ class GraphBuilder:
     def feed_forward(self, x: Value, block: str) -> Value:
         width, inner = self.config.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
         both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner})
-        if self._target == Target.OWN and inner % SWIGLU_MULTIPLE == 0:
+        if self.has_own_kernels and inner % SWIGLU_MULTIPLE == 0:
             gated = self.graph.op(SWIGLU.name, both, domain=domain())
         else:
             gate, up = self.split(both, [inner, inner])

@@ -6,6 +6,8 @@ from vlm_pipeline.decoders.gguf.config import size
 from vlm_pipeline.decoders.gguf.graph.architectures.base import Architecture, project_out, project_qkv
 from vlm_pipeline.decoders.gguf.graph.builder import HOST, GraphBuilder
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.kernels.library import domain
+from vlm_pipeline.kernels.operators import DELTA_NET, DELTA_STRIP
 from vlm_pipeline.runtime.graph import CONTRIB, Value
 
 
@@ -36,12 +38,9 @@ def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
     layers |= net.stored_as(f"{block}.ssm_beta_alpha", {f"{block}.ssm_beta": heads, f"{block}.ssm_alpha": heads})
     qkv, gates, beta, alpha = net.split(net.linear(x, width, layers), [sum(sizes), inner, heads, heads])
     with graph.scoped(HOST):
-        queries, keys, values = net.split(_convolve(net, qkv, sum(sizes), block), sizes)
-        if heads > key_heads:
-            # In GGUF, value head i goes with key head i % key_heads. The operator would divide.
-            queries, keys = (graph.op("Tile", each, [1, 1, heads // key_heads]) for each in (queries, keys))
-        by_head = [graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
-        mixed = _recur(net, by_head, alpha, beta, (heads, inner // heads, key_size), block)
+        shape, convolved = (heads, inner // heads, key_size), _convolve(net, qkv, sum(sizes), block)
+        is_own = net.has_own_kernels and not any(each % DELTA_STRIP for each in shape[1:])
+        mixed = (_own_recurrence if is_own else _recurrence)(net, convolved, alpha, beta, shape, block)
         weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
         gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.config.epsilon)
     return net.linear(gated, inner, {f"{block}.ssm_out": width})
@@ -58,16 +57,33 @@ def _convolve(net: GraphBuilder, x: Value, channels: int, block: str) -> Value:
     return y
 
 
-def _recur(
-    net: GraphBuilder, qkv: list[Value], alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
+def _own_recurrence(
+    net: GraphBuilder, qkv: Value, alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
+) -> Value:
+    op, state = net.graph.op, net.state(*shape)
+    rate, bias = (net.tensor(f"{block}.{name}", shape[0]).floats() for name in ("ssm_a", "ssm_dt.bias"))
+    decay = op("Exp", op("Mul", op("Softplus", op("Add", alpha, bias)), rate))
+    y, after = net.graph.node(DELTA_NET.name, [qkv, state, decay, op("Sigmoid", beta)], 2, domain=domain())
+    net.next_state(state, after, *shape)
+    return y
+
+
+def _recurrence(
+    net: GraphBuilder, qkv: Value, alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
 ) -> Value:
     """`shape` is the state's: heads, value size and key size."""
+    (heads, value_size, key_size), key_heads = shape, size(net.file, "ssm.group_count")
+    queries, keys, values = net.split(qkv, [key_heads * key_size, key_heads * key_size, heads * value_size])
+    if heads > key_heads:
+        # In GGUF, value head i goes with key head i % key_heads. The operator would divide.
+        queries, keys = (net.graph.op("Tile", each, [1, 1, heads // key_heads]) for each in (queries, keys))
+    by_head = [net.graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
     with np.errstate(all="ignore"):
         a_log = np.log(-net.tensor(f"{block}.ssm_a", shape[0]).floats())  # stored as -exp(a_log)
     bias, state = net.tensor(f"{block}.ssm_dt.bias", shape[0]).floats(), net.state(*shape)
     y, after = net.graph.node(
         "GatedDeltaNet",
-        [*qkv, None, alpha, beta, state, a_log, bias],
+        [*by_head, None, alpha, beta, state, a_log, bias],
         2,
         domain=CONTRIB,
         gate_activation="softplus",
