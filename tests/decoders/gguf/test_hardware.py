@@ -31,8 +31,9 @@ pytestmark = pytest.mark.full
 
 ROOT = Path(__file__).parents[3]
 LAVAPIPE = ROOT / ".cache" / "lavapipe"
-HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
-NEHALEM = ["qemu-x86_64", "-cpu", "Nehalem"]  # its kernels are exact, like those for VNNI and ARM
+QEMU = ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE"]  # a setting for the host would crash NumPy on an older processor
+HASWELL = [*QEMU, "-cpu", "Haswell"]
+NEHALEM = [*QEMU, "-cpu", "Nehalem"]  # its kernels are exact, like those for VNNI and ARM
 SOFTWARE_ALLOWED = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 # Architecture, weights, layers on the GPU out of two, and the error allowed. Quantised products round activations.
 PLACEMENTS = [
