@@ -22,7 +22,7 @@ from benchmarks.peers import timed_answers, worker
 from benchmarks.report import machine, resident_megabytes, table
 from vlm_pipeline.documents.page_model import PAGE_PROMPT
 
-PEERS = {"transformers": {"dtype": "bfloat16"}, "llama.cpp": {"encoder": "q8_0", "flash": True}}
+PEERS = {"transformers": {"dtype": "bfloat16"}, "llama.cpp": {"encoder": "f16", "flash": True}}
 PEER_TOKENS = 2500
 
 

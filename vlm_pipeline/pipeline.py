@@ -83,6 +83,8 @@ class Pipeline:
         processor, started = self._require_vision().processor, started or perf_counter()
         rgb, reduction = (source.rgb, source.reduction) if isinstance(source, Page) else (read_image(source), 1)
         rgb, notes = (rgb, ()) if self.is_for_search else _readable(rgb)
+        if options.detail == "auto" and self.decoder.writes_doctags:  # it skips lines at less than it was trained on
+            options = replace(options, detail="high")
         views = processor.view(rgb, options)
         norm = choose_preset(options, processor.norm)
         down, across = (reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))

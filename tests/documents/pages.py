@@ -11,7 +11,7 @@ PROSE = [
 ]
 MORE = ["Pears were picked two weeks later than usual, and kept well through the winter in", "the new cold store."]
 JOINED = " ".join(PROSE).replace("- ", "")
-FRAME = "72 400 m 72 500 l S"  # a rule such as tables have, which leaves the page to the model
+FRAME = "72 278 m 72 600 l S"  # a long rule such as tables have, which leaves the page to the model
 ROWS = [("Fruit", "Crates", "Price"), ("Apples", "1482", "12.50"), ("Pears", "377", "18.25"), ("Plums", "96", "21.00")]
 
 

@@ -39,8 +39,8 @@ def test_plain_prose_needs_no_model():
 
 
 def test_a_raised_digit_stays_raised():
-    content = "BT /F1 11 Tf 72 600 Td (About 10) Tj /F1 7 Tf 4 Ts (6) Tj /F1 11 Tf 0 Ts ( seeds were sown.) Tj ET"
-    assert scripted_reader().read(pdf(content)).markdown == "About 10⁶ seeds were sown.\n"
+    content = "BT /F1 11 Tf 72 600 Td (About 10) Tj /F1 7 Tf 4 Ts (-6) Tj /F1 11 Tf 0 Ts ( seeds were sown.) Tj ET"
+    assert scripted_reader().read(pdf(content)).markdown == "About 10⁻⁶ seeds were sown.\n"
 
 
 def test_a_paragraph_that_runs_on_into_the_next_is_cut_back():
@@ -103,8 +103,42 @@ def test_without_the_layer_the_model_has_the_last_word():
     assert not model.requests[0][1].draft
 
 
-def test_cells_are_respelt():
+def test_cells_are_respelt_and_a_lost_number_is_marked():
     assert scripted_reader(tagged("otsl", otsl().replace("377", "317"))).read(pdf(table(200))).markdown == TABLE
+    assert "lacks 377" in scripted_reader(tagged("otsl", otsl().replace("377", ""))).read(pdf(table(200))).problems[0]
+
+
+def test_only_the_band_with_a_table_goes_to_the_model():
+    rows = "".join(
+        text(cell, 300 + 14 * at, 72 + 120 * column) for at, row in enumerate(ROWS) for column, cell in enumerate(row)
+    )
+    read = (model := scripted_reader(tagged("otsl", otsl()))).read(pdf(text(PROSE, 200) + rows + text(MORE, 500)))
+    assert (read.markdown, read.problems) == (f"{JOINED}\n\n{TABLE}\n{' '.join(MORE)}\n", [])
+    assert "<fcel>377<fcel>" in model.requests[0][1].draft and "orchard" not in model.requests[0][1].draft
+
+
+def test_a_table_that_is_cut_off_is_marked():
+    assert scripted_reader(tagged("otsl", otsl()).partition("21.00")[0]).read(scan(table(200))).problems
+
+
+@pytest.mark.parametrize("tag", ["formula", "otsl", "code"])
+def test_an_empty_block_hides_no_text(tag):
+    assert scripted_reader(tagged(tag, "", 0, 90)).read(pdf(text("Yes", 200) + FRAME)).markdown == "Yes\n"
+
+
+def test_a_picture_that_is_full_of_print_is_read_or_marked():
+    content = "".join(text(MORE[0], 200 + 60 * at) for at in range(6))
+    assert len(scripted_reader(tagged("picture", "")).read(scan(content)).problems) == 6
+
+
+def test_first_and_last_lines_with_numbers_are_no_running_heads():
+    read = scripted_reader().read(pdf(text("12 March 2024", 80) + text(PROSE, 200) + text("Total due: 250", 718)))
+    assert read.markdown == f"12 March 2024\n\n{JOINED}\n\nTotal due: 250\n"
+
+
+def test_letters_under_a_black_bar_are_not_copied():
+    content = text("Signed:Josephine:today", 200) + "109.5 588 50.5 14 re f"
+    assert "osephin" not in scripted_reader().read(pdf(content)).markdown
 
 
 def test_a_row_that_the_model_skips_is_kept_as_text():

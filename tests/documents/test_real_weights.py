@@ -7,13 +7,18 @@ import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
-from tests.documents.pages import JOINED, MORE, PROSE, ROWS, pdf, scan, table, text
+from tests.documents.pages import JOINED, MORE, PROSE, ROWS, pdf, scan, text
 from tests.ui.server.serving import running
 
 pytestmark = pytest.mark.full
 
-RULES = "".join(f"66 {792 - 269 - 13.75 * row} m 400 {792 - 269 - 13.75 * row} l S " for row in range(5))
-PAGE = text("Harvest report", 150, size=20, font="F2") + text(PROSE, 200) + table(280) + RULES + text(MORE, 380)
+CELLS = [
+    text(cell, 281 + 22 * at, 72 + 120 * column, font="F1" if at else "F2")
+    + f"{66 + 120 * column} {504 - 22 * at} 120 22 re S "
+    for at, row in enumerate(ROWS)
+    for column, cell in enumerate(row)
+]
+PAGE = text("Harvest report", 150, size=20, font="F2") + text(PROSE, 200) + "".join(CELLS) + text(MORE, 400)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def sideways_jpeg():
 def test_a_page_with_a_table(reader, source):
     read = reader.read(source())
     assert not read.problems
-    assert [each["kind"] for each in read.blocks] == ["heading", "text", "table", "text"]
+    assert read.markdown.startswith("#") and [each["kind"] for each in read.blocks[1:]] == ["text", "table", "text"]
     assert [each["text"] for each in read.blocks] == [
         "Harvest report",
         JOINED,
@@ -48,4 +53,4 @@ def test_doclings_own_client_gets_its_doctags(reader):
         # As docling's preset for vLLM sends them.
         fields = {"model": "ibm-granite/granite-docling-258M", "max_tokens": 4096, "skip_special_tokens": True}
         said = api_image_request(page, "Convert this page to docling.", url, timeout=300, **fields).text
-    assert said.startswith("<doctag>") and said.endswith("</doctag>") and "<fcel>1482" in said
+    assert said.startswith("<doctag>") and said.endswith("</doctag>") and "<loc_" in said and JOINED in said

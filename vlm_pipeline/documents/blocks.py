@@ -86,6 +86,11 @@ class Block:
     level: int = 1  # of a heading, or a list item's depth
     marker: str = ""  # a list item's number or letter, or the language of code
     cells: list[Cell] = field(default_factory=list)
+    is_cut: bool = False  # the model looped in it, or ran out of tokens
+
+    @property
+    def is_empty(self) -> bool:
+        return self.kind != "picture" and not (self.text or self.cells)
 
     @property
     def letters(self) -> int:

@@ -2,14 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rapidfuzz.distance import Indel, Levenshtein
 from rapidfuzz.fuzz import partial_ratio
 
-from vlm_pipeline.documents.blocks import Block, Cell
-from vlm_pipeline.documents.text_layer import LIST_MARKER, Word, joined, lines_of
+from vlm_pipeline.documents.blocks import Block, Box, Cell, insert_in_order
+from vlm_pipeline.documents.page import PageImage
+from vlm_pipeline.documents.prose_layout import blocks_of
+from vlm_pipeline.documents.text_layer import LIST_MARKER, TextLine, Word, joined, lines_of
 
 MIN_LIKENESS = 0.5  # of a spelling to its correction
 MIN_PRESENCE = 75  # percent of a line that is found in one place
@@ -23,7 +27,41 @@ class _Written:
     space: str  # before it
 
 
-def correct(block: Block, words: Sequence[Word], is_all_text: bool) -> None:
+def apply_layer(page: PageImage, blocks: list[Block], region: Box) -> list[tuple[Block, list[Word], list[str]]]:
+    """Corrects the blocks, and adds those that they lack. Gives each table with its lines and numbers that it lacks."""
+    words_in: dict[Block | None, list[Word]] = {None: []}
+    for word in (word for word in page.visible if region.holds(word.box)):
+        words_in.setdefault(_owner(blocks, word), []).append(word)
+    tables = []
+    for block in blocks:
+        words = words_in.get(block, [])
+        if block.kind == "picture":
+            block.text = joined(line.text for line in lines_of(word for word in words if word.is_trusted))
+        elif words:
+            _correct(block, words, page.is_all_layer(block.box))
+        elif page.is_all_layer(block.box):  # its words belong to a neighbour
+            block.text, block.cells = "", []
+        if block.cells:
+            tables.append((block, *_lacking(block, [word for word in words if word.is_trusted])))
+    lines, missed = lines_of(page.visible), {word for word in words_in[None] if word.is_trusted}
+    for table, skipped, _ in tables:
+        after = blocks.index(table) + 1
+        blocks[after:after] = blocks_of(lines_of(skipped), lines, page.ink.page) if skipped else []
+    parts = (TextLine([word for word in line.words if word in missed]) for line in lines)
+    for block in blocks_of([line for line in parts if line.words], lines, page.ink.page) if missed else ():
+        insert_in_order(blocks, block)
+    return tables
+
+
+def _owner(blocks: Sequence[Block], word: Word) -> Block | None:
+    """The smallest block that holds it, or else that nearly does."""
+    for reach in (0, 0.6 * word.size):
+        if holders := [block for block in blocks if block.box.grown(reach).holds(word.box)]:
+            return min(holders, key=lambda block: block.box.width * block.box.height)
+    return None
+
+
+def _correct(block: Block, words: Sequence[Word], is_all_text: bool) -> None:
     """`words` lie in the block. If that `is_all_text`, what they lack is not on the page."""
     texts = (" ".join(word.text if word.is_trusted else UNREADABLE for word in line.words) for line in lines_of(words))
     layer = (" ".join(texts) if block.kind == "code" else joined(texts)).split()
@@ -46,13 +84,30 @@ def correct(block: Block, words: Sequence[Word], is_all_text: bool) -> None:
         ).removeprefix(" " if not written or not written[0].space else "")
 
 
-def words_not_in(table: Block, words: Sequence[Word]) -> list[Word]:
-    """The lines of `words` that its cells mostly lack."""
-    text = re.sub(r"\W", "", unicodedata.normalize("NFKC", "".join(cell.text for cell in table.cells)))
-    lines = ((line, re.sub(r"\W", "", unicodedata.normalize("NFKC", line.text))) for line in lines_of(words))
-    return [
+def _lacking(table: Block, words: Sequence[Word]) -> tuple[list[Word], list[str]]:
+    """The lines of `words` that its cells mostly lack, and the missing numbers of the other lines."""
+    text = _bare("".join(cell.text for cell in table.cells))
+    lines = ((line, _bare(line.text)) for line in lines_of(words))
+    skipped = [
         word for line, own in lines if len(own) > 5 and partial_ratio(own, text) < MIN_PRESENCE for word in line.words
     ]
+    numbers = (word.text for word in words if word not in skipped and re.search(r"\d", word.text))
+    return skipped, [number for number in numbers if _bare(number) not in text]
+
+
+def disagreement(blocks: Sequence[Block], words: Sequence[Word]) -> float:
+    """The longer text over what both have, by the pairs of letters in their words. 1 if they agree, in any order."""
+
+    def pairs(texts: Iterable[str]) -> Counter[tuple[str, str]]:
+        return Counter(pair for text in texts for word in text.split() for pair in pairwise(f" {_bare(word)}"))
+
+    written = pairs([*(block.text for block in blocks), *(cell.text for block in blocks for cell in block.cells)])
+    layer = pairs(word.text for word in words)
+    return (max(written.total(), layer.total()) + 1) / ((written & layer).total() + 1)
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\W", "", unicodedata.normalize("NFKC", text))
 
 
 def _aligned(written: list[_Written], layer: list[str], block: Block, is_all_text: bool) -> Iterator[_Written]:
@@ -72,11 +127,8 @@ def _respell(written: list[_Written], layer: list[str]) -> None:
     for mine, theirs in _differences(written, layer):
         if len(mine) == len(theirs):
             for each, text in zip(mine, theirs, strict=True):
-                if (
-                    UNREADABLE not in text
-                    and _likeness([each.text], [text]) >= MIN_LIKENESS
-                    and (each.text not in known or len(mine) == 1)
-                ):
+                is_alike, is_alone = _likeness([each.text], [text]) >= MIN_LIKENESS, len(mine) == 1
+                if UNREADABLE not in text and is_alike + is_alone + (each.text not in known and text not in used) >= 2:
                     each.text = text
         elif mine and len({id(each.owner) for each in mine}) == 1 and UNREADABLE not in theirs:
             texts = [each.text for each in mine]

@@ -35,7 +35,14 @@ class PageImage:
         if use_layer and page.text and page.text.glyphs:
             self.words = words_of(page.text, page.rgb, self.turns)
             self.graphics = Ink(np.ascontiguousarray(np.rot90(page.text.graphics, self.turns)))
+        self.visible = [word for word in self.words if word.is_visible]
         self._unit, self._scale = ("pt", page.text.points) if page.text else ("px", page.reduction)
+
+    def is_all_layer(self, box: Box) -> bool:
+        """Whether the text layer has, and may be believed about, all that is printed there."""
+        words = [word for word in self.visible if box.holds(word.box)]
+        is_sound = sum(word.is_trusted for word in words) > 0.8 * len(words)
+        return is_sound and self.graphics.count_in(box) <= 0.1 * self.ink.count_in(box)
 
     def bands(self) -> Iterator[Box]:
         """The page without its margins."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from dataclasses import replace
 
 from vlm_pipeline.answers import Answer, Chunk, Chunks, Stream
 from vlm_pipeline.documents.blocks import Block, Box
@@ -52,12 +53,13 @@ class PageModel:
         return parse_markdown(answer.text, region), answer.finish_reason == "stop"
 
     def blocks(self, region: Box) -> list[Block]:
-        """One that was cut off is left out, so that its print counts as unread."""
+        """One that was cut off is left out, unless it is a table, so that its print counts as unread."""
         image, shown = self._show(region)
         self._shown.append((image, shown))
         text = self._ask(image, PAGE_PROMPT, region, stop="</doctag>").text
         found = [each for each in parse_doctags(text, shown) if each.is_closed or each.block.kind == "table"]
         for each in found:
+            each.block.is_cut = not each.is_closed
             if each.block.kind == "table" and not each.block.cells:
                 self._empty_tables[each.block] = image, shown, text[: each.start]
         return [each.block for each in found]
@@ -65,20 +67,23 @@ class PageModel:
     def continued_table(self, table: Block) -> list[Block]:
         """The same answer, but with a first cell where the model closed the table. The page is still in the caches."""
         image, shown, start = self._empty_tables[table]
-        text = self._ask(image, PAGE_PROMPT, table.box, start + _FIRST_CELL, "</otsl>").text
-        return [each.block for each in parse_doctags(text, shown) if each.start == len(start)]
+        return self._one_block(image, shown, PAGE_PROMPT, table.box, start, "otsl")
 
     def paragraph(self, box: Box, *, alone: bool) -> list[Block]:
         """The answer is begun with this box, on the page as it was first shown, or else on the box `alone`."""
         seen = [each for each in self._shown if each[1].holds(box)]
         image, shown = self._show(self._page.ink.padded(box, 0.8)) if alone or not seen else seen[0]
-        text = self._ask(image, PAGE_PROMPT, box.grown(1), "<doctag>" + opening_of("text", box, shown), "</text>").text
-        return [each.block for each in parse_doctags(text, shown)[:1]]
+        return self._one_block(image, shown, PAGE_PROMPT, box, "<doctag>" + opening_of("text", box, shown), "text")
 
     def table(self, region: Box) -> list[Block]:
         image, _ = self._show(region)
-        text = self._ask(image, TABLE_PROMPT, region, _WHOLE_TABLE + _FIRST_CELL, "</otsl>").text
-        return [each.block for each in parse_doctags(text, region) if each.block.kind == "table"]
+        return self._one_block(image, region, TABLE_PROMPT, region, _WHOLE_TABLE, "otsl")
+
+    def _one_block(self, image: PromptImage, shown: Box, prompt: str, box: Box, start: str, tag: str) -> list[Block]:
+        """The one that `start` ends by opening."""
+        answer = self._ask(image, prompt, box.grown(1), start + _FIRST_CELL * (tag == "otsl"), f"</{tag}>")
+        found = (each.block for each in parse_doctags(answer.text, shown) if each.start == len(start))
+        return [replace(block, is_cut=answer.finish_reason != "stop") for block in found]
 
     def _family_prompt(self) -> str:
         return self._pipeline.vision.processor.page_prompt if self._pipeline.vision else ""

@@ -1,4 +1,4 @@
-"""The blocks of a page of plain prose, from its text layer alone. Any doubt leaves the page to the model."""
+"""Paragraphs, headings, lists and running heads, from the lines of a text layer."""
 
 import re
 from collections import Counter
@@ -6,36 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 
-from vlm_pipeline.documents.blocks import Block, Box, Kind, insert_in_order
-from vlm_pipeline.documents.ink import Ink
-from vlm_pipeline.documents.text_layer import LIST_MARKER, TextLine, Word, joined, lines_of
+from vlm_pipeline.documents.blocks import Block, Box, Kind
+from vlm_pipeline.documents.text_layer import LIST_MARKER, TextLine, joined
 
 MARGIN = 0.115  # of the page's height, within which a running head lies
-MAX_RULES, RULE_WIDTH = 3, 0.005  # the width is a share of the page's height
-MIN_DRAWN_MARKS = 24  # from which print that the layer lacks is more than a logo
-COLUMN_WORDS = 4  # in the usual line of a column of prose. A table's has fewer
 TITLE_SIZE, HEADING_SIZE, NOTE_SIZE = 1.6, 1.12, 0.93  # beside the body's
 
-_SPECIAL_FONT = re.compile(r"math|cmmi|cmsy|cmex|cmtt|mono|courier|consol|menlo")
-_MATHS = re.compile(r"[∀-⋿]")
-_PAGE_NUMBER = re.compile(r"^(?:\d{1,4}|[ivxlc]{1,6})\b|\b(?:\d{1,4}|[ivxlc]{1,6})$")
-
-
-def prose_blocks(words: Sequence[Word], graphics: Ink) -> list[Block] | None:
-    """`words` are the visible ones, and `graphics` is the page without them."""
-    level, stamps = ([word for word in words if word.is_level == is_level] for is_level in (True, False))
-    if not level or not all(word.is_trusted for word in words) or (pictures := _pictures(level, graphics)) is None:
-        return None
-    if any(_MATHS.search(word.text) or (_SPECIAL_FONT.search(word.font) and word.text != "•") for word in words):
-        return None
-    lines, text_area = lines_of(level), Box.around(word.box for word in level)
-    body = [line for line in lines if not furniture_kind(line, lines, graphics.page)]
-    if any(map(_has_columns, body)) or not _is_in_order(body) or any(text_area.holds(word.box) for word in stamps):
-        return None
-    blocks = blocks_of(lines, lines, graphics.page)
-    for box in pictures:
-        insert_in_order(blocks, Block("picture", box))
-    return [Block("page_header", line.box, line.text) for line in lines_of(stamps)] + blocks
+_PAGE_NUMBER = re.compile(r"(?i)[-– ]*(?:page |p\. ?)?(?:\d{1,3}|[ivx]{1,6})(?: ?(?:of|/) ?\d+)?[-– ]*")
 
 
 def blocks_of(chosen: Sequence[TextLine], lines: Sequence[TextLine], page: Box) -> list[Block]:
@@ -49,18 +26,21 @@ def blocks_of(chosen: Sequence[TextLine], lines: Sequence[TextLine], page: Box) 
 
 
 def furniture_kind(line: TextLine, lines: Sequence[TextLine], page: Box) -> Kind | None:
-    """A running head stands apart at the very top or bottom, and has a page number or small print."""
+    """A running head stands apart at the very top or bottom, with small print or a page number."""
     box = line.box
     is_top = box.bottom < MARGIN * page.height
     if not is_top and box.top < (1 - MARGIN) * page.height:
         return None
     inwards = [(other.baseline - line.baseline) * (1 if is_top else -1) for other in lines]
     others, size = [distance for distance in inwards if abs(distance) > line.size], _body_size(lines)
-    if not others or min(others) < 1.8 * line.size or line.text.endswith("."):
+    pitch = median([abs(b.baseline - a.baseline) for a, b in pairwise(lines)] if len(lines) > 4 else [0])
+    if not others or min(others) < max(1.8 * line.size, 1.3 * pitch) or line.text.endswith("."):
         return None
     is_note = not is_top and len(line.words) > 1 and line.words[0].size < 0.85 * line.size
-    is_numbered = line.size < HEADING_SIZE * size and bool(_PAGE_NUMBER.search(line.text))
-    if is_note or not (is_numbered or line.size < NOTE_SIZE * size or line.text.isdigit()):
+    first, *rest = line.cells()
+    # At the foot of a page, a label with a number far from it is as likely to be a total.
+    is_numbered = any(map(_PAGE_NUMBER.fullmatch, [first, *rest[-1:] * is_top]))
+    if is_note or not (line.size < NOTE_SIZE * size or (is_numbered and (line.size < HEADING_SIZE * size or not rest))):
         return None
     return "page_header" if is_top else "page_footer"
 
@@ -71,44 +51,6 @@ def _body_size(lines: Sequence[TextLine]) -> float:
         sizes[round(line.size, 1)] += len(line.text)
     # Long footnotes can outweigh the text that they belong to.
     return max(size for size, count in sizes.items() if count >= min(sizes.total() / 4, max(sizes.values())))
-
-
-def _pictures(words: Sequence[Word], graphics: Ink) -> list[Box] | None:
-    """None if anything is drawn but a few rules, plain grounds, and pictures without words."""
-    if any(graphics.count_in(box) >= MIN_DRAWN_MARKS for box in graphics.text_outside([])):
-        return None
-    pictures, rules, thin = [], 0, RULE_WIDTH * graphics.page.height
-    for box in graphics.figures():
-        if box.height < thin:
-            rules += 1
-        elif any(box.holds(word.box) for word in words):
-            if not graphics.is_plain(box.grown(-2 * thin)):
-                return None
-        elif box.width < thin:
-            return None
-        elif min(box.width, box.height) > 4 * thin:
-            pictures.append(box)
-    return pictures if rules <= MAX_RULES else None
-
-
-def _has_columns(line: TextLine) -> bool:
-    first, *rest = line.cells()
-    return len(rest) > bool(LIST_MARKER.fullmatch(first) or re.fullmatch(r"[\d.]{1,7}", first))
-
-
-def _is_in_order(lines: Sequence[TextLine]) -> bool:
-    """Whether the file's order runs down each column, and on to the next."""
-    columns = [list(lines[:1])]
-    for before, line in pairwise(lines):
-        if line.baseline > before.baseline:
-            columns[-1].append(line)
-        elif line.box.left > before.box.right:
-            columns.append([line])
-        else:
-            return False
-    return len(columns) == 1 or all(
-        len(each) > 3 and median(len(line.words) for line in each) >= COLUMN_WORDS for each in columns
-    )
 
 
 def _paragraphs(lines: Sequence[TextLine]) -> Iterator[list[TextLine]]:

@@ -27,6 +27,8 @@ CLOSEST_LETTERS, MIN_LOOKALIKES = 4, 0.4  # this share of glyphs must have their
 WIDE_GAP = 1.3  # font sizes between two words. Prose has less
 LIST_MARKER = re.compile(r"[•·●○◦▪■□‣➢►✓*–—-]|\(?(?:\d{1,3}|[a-zA-Z]|[ivx]{2,4})[.)]")
 SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
+_RAISED = dict(zip("0123456789+-−", f"{SUPERSCRIPTS}⁺⁻⁻", strict=True))
+_PRIVATE_BULLETS = ("\uf0b7", "\uf0a7", "\uf0d8", "\uf076")  # Word's, in the Symbol and Wingdings fonts
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)} | {0xAD: "-"}
 
 
@@ -78,19 +80,14 @@ def words_of(text: "PdfText", rgb: Rgb, turns: int) -> list[Word]:
     """In the file's order, and on the page once it has been turned."""
     change = np.abs(rgb.astype(np.int16) - text.graphics).max(axis=2)
     height, width = change.shape
-    groups = [
-        (glyphs, Box.around(Box(*each.box) for each in glyphs)) for glyphs in _by_word(_with_superscripts(text.glyphs))
-    ]
-    shown = [bool(change[box.slices].max(initial=0) > VISIBLE_CHANGE) for _, box in groups]
-    lying = _lying_fonts(
-        (each for (glyphs, _), is_shown in zip(groups, shown, strict=True) if is_shown for each in glyphs), change
-    )
-    words = []
-    for (glyphs, box), is_visible in zip(groups, shown, strict=True):
+    seen = [glyph._replace(is_visible=glyph.is_visible and _shows(glyph, change)) for glyph in text.glyphs]
+    lying, words = _lying_fonts((glyph for glyph in seen if glyph.is_visible), change), []
+    for glyphs in _by_word(_with_superscripts(seen)):
+        box, is_visible = Box.around(Box(*each.box) for each in glyphs), glyphs[0].is_visible
         main = glyphs[len(glyphs) // 2]
         spelt = "".join(each.text for each in glyphs).translate(_LIGATURES)
         spelt = spelt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        spelt = "•" if len(spelt) == 1 and unicodedata.category(spelt) == "Co" else spelt  # from a symbol font
+        spelt = "•" if spelt in _PRIVATE_BULLETS else spelt
         is_sound = "\ufffd" not in spelt and not any(unicodedata.category(each) in ("Cc", "Co", "Cn") for each in spelt)
         words.append(
             Word(
@@ -151,16 +148,20 @@ def _runs_on(last: Word, word: Word) -> bool:
     return is_beside and (word.box.left > last.box.left or is_leftwards)
 
 
+def _shows(glyph: "Glyph", change: NDArray[np.int16]) -> bool:
+    """A glyph too small to judge by its middle, such as a full stop, is judged with the pixels around it."""
+    box = Box(*glyph.box)
+    return bool(change[box.grown(-1 if min(box.width, box.height) > 8 else 1).slices].max(initial=0) > VISIBLE_CHANGE)
+
+
 def _with_superscripts(glyphs: Iterable["Glyph"]) -> Iterator["Glyph"]:
     """Or a million, written as a power of ten, would be 106."""
     base = None
     for glyph in glyphs:
-        if base and glyph.text in "0123456789" and glyph.size < 0.85 * base.size:
+        if base and glyph.text in _RAISED and glyph.size < 0.85 * base.size:
             offset = (complex(*glyph.origin) - complex(*base.origin)) * cmath.rect(1, math.radians(base.angle))
             if 0.2 < -offset.imag / base.size < 0.8 and 0 < offset.real < 4 * base.size:
-                yield glyph._replace(
-                    text=SUPERSCRIPTS[int(glyph.text)], size=base.size, origin=base.origin, starts_word=False
-                )
+                yield glyph._replace(text=_RAISED[glyph.text], size=base.size, origin=base.origin, starts_word=False)
                 continue
         yield (base := glyph)
 
@@ -170,6 +171,7 @@ def _by_word(glyphs: Iterable["Glyph"]) -> Iterator[list["Glyph"]]:
     for glyph in glyphs:
         if word and (
             glyph.starts_word
+            or glyph.is_visible != word[-1].is_visible
             or abs(complex(*glyph.origin) - complex(*word[-1].origin)) > 2 * max(glyph.size, word[-1].size)
         ):
             yield word

@@ -36,7 +36,7 @@ class Transcript:
     """What `Model.read` gives."""
 
     name: str
-    pages: tuple[Json, ...]  # each has `page`, `width`, `height`, `unit`, `method`, `problems` and `blocks`
+    pages: tuple[Json, ...]  # each has `page`, `width`, `height`, `unit`, `method`, `problems`, `notes` and `blocks`
 
     @classmethod
     def of(cls, name: str, rows: Iterable[Json]) -> "Transcript":
@@ -74,6 +74,7 @@ def page_of(row: Json) -> Json:
         "unit": "px",
         "method": "none",
         "problems": [str(row.get("error"))],
+        "notes": [],
         "blocks": [],
     }
     return {"page": row.get("page", 1)} | {name: row.get(name, value) for name, value in failed.items()}

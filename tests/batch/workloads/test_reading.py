@@ -56,6 +56,7 @@ def test_a_second_run_reads_only_what_is_new_or_changed(read):
     assert (read.pages, Path("out/a.md").read_text()) == ([2], said("one", "two"))
     read("in", "--output-dir", "out", "--format", "html")
     assert read.pages == [] and "about two." in Path("out/a.html").read_text()
+    assert "only the chosen --pages" in read("out/../in/a.pdf", "--output-dir", "out", "--pages", "2")[1]
     book("in/a.pdf", "eleven")
     read("in", "--output-dir", "out")
     assert Path("out/a.md").read_text() == said("eleven")

@@ -17,7 +17,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import as_path
+from vlm_pipeline.storage.paths import as_path, same_file
 
 STATE_FOLDER = ".vlm-read"
 FORMAT_VERSION = 1
@@ -115,8 +115,11 @@ class TranscriptFiles(Output):
             document.refusal = (
                 f"{document.target} exists, and holds other text. Choose another [[output_dir]], or add [[overwrite]]."
             )
-        elif not document.missing:
-            document.write(self._format)
+        else:
+            if document.would_lose_pages():
+                self._note(f"{document.target} now has only the chosen [[pages]]. Leave that out to get all back.")
+            if not document.missing:
+                document.write(self._format)
 
 
 class _TranscriptFile:
@@ -144,12 +147,16 @@ class _TranscriptFile:
     def was_written(self) -> bool:
         return bool(self._read(self._written))
 
+    def would_lose_pages(self) -> bool:
+        return any(page not in self.pages and self.stored(page) for page in self._read(self._written).get("pages", ()))
+
     def is_foreign(self) -> bool:
         """Whether the target holds what somebody else wrote, or the text of another file that still exists."""
         if not self.target.is_file():
             return False
         record = self._read(self._written)
-        is_others = (source := record.get("source", self._source)) != self._source and Path(source).exists()
+        source = Path(record.get("source", self._source))
+        is_others = source.exists() and not same_file(source, self._source)
         return is_others or digest(self.target.read_bytes()) not in record.get("digests", ())
 
     def write(self, format: Format) -> None:
@@ -160,7 +167,9 @@ class _TranscriptFile:
         if (earlier := self.target.read_bytes() if self.target.is_file() else None) == data and self.was_written():
             return
         # Both, since a kill may leave either.
-        self._save(self._written, {"source": self._source, "digests": [digest(data), digest(earlier)]})
+        self._save(
+            self._written, {"source": self._source, "pages": self.pages, "digests": [digest(data), digest(earlier)]}
+        )
         with writing(self.target):
             self.target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.target) as file:

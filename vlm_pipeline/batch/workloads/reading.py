@@ -15,9 +15,10 @@ from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages, 
 from vlm_pipeline.images.sources import name_of
 from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.runtime.sessions import return_free_memory
 
 # Each holds its pixels and a long KV cache. More would hardly be faster.
-_PAGES_AT_ONCE = BoundedSemaphore(8)
+_PAGES_AT_ONCE = BoundedSemaphore(6)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class Reading:
     def perform(self, task: Task, requests: Requests) -> TaskResult:
         with _PAGES_AT_ONCE:
             page = requests.read(partial(self._open, task))
+            return_free_memory()  # each thread would keep what it took for a page
             reader = PageReader(page, requests.pipeline, requests.collect, self.options.prompt)
             row = reader.read(task.fields.get("page", 1))
-        return TaskResult(row, tuple(reader.notes), problems=tuple(row["problems"]))
+        return_free_memory()
+        return TaskResult(row, tuple(row["notes"]), problems=tuple(row["problems"]))
 
     def identity(self, row: Row) -> object:
         return row.get("path"), row.get("page")

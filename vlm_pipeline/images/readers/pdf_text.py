@@ -24,6 +24,7 @@ class Glyph(NamedTuple):
     font: str
     is_bold: bool
     starts_word: bool
+    is_visible: bool  # as far as the file says
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,5 +90,16 @@ def _glyphs(
         font, angle = name.value.decode(errors="replace").lower(), math.degrees(math.atan2(matrix.b, matrix.a)) - turn
         is_bold = any(word in font for word in ("bold", "black", "heavy", "-medi", "cmbx"))
         box = across[0], down[0], across[1], down[1]
-        yield Glyph(letter, box, place(x.value, y.value), size, angle, font, is_bold, starts_word)
+        mode = raw.FPDFTextObj_GetTextRenderMode(raw.FPDFText_GetTextObject(text, index))
+        yield Glyph(
+            letter,
+            box,
+            place(x.value, y.value),
+            size,
+            angle,
+            font,
+            is_bold,
+            starts_word,
+            mode != raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+        )
         starts_word = code == LINE_END_HYPHEN
