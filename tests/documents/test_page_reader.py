@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.documents.pages import (
     FRAME,
@@ -60,6 +61,22 @@ def test_a_turned_pdf_has_the_same_text_and_its_own_boxes(turn, box):
     upright, turned = (scripted_reader().read(pdf(REPORT, page=page)) for page in ("", f"/Rotate {turn}"))
     assert turned.markdown == upright.markdown
     assert turned.blocks[1]["box"] == pytest.approx(box, abs=2)
+
+
+@pytest.mark.parametrize("degrees", [0, 4, -7])
+def test_a_tilted_scan_is_levelled_and_its_boxes_are_not(degrees):
+    rgb = np.asarray(Image.fromarray(scan(text(PROSE, 400))).rotate(degrees, Image.BICUBIC, fillcolor="white"))
+    page = PageImage(Page(rgb, 1, 1), use_layer=True)
+    assert page.ink.content().height < 200
+    left, top, right, bottom = map(round, page.place(page.ink.content()))
+    assert (rgb[top:bottom, left:right] < 128).sum() == (rgb < 128).sum()
+
+
+def test_a_run_of_scraps_is_read_as_a_table_and_marked():
+    lines = [f"Item {at}" for at in range(12)]
+    scraps = "".join(tagged("text", line, 33 + 36 * at, 68 + 36 * at) for at, line in enumerate(lines))
+    read = scripted_reader(scraps, "<nl><fcel>".join(lines)).read(scan(text(lines, 200)))
+    assert [each["text"] for each in read.blocks] == ["\n".join(lines)] and "short lines" in read.problems[0]
 
 
 def test_a_turned_scan_is_shown_upright():

@@ -10,7 +10,8 @@ from vlm_pipeline.images import Rgb
 EDGE = 1800  # pixels along the page as it is searched
 NEIGHBOURHOOD, CONTRAST = 41, 20  # ink is this much darker than the paper around it, whatever the lighting
 MIN_MARK, MAX_MARK = 6, 90  # heights in those pixels. Less is a speck, a dot or a rule
-MIN_LINE_MARKS = 4
+MIN_LINE_MARKS, MIN_TILT_MARKS = 4, 100
+MAX_TILT = 12  # degrees
 
 
 class Ink:
@@ -69,6 +70,16 @@ class Ink:
         lines = [row for row in self._groups(marks, 0.8, -0.3) if _is_line(row)]
         paragraphs = self._groups(np.concatenate(lines), 1.5, 1.2) if lines else []
         return list(map(_around, paragraphs))
+
+    def tilt(self) -> float:
+        """Anticlockwise degrees that would set its lines level, so that the marks' feet share the fewest rows."""
+        if len(self.marks) < MIN_TILT_MARKS:
+            return 0
+        angles = np.linspace(-MAX_TILT, MAX_TILT, 8 * MAX_TILT + 1)
+        x, y = (self.marks[:, 0] + self.marks[:, 2]) / 2, self.marks[:, 3]
+        rows = ((y * np.cos(each) - x * np.sin(each)) / (self.print_height / 3) for each in np.radians(angles))
+        order = np.array([np.square(np.bincount((each - each.min()).astype(int))).sum() for each in rows])
+        return float(angles[order.argmax()]) if order.max() > 2 * order[len(order) // 2] else 0
 
     def figures(self) -> list[Box]:
         """The patches, with those that overlap or nearly touch as one."""

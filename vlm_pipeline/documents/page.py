@@ -8,6 +8,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from vlm_pipeline.documents.blocks import Block, Box, Kind
 from vlm_pipeline.documents.ink import Ink
@@ -30,6 +31,15 @@ class PageImage:
         self.turns = quarter_turns(page.rgb) if turns is None else turns
         self.rgb = np.ascontiguousarray(np.rot90(page.rgb, self.turns))
         self.ink = Ink(self.rgb)
+        self._tilt = 0 if use_layer and page.text and page.text.glyphs else self.ink.tilt()
+        if self._tilt and not self._keeps_all_print():
+            self._tilt = 0
+        if self._tilt:
+            matrix, size = self._rotation(self._tilt), self.rgb.shape[1::-1]
+            self.rgb = np.asarray(
+                cv2.warpAffine(self.rgb, matrix, size, flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE), np.uint8
+            )
+            self.ink = Ink(self.rgb)
         self.words: list[Word] = []  # hidden ones too, which make good drafts
         self.graphics = self.ink  # all but the text layer
         if use_layer and page.text and page.text.glyphs:
@@ -100,7 +110,8 @@ class PageImage:
     def place(self, box: Box) -> list[float]:
         """In the page's own coordinates, as a viewer shows it."""
         height, width = self.rgb.shape[:2]
-        inside = Box(*np.clip(box, 0, (width, height) * 2))
+        corners = self._rotation(-self._tilt) @ [[box.left, box.right] * 2, [box.top] * 2 + [box.bottom] * 2, [1] * 4]
+        inside = Box(*np.clip([*corners.min(axis=1), *corners.max(axis=1)], 0, (width, height) * 2))
         return [round(float(side * self._scale), 1) for side in inside.turned(-self.turns % 4, height, width)]
 
     def record(self, block: Block, page: int) -> dict[str, Any]:
@@ -113,6 +124,17 @@ class PageImage:
             rows = ([cell.text for cell in block.cells if cell.row == row] for row in range(block.cells[-1].row + 1))
             record |= {"text": "\n".join(map("\t".join, rows)), "cells": list(map(asdict, block.cells))}
         return record
+
+    def _keeps_all_print(self) -> bool:
+        """Levelling cuts off the picture's corners."""
+        marks = self.ink.marks
+        x, y = self._rotation(self._tilt) @ np.vstack([(marks[:, :2] + marks[:, 2:]).T / 2, np.ones(len(marks))])
+        return bool(np.mean((x < 0) | (y < 0) | (x > self.ink.page.right) | (y > self.ink.page.bottom)) < 0.002)
+
+    def _rotation(self, degrees: float) -> NDArray[np.float64]:
+        return np.asarray(
+            cv2.getRotationMatrix2D((self.rgb.shape[1] / 2, self.rgb.shape[0] / 2), degrees, 1), np.float64
+        )
 
 
 def _layer_turns(page: Page) -> int | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import median
 from typing import Any
 
@@ -20,6 +20,7 @@ DOUBTFUL_BESIDE_LAYER = 1.12  # which tells the very letters
 SLACK = 30  # letters, by which a box that is a little off may change the count
 MIN_MISSED_MARKS, MIN_PICTURE_MARKS = 8, 120
 PARAGRAPH_MARKS = 600  # a larger region may have a structure of its own
+SCRAP_LETTERS, MIN_SCRAPS = 20, 12
 MAX_REGIONS = 16  # that are read again on one page
 COPIED_TEXT = 40  # characters, from which a cell or block that repeats its neighbour is suspect
 
@@ -65,14 +66,35 @@ class PageReader:
         counts = [(each.letters, self._ink.count_in(each.box)) for each in blocks if each.kind == "text"]
         if len(ratios := [letters / marks for letters, marks in counts if marks > 100]) >= 3:
             self._letters_per_mark = min(max(median(ratios), 1), 2.5)
-        blocks = [new for block in blocks for new in self._mended(block) if not new.is_empty]
+        blocks = [new for block in self._gathered(blocks) for new in self._mended(block) if not new.is_empty]
         self._use_layer(blocks, region)
         self._read_missed(blocks, region)
         for before, block in pairwise(blocks):
             # The model runs on past a paragraph's end, and then reads the next one in its own right.
             if len(block.text) > COPIED_TEXT and block.text != before.text and not self._page.is_all_layer(before.box):
                 before.text = before.text.removesuffix(block.text).rstrip()
+            elif len(block.text) > COPIED_TEXT and not self._page.is_all_layer(
+                both := Box.around([before.box, block.box])
+            ):
+                block.text = "" if self._misfit([before], both) < self._misfit([before, block], both) else block.text
         return blocks
+
+    def _gathered(self, blocks: list[Block]) -> list[Block]:
+        """In a long run of scraps, as on a receipt, the model loses its place. It does better as a table."""
+        gathered = []
+        for is_scrap, group in groupby(blocks, lambda each: each.kind == "text" and each.letters <= SCRAP_LETTERS):
+            run = list(group)
+            if is_scrap and len(run) >= MIN_SCRAPS:
+                box = self._ink.padded(Box.around(each.box for each in run), 1)
+                # Its boxes drift too, so the region runs on to the next block.
+                below = (each.box.top for each in blocks if each not in run and each.box.top > box.bottom)
+                box = box._replace(bottom=min(below, default=self._ink.content().bottom))
+                table = self._model.table(box)
+                run = table if self._misfit(table, box) <= DOUBTFUL else run
+                if not self._page.is_all_layer(box):
+                    self._complain("Many short lines were read, which may be repeated, missing or out of order", box)
+            gathered += run
+        return gathered
 
     def _printed(self, blocks: Sequence[Block]) -> Iterator[Block]:
         """Without blocks on blank paper, and second readings of one place."""
