@@ -53,8 +53,11 @@ def flags():
             names = [*parameter.opts, *parameter.secondary_opts]
             if not names[0].startswith("-"):
                 names = ["ARGUMENT"]
-            kind = parameter.type_descriptor.annotation
-            choices = get_args(kind) if get_origin(kind) is Literal else ()
+            if hasattr(parameter, "type_descriptor"):
+                kind = parameter.type_descriptor.annotation
+                choices = get_args(kind) if get_origin(kind) is Literal else ()
+            else:  # docling-core, a test oracle, holds typer below 0.28
+                choices = getattr(parameter.type, "choices", ())
             taken += [f"{name}={choice}" for name in names for choice in choices] or names
         yield from (f"vlm {command} {name}" for name in taken)
 
