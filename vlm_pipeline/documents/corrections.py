@@ -30,7 +30,7 @@ class _Written:
 def apply_layer(page: PageImage, blocks: list[Block], region: Box) -> list[tuple[Block, list[Word], list[str]]]:
     """Corrects the blocks, and adds those that they lack. Gives each table with its lines and numbers that it lacks."""
     words_in: dict[Block | None, list[Word]] = {None: []}
-    for word in (word for word in page.visible if region.holds(word.box)):
+    for word in page.visible_in(region):
         words_in.setdefault(_owner(blocks, word), []).append(word)
     tables = []
     for block in blocks:

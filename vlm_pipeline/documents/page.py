@@ -31,7 +31,8 @@ class PageImage:
         self.turns = quarter_turns(page.rgb) if turns is None else turns
         self.rgb = np.ascontiguousarray(np.rot90(page.rgb, self.turns))
         self.ink = Ink(self.rgb)
-        self._tilt = 0 if use_layer and page.text and page.text.glyphs else self.ink.tilt()
+        layer = page.text if use_layer and page.text and page.text.glyphs else None
+        self._tilt = 0 if layer else self.ink.tilt()
         if self._tilt and not self._keeps_all_print():
             self._tilt = 0
         if self._tilt:
@@ -42,15 +43,18 @@ class PageImage:
             self.ink = Ink(self.rgb)
         self.words: list[Word] = []  # hidden ones too, which make good drafts
         self.graphics = self.ink  # all but the text layer
-        if use_layer and page.text and page.text.glyphs:
-            self.words = words_of(page.text, page.rgb, self.turns)
-            self.graphics = Ink(np.ascontiguousarray(np.rot90(page.text.graphics, self.turns)))
+        if layer:
+            self.words = words_of(layer, page.rgb, self.turns)
+            self.graphics = Ink(np.ascontiguousarray(np.rot90(layer.graphics, self.turns)))
         self.visible = [word for word in self.words if word.is_visible]
         self._unit, self._scale = ("pt", page.text.points) if page.text else ("px", page.reduction)
 
+    def visible_in(self, box: Box) -> list[Word]:
+        return [word for word in self.visible if box.holds(word.box)]
+
     def is_all_layer(self, box: Box) -> bool:
         """Whether the text layer has, and may be believed about, all that is printed there."""
-        words = [word for word in self.visible if box.holds(word.box)]
+        words = self.visible_in(box)
         is_sound = sum(word.is_trusted for word in words) > 0.8 * len(words)
         return is_sound and self.graphics.count_in(box) <= 0.1 * self.ink.count_in(box)
 

@@ -208,7 +208,7 @@ class PageReader:
 
     def _expected_letters(self, box: Box) -> float:
         if self._page.is_all_layer(box):
-            return sum(sum(map(str.isalnum, word.text)) for word in self._page.visible if box.holds(word.box))
+            return sum(sum(map(str.isalnum, word.text)) for word in self._page.visible_in(box))
         return self._letters_per_mark * self._ink.count_in(box)
 
     def _misfit(self, blocks: Sequence[Block], box: Box) -> float:
@@ -216,10 +216,11 @@ class PageReader:
         letters, expected = sum(each.letters for each in blocks), self._expected_letters(box)
         if not letters:
             return math.inf if expected >= MIN_MISSED_MARKS else 1
-        slack = min(max(expected, SLACK / 2), SLACK)
-        ratio = (max(letters, expected) + slack) / (min(letters, expected) + slack)
         if self._page.is_all_layer(box):
-            ratio = disagreement(blocks, [word for word in self._page.visible if box.holds(word.box)])
+            ratio = disagreement(blocks, self._page.visible_in(box))
+        else:
+            slack = min(max(expected, SLACK / 2), SLACK)
+            ratio = (max(letters, expected) + slack) / (min(letters, expected) + slack)
         return ratio + WRONG * any(each.is_cut for each in blocks)
 
     def _complain(self, what: str, box: Box) -> None:

@@ -58,7 +58,9 @@ class Completion:
         recent = start.tokens[-REPEAT_WINDOW:]
         self._sampler = Sampler(options, () if self._scorer else recent[recent >= 0].tolist())
         self._constraint = _constraint(tokenizer, options, start)
-        self._drafter = Drafter(tokenizer, options.draft, start.tokens[start.tokens >= 0].tolist())
+        self._drafter = None
+        if not self._scorer and (options.beams or 1) == 1:
+            self._drafter = Drafter(tokenizer, options.draft, start.tokens[start.tokens >= 0].tolist())
 
     @property
     def starts_over(self) -> bool:
@@ -76,7 +78,7 @@ class Completion:
         return Chunk(text, thinking=self._text.new_thought(), logprobs=new)
 
     def draft(self) -> list[int]:
-        if self._scorer or self.width > 1:
+        if self._drafter is None:
             return []
         return self._drafter.propose(self.tokens)[: max(self._limit - len(self.tokens) - 1, 0)]
 
