@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-full lint clean
+.PHONY: demo test test-full test-arm lint clean
 
 demo: $(VENV)/.installed
 	$(BIN)/vlm caption samples/*.jpg samples/astronaut.png samples/coffee.png
@@ -20,6 +20,9 @@ test: $(VENV)/.installed-test
 # Also needs a C compiler, Chromium, ExifTool and a Vulkan driver; .ci/run installs them.
 test-full: $(VENV)/.installed-oracles
 	$(PYTEST) -m full
+
+test-arm: $(VENV)/.installed-test
+	PYTHON=$(BIN)/python .ci/test-arm $(PART)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -14,7 +14,8 @@ from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.runtime.devices import CPU, core_count
+from vlm_pipeline.runtime.cores import core_count
+from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK, FairLock
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 

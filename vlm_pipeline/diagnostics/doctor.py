@@ -17,6 +17,7 @@ from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.options.rockchip import RockchipOptions
 from vlm_pipeline.runtime import devices
 from vlm_pipeline.runtime.board import CHIPS, ROOT, detect_chip, device_tree_names, find_shared_library
+from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.storage.paths import vlm_home
 
 MIN_DRIVER = (0, 9, 8)
@@ -59,11 +60,11 @@ def _processor(root: Path) -> Finding:
     try:
         words = set((root / "proc/cpuinfo").read_text(errors="replace").split())
     except OSError:
-        return Finding("CPU", f"{devices.core_count()} cores; this system does not list their features")
+        return Finding("CPU", f"{core_count()} cores; this system does not list their features")
     present = [feature for feature in _FEATURES if feature in words]
     slow = not {"avx2", "asimddp"} & words
     remedy = "Without AVX2 or Arm's dot product, answers are slow. Use smolvlm-256m." if slow else ""
-    return Finding("CPU", f"{devices.core_count()} cores: {' '.join(present) or 'no vector features'}", remedy)
+    return Finding("CPU", f"{core_count()} cores: {' '.join(present) or 'no vector features'}", remedy)
 
 
 def _store() -> Finding:

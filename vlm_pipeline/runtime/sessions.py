@@ -11,7 +11,8 @@ from typing import Any
 import onnxruntime as ort
 
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, core_count, vulkan_devices
+from vlm_pipeline.runtime.cores import core_count
+from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, vulkan_devices
 
 Session = Any  # onnxruntime has no type information
 FATAL_ONLY = 4  # errors reach the user as exceptions; the runtime need not print them too

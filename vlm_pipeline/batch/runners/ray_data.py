@@ -20,7 +20,7 @@ from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.runtime.devices import core_count
+from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.runtime.progress import silent
 
 MAX_FRUITLESS_ROUNDS = 3
