@@ -36,11 +36,11 @@ class Vlm:
 
 
 class Transformers:
-    def __init__(self, dtype, batch=1, checkpoint=CHECKPOINT):
+    def __init__(self, dtype, batch=1, checkpoint=CHECKPOINT, device="cpu", threads=THREADS):
         import torch
         import transformers
 
-        torch.set_num_threads(THREADS)
+        torch.set_num_threads(threads)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.batch, self.keeps_tags = batch, checkpoint == DOCLING
@@ -49,7 +49,7 @@ class Transformers:
         )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             checkpoint, dtype=dtype, attn_implementation="sdpa", local_files_only=True
-        )
+        ).to(device)
 
     def answer(self, paths, question, detail, tokens=TOKENS):
         from PIL import Image
@@ -65,7 +65,7 @@ class Transformers:
                 do_image_splitting=detail != "low",
                 padding=True,
                 return_tensors="pt",
-            ).to(self.model.dtype)
+            ).to(self.model.device, self.model.dtype)
             length = inputs["input_ids"].shape[1]
             for ids in self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens)[
                 :, length:

@@ -64,12 +64,16 @@ def smolvlm(quant):
     return locate(ModelOptions(model="smolvlm-256m", quant=quant), silent).decoder
 
 
-def random_qwen3(layers=28, width=1024, inner=3072, heads=16, kv_heads=8, head_size=128):
-    """The shape and vocabulary of Qwen3-0.6B."""
+def random_qwen3():
     if (path := FOLDER / "qwen3-0.6b.F16.gguf").exists():
         return path
     vocabulary = GgufFile(llama_cpp_source() / "models" / "ggml-vocab-qwen2.gguf").metadata
     metadata = {key: value for key, value in vocabulary.items() if key.startswith("tokenizer.")}
+    return write_qwen3(path.with_suffix(".draft"), metadata, Type.F16).rename(path)
+
+
+def write_qwen3(path, metadata, kind, layers=28, width=1024, inner=3072, heads=16, kv_heads=8, head_size=128):
+    """Random weights in the shape of Qwen3-0.6B. `metadata` is the vocabulary."""
     sizes = {"block_count": layers, "context_length": 40960, "embedding_length": width, "feed_forward_length": inner}
     sizes |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 1e6}
     sizes |= {"attention.key_length": head_size, "attention.value_length": head_size}
@@ -86,7 +90,7 @@ def random_qwen3(layers=28, width=1024, inner=3072, heads=16, kv_heads=8, head_s
         f"{name}.weight": np.ones(shape) if len(shape) == 1 else random.standard_normal(shape, np.float32) * 0.02
         for name, shape in shapes.items()
     }
-    return write_gguf(path.with_suffix(".draft"), "qwen3", metadata, tensors, Type.F16).rename(path)
+    return write_gguf(path, "qwen3", metadata, tensors, kind)
 
 
 class Greedy(Request):
@@ -98,7 +102,7 @@ class Greedy(Request):
 
     def accept(self, hidden, logits, prompt_done):
         if prompt_done:
-            self.next_token = int(logits[-1].argmax())
+            self.next_tokens = [int(logits[-1].argmax())]
             self.times.append(perf_counter())
             self.done = len(self.times) == self._count
 

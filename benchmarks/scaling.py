@@ -71,7 +71,7 @@ def main():
         }
         texts = {5 * numbers: list(bench.text(numbers)) for numbers in (16, 100, 400)}
         streams = {count: bench.streams(count).median for count in (1, 2, 4, 8, 16)}
-        weights = model.pipeline.decoder.graph_path.with_suffix(".data").stat().st_size
+        weights = model.pipeline.decoder.runner.cpu.graph.with_suffix(".data").stat().st_size
     series = {
         ("Views", "Seconds for 32 tokens"): {views: figures[-1].median for views, figures in tiled.items()},
         ("Streams", "Tokens a second, all streams"): streams,

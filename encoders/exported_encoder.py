@@ -1,6 +1,7 @@
 """A vision encoder in an ONNX file, as Rockchip's scripts and `vlm export` write them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -40,6 +42,7 @@ class ExportedEncoder(Encoder):
 
     def __init__(self, session: "InferenceSession", path: Path, patch: int | None) -> None:
         self._session, self._path, self._patch = session, path, patch
+        self._is_on_gpu = len(session.get_providers()) > 1
         inputs = {each.name: each for each in session.get_inputs()}
         self._has_grid = inputs.pop(_GRID, None) is not None
         pixels = next(iter(inputs.values()), None)
@@ -77,7 +80,8 @@ class ExportedEncoder(Encoder):
         if self._has_grid and self._patch:
             feeds[_GRID] = np.array([[1, height // self._patch, width // self._patch]], np.int64)
         try:
-            outputs = self._session.run(None, feeds)
+            with GPU_LOCK if self._is_on_gpu else nullcontext():
+                outputs = self._session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise ModelError(
                 f"{self._path.name} failed on a {height}x{width} image. Give the size it was exported at "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
@@ -16,7 +17,7 @@ from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.runtime.devices import CPU
-from vlm_pipeline.runtime.fair_lock import CPU_LOCK, FairLock
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK, GPU_LOCK, FairLock
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
 
 # Normalised (3, H, W) pixels to the graph's inputs.
@@ -41,7 +42,9 @@ class OnnxEncoder(Encoder):
     ) -> None:
         """vlm's own `operators` keep all threads busy with one view, and so need no lanes."""
         threads = threads or core_count()
-        self._session = open_session(graph, provider, threads, operators=operators)
+        self._provider, self._processor = provider, CPU_LOCK if provider == CPU else GPU_LOCK
+        with nullcontext() if provider == CPU else GPU_LOCK:
+            self._session = open_session(graph, provider, threads, operators=operators)
         self._lanes = LANES if provider == CPU and threads % LANES == 0 and not operators else 1
         self._graph, self._graph_stamp, self._lane_threads = graph, _stamp(graph), threads // LANES
         self._lane_session: Session = None
@@ -57,7 +60,7 @@ class OnnxEncoder(Encoder):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with self._turn, CPU_LOCK:
+                with self._turn, self._processor:
                     if cancel.is_set():
                         return
                     self._run_waiting(jobs)
@@ -67,7 +70,7 @@ class OnnxEncoder(Encoder):
             yield from (job.rows.result() for job in jobs if job.rows)
 
     def close(self) -> None:
-        with CPU_LOCK:
+        with self._processor:
             self._session = self._lane_session = None
         return_free_memory()
 
@@ -79,8 +82,12 @@ class OnnxEncoder(Encoder):
             raise VlmError(CLOSED)
         others = [job for job in self._waiting.copy() if not (job.rows or job in own or job.cancel.is_set())]
         group, session = [*own, *others][: self._lanes], self._session
-        if len(group) > 1:
-            session = self._lane_session = self._lane_session or self._open_lane_session()
+        if len(group) == 1:  # on this thread, since CUDA sets up each new one anew
+            rows: Future[Embeddings] = Future()
+            rows.set_result(self._run(session, group[0].norm, group[0].rgb))
+            group[0].rows = rows
+            return
+        session = self._lane_session = self._lane_session or self._open_lane_session()
         with ThreadPoolExecutor(len(group)) as pool:
             for job in group:
                 job.rows = pool.submit(self._run, session, job.norm, job.rgb)
@@ -93,8 +100,10 @@ class OnnxEncoder(Encoder):
 
     def _run(self, session: Session, norm: Preset, rgb: Rgb) -> Embeddings:
         inputs = self._feeds(norm.normalise(rgb))
-        with runtime_errors("encoding an image"):
+        with runtime_errors("encoding an image", self._provider):
             rows: Embeddings = session.run(None, inputs)[0]
+        if self._provider != CPU and not np.isfinite(rows).all():
+            raise VlmError("The encoder overflowed on this image. Use [[precision=fp32]].")
         # The copy hands the runtime's buffer back, so that cached rows do not pin its arena.
         return rows.copy()
 

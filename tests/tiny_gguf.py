@@ -79,6 +79,15 @@ def stepwise_logits(engine, tokens, prefill):
     return np.concatenate(logits)
 
 
+def alone_and_batched(engine):
+    """Kernels differ for one row, a few and many."""
+    runner, alone = engine.runner, stepwise_logits(engine, range(43), 40)
+    batched = runner.step(0, runner.embed(np.arange(5))[:, None], np.zeros((5, 1, 3), np.int64))[1]
+    for slot in range(5):
+        runner.kv.release(slot)
+    return np.concatenate([alone, batched[:, 0]])
+
+
 def relative_error(actual, expected):
     """The worst row's error over its own size. Unrelated logits give about 1.4."""
     return float(np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)))

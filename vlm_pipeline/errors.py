@@ -60,6 +60,10 @@ class VlmError(Exception):
         return spell(self, as_keyword)
 
 
+class GpuMemoryError(VlmError):
+    """The GPU ran out of memory."""
+
+
 class IncompleteAnswerError(VlmError):
     """The model's answer was cut off before it met its schema or choices, or missed them."""
 

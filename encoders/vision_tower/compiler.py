@@ -1,6 +1,7 @@
 """An mmproj to an ONNX encoder, cached on disk."""
 
 import json
+import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ from vlm_pipeline.encoders.vision_tower.fallback import (
     fallbacks,
 )
 from vlm_pipeline.encoders.vision_tower.fused import FusedLayers, fits_kernels
+from vlm_pipeline.encoders.vision_tower.gpu import GpuLayers
 from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers, signed_products_are_exact
 from vlm_pipeline.encoders.vision_tower.layers import Layers
 from vlm_pipeline.encoders.vision_tower.portable import PORTABLE_OPSET, PortableLayers
@@ -31,6 +33,8 @@ from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.kernels.library import own_kernels, source_digest
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import Precision
+from vlm_pipeline.runtime.fair_lock import GPU_LOCK
+from vlm_pipeline.runtime.gpu import GPUS, has_float16, has_fused_attention
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
@@ -46,7 +50,7 @@ SINGLE_FILE_BYTES = 1800 << 20  # an ONNX file holds under 2 GiB
 # Fingerprints of the encoders that are known to pass the check, and so are spared it.
 VERIFIED = {"f5f61b35532d4926": "SmolVLM-256M-Instruct", "8e0193fe225afe38": "SmolVLM-500M-Instruct"}
 
-
+log = logging.getLogger("vlm")
 Judge = Callable[[Path], bool]  # whether the model answers well with the graph at this path
 
 
@@ -68,6 +72,41 @@ def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress
     # Machines of every kind may share a store.
     name = f"encoder-{precision}{'-own' if operators else ''}{'-saturating' if saturates else ''}"
     return derived(root / name, key, build) / GRAPH
+
+
+def compile_for_gpu(tower: VisionTower, precision: Precision, provider: str, progress: Progress) -> Path:
+    """Where fp16 would overflow or stray, which is checked once on the GPU itself, the graph is in float32."""
+    head_size = tower.setting("embedding_length") // max(tower.setting("attention.head_count"), 1)
+    kinds = (np.float16, np.float32) if precision == "fp16" and has_float16(provider) else (np.float32,)
+    is_fused = all(has_fused_attention(provider, head_size, dtype) for dtype in kinds)
+
+    def write(path: Path, dtype: type) -> Path:
+        progress("Compiling the encoder", 0)
+        with Graph(path) as graph:
+            _build(tower, GpuLayers(graph, dtype, is_fused))
+        return path
+
+    def embed(path: Path) -> list[Floats]:
+        with GPU_LOCK, runtime_errors(f"checking {tower.file.path}", provider):
+            session = open_session(path, provider)
+            return [
+                session.run(None, feeds)[0] for feeds in _feeds(tower, CHECK_IMAGES, "Checking the encoder", progress)
+            ]
+
+    def build(folder: Path) -> None:
+        write(folder / GRAPH, kinds[0])
+        if len(kinds) > 1 and tower.fingerprint not in VERIFIED:
+            pairs = zip(embed(folder / GRAPH), embed(write(folder / TRIAL, np.float32)), strict=True)
+            error = max(embedding_error(*pair, tower.setting("projection_dim")) for pair in pairs)
+            _remove_trial(folder)
+            if error > MAX_ERROR:
+                log.warning("%s is not accurate in fp16, so it runs in fp32, which is slower.", tower.file.path)
+                write(folder / GRAPH, np.float32)
+        return_free_memory()
+
+    name = f"encoder-{GPUS[provider]}-{np.dtype(kinds[0]).name}{'' if is_fused else '-plain'}"
+    key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity)
+    return derived(derived_root(tower.file.path) / name, key, build) / GRAPH
 
 
 def encoder_operators(tower: VisionTower, precision: Precision) -> str | None:
@@ -148,10 +187,7 @@ class _Quantiser:
         return [session.run([EMBEDDINGS], feeds)[0] for feeds in self._feeds(images, "Checking the encoder")]
 
     def _feeds(self, images: Sequence[str], stage: str) -> Iterator[dict[str, Any]]:
-        for index, name in enumerate(images):
-            self._progress(stage, index / len(images))
-            views = self._tower.view(read_image(SAMPLES / name), ImageOptions(detail="low"))
-            yield self._tower.feeds(self._tower.norm.normalise(views.pixels[0]))
+        return _feeds(self._tower, images, stage, self._progress)
 
     @contextmanager
     def _session(self, name: str) -> Iterator[Session]:
@@ -160,5 +196,16 @@ class _Quantiser:
             session = open_session(self._folder / name, one_off=True, operators=self._operators)
             yield weakref.proxy(session)
             del session  # unmaps the weights, though the caller's name for it lives on
-        for path in self._folder.glob(f"{Path(TRIAL).stem}.*"):
-            path.unlink()
+        _remove_trial(self._folder)
+
+
+def _feeds(tower: VisionTower, images: Sequence[str], stage: str, progress: Progress) -> Iterator[dict[str, Any]]:
+    for index, name in enumerate(images):
+        progress(stage, index / len(images))
+        views = tower.view(read_image(SAMPLES / name), ImageOptions(detail="low"))
+        yield tower.feeds(tower.norm.normalise(views.pixels[0]))
+
+
+def _remove_trial(folder: Path) -> None:
+    for path in folder.glob(f"{Path(TRIAL).stem}.*"):
+        path.unlink()

@@ -53,14 +53,20 @@ class PortableLayers(Layers):
         return op("Reshape", op("Concat", *turned, axis=-1), [1, -1, width])
 
     def mix(self, parts: Sequence[Value], width: int, heads: int, mask: Value | None = None) -> Value:
-        op = self.graph.op
-        queries, keys, values = (
-            op("Transpose", op("Reshape", part, [0, 0, heads, width // heads]), perm=order)
-            for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
-        )
-        scores = op("MatMul", op("Mul", queries, math.sqrt(heads / width)), keys)
-        if mask:
-            penalty = op("Mul", op("Sub", 1.0, self.graph.cast(mask, np.float32)), MASKED_SCORE)
-            scores = op("Add", scores, op("Unsqueeze", penalty, [1, 2]))
-        attended = op("MatMul", op("Softmax", scores, axis=-1), values)
-        return op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, width])
+        return plain_attention(self.graph, parts, width, heads, mask, np.float32)
+
+
+def plain_attention(
+    graph: Graph, parts: Sequence[Value], width: int, heads: int, mask: Value | None, dtype: type
+) -> Value:
+    op = graph.op
+    queries, keys, values = (
+        op("Transpose", op("Reshape", part, [0, 0, heads, width // heads]), perm=order)
+        for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+    )
+    scores = op("MatMul", op("Mul", queries, np.array(math.sqrt(heads / width), dtype)), keys)
+    if mask:
+        penalty = op("Mul", op("Sub", np.array(1, dtype), graph.cast(mask, dtype)), np.array(MASKED_SCORE, dtype))
+        scores = op("Add", scores, op("Unsqueeze", penalty, [1, 2]))
+    attended = op("MatMul", op("Softmax", scores, axis=-1), values)
+    return op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, width])

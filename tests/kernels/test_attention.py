@@ -19,8 +19,8 @@ def both(tmp_path, load, monkeypatch):
         own = load(tiny.tiny_gguf(tmp_path / "own.gguf", architecture, **changes), threads=2)
         monkeypatch.setenv("VLM_KERNELS", "portable")
         portable = load(tiny.tiny_gguf(tmp_path / "portable.gguf", architecture, **changes))
-        assert b"GroupQueryAttention" in portable.graph_path.read_bytes()
-        assert (b"GroupQueryAttention" in own.graph_path.read_bytes()) == (head_size > 512)
+        assert b"GroupQueryAttention" in portable.runner.cpu.graph.read_bytes()
+        assert (b"GroupQueryAttention" in own.runner.cpu.graph.read_bytes()) == (head_size > 512)
         return own, portable
 
     return make
@@ -74,5 +74,5 @@ def test_chunked_prompts_then_a_batch_of_unequal_lengths(both):
 def test_the_delta_rule_beside_the_runtimes(both, monkeypatch, size):
     monkeypatch.setattr(tiny, "DELTA_SIZE", size)
     own, portable = both("qwen35")
-    assert (b"GatedDeltaNet" in own.graph_path.read_bytes()) == (size == 24)
+    assert (b"GatedDeltaNet" in own.runner.cpu.graph.read_bytes()) == (size == 24)
     assert relative_error(stepwise_logits(own, TOKENS[:70], 50), stepwise_logits(portable, TOKENS[:70], 70)) < 1e-4

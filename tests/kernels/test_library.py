@@ -79,10 +79,10 @@ def test_a_store_that_cannot_be_written_does_without_the_cache(own_home, monkeyp
 
 
 def test_each_kind_of_kernels_keeps_its_own_graph(path, load, monkeypatch):
-    graph = load(path).graph_path
+    graph = load(path).runner.cpu.graph
     compiled_at = graph.stat().st_mtime_ns
     monkeypatch.setenv("VLM_KERNELS", "portable")
-    assert load(path).graph_path != graph and graph.stat().st_mtime_ns == compiled_at
+    assert load(path).runner.cpu.graph != graph and graph.stat().st_mtime_ns == compiled_at
 
 
 @pytest.mark.parametrize("damage", [lambda code: code[:-1], lambda code: bytes(len(code))])
@@ -97,7 +97,7 @@ def test_code_is_generated_once_and_again_if_damaged(own_home, monkeypatch, dama
 
 def test_weights_are_packed_again_for_other_kernels(path, load, monkeypatch):
     def compiled_at():
-        return load(path).graph_path.stat().st_mtime_ns
+        return load(path).runner.cpu.graph.stat().st_mtime_ns
 
     first = compiled_at()
     assert compiled_at() == first

@@ -1,10 +1,11 @@
 import ctypes
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
-from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.runtime import devices, vulkan
+from vlm_pipeline.errors import GpuMemoryError, InputError, VlmError
+from vlm_pipeline.runtime import devices, gpu, sessions, vulkan
 from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
 from vlm_pipeline.runtime.sessions import open_session
 
@@ -64,6 +65,41 @@ def test_free_memory_is_that_of_the_first_visible_gpu(machine, monkeypatch):
     machine(nvidia_smi='[ "$1" = --id=3 ] && echo 512')
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
     assert devices.free_gpu_bytes(CUDA) == 512 << 20
+
+
+def test_a_gpu_that_shares_the_systems_memory_is_used_and_its_memory_unknown(machine):
+    machine(cuda_build=True, nvidia_smi="echo '[N/A]'")
+    assert choose_provider("auto") == CUDA
+    assert devices.free_gpu_bytes(CUDA) is None
+
+
+def test_without_cudas_libraries_auto_takes_the_cpu_and_says_so_once(machine, monkeypatch, capsys, caplog):
+    machine(cuda_build=True, nvidia_smi="echo 8000")
+    monkeypatch.setattr(devices.ort, "preload_dlls", lambda: print("Failed to load libcublas.so.13: no such file"))
+    for module, name in ((gpu, "_fault"), (gpu, "_warn_once"), (sessions, "_load_cuda_libraries")):
+        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    assert [gpu.start_provider("auto"), gpu.start_provider("auto")] == [CPU, CPU]
+    assert capsys.readouterr().out == ""
+    (warning,) = caplog.messages
+    assert "libcublas.so.13" in warning and "install_cuda" in warning
+    with pytest.raises(VlmError, match="CUDA 13"):
+        gpu.start_provider("cuda")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA failure 2: out of memory",
+        "Failed to allocate memory for requested buffer",
+        "VK_ERROR_OUT_OF_DEVICE_MEMORY",
+    ],
+)
+def test_a_gpus_lack_of_memory_is_told_from_other_failures(message):
+    with pytest.raises(GpuMemoryError), sessions.runtime_errors("decoding", CUDA):
+        raise RuntimeError(message)
+    with pytest.raises(VlmError) as on_cpu, sessions.runtime_errors("decoding"):
+        raise RuntimeError(message)
+    assert not isinstance(on_cpu.value, GpuMemoryError)
 
 
 def test_no_loader_means_no_adapters(monkeypatch):

@@ -14,7 +14,8 @@ from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.models.store.manifest import Manifest
 from vlm_pipeline.options.fields import Options
 from vlm_pipeline.options.model import PLACEMENT, ModelOptions
-from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.runtime.devices import CPU
+from vlm_pipeline.runtime.gpu import start_provider
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
@@ -48,7 +49,7 @@ def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
     else:
         files = locate(options, progress)
         decoder, encoder = files.decoder, options.vision_encoder or files.mmproj
-        settings["precision"] = options.precision or _default_precision(options)
+        settings["precision"] = _precision(options)
     settings |= {"model": _sample(decoder), "vision_encoder": _sample(encoder), "lora": _sample(options.lora)}
     if source.kind not in ("rkllm", "gguf"):
         manifest = Manifest.read(decoder.parent)
@@ -72,9 +73,12 @@ def raised_limits(before: RunSettings, now: RunSettings) -> RunSettings:
     return {name: value for name, value in limits.items() if value > (before.get(name) or 0)}
 
 
-def _default_precision(options: ModelOptions) -> str:
+def _precision(options: ModelOptions) -> str:
+    """fp16 counts as fp32, so that a run can go on in either."""
+    if options.precision:
+        return "int8" if options.precision == "int8" else "fp32"
     device = options.encoder_provider or options.device
-    return "int8" if (choose_provider(device) if device == "auto" else device) in ("cpu", CPU) else "fp32"
+    return "int8" if (start_provider(device) if device == "auto" else device) in ("cpu", CPU) else "fp32"
 
 
 def _sample(path: Path | None) -> str | None:

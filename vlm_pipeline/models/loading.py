@@ -1,5 +1,6 @@
 """From a model's name to its decoder and encoder."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -14,8 +15,13 @@ from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
-from vlm_pipeline.encoders.vision_tower.compiler import compile_encoder, encoder_operators, write_portable
-from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
+from vlm_pipeline.encoders.vision_tower.compiler import (
+    compile_encoder,
+    compile_for_gpu,
+    encoder_operators,
+    write_portable,
+)
+from vlm_pipeline.errors import ContextOverflowError, GpuMemoryError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
@@ -26,10 +32,13 @@ from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.models.store.manifest import DECODER, MANIFEST, MMPROJ, Manifest
 from vlm_pipeline.models.templates import correct_template
-from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions
-from vlm_pipeline.runtime.devices import CPU, choose_provider
+from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions, Precision
+from vlm_pipeline.runtime.devices import CPU
+from vlm_pipeline.runtime.gpu import GPUS, start_provider
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.cache import CHECKSUMS, derived_root, discard_damaged
+
+log = logging.getLogger("vlm")
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
@@ -126,12 +135,21 @@ def _load_vision(
     if family is None:
         _refuse(options.changed().keys() & ENCODER_OPTIONS, "a vision model")
         return None
-    provider = choose_provider(options.encoder_provider or options.device)
+    provider = start_provider(options.encoder_provider or options.device)
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":
         raise InputError("The int8 encoder runs on the CPU only. Add [[encoder_provider=cpu]], or drop [[precision]].")
-    precision = options.precision or ("int8" if provider == CPU else "fp32")
+    if provider not in GPUS and options.precision == "fp16":
+        raise InputError("The fp16 encoder needs a GPU, and none is in use. Set [[device]], or drop [[precision]].")
     threads = options.encoder_threads or options.threads
+    if provider in GPUS:
+        try:
+            graph = compile_for_gpu(family, options.precision or "fp16", provider, progress)
+            return Vision(family, OnnxEncoder(graph, provider, threads, family.feeds))
+        except GpuMemoryError:
+            log.warning("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
+            provider = CPU
+    precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
 
     def vision_of(graph: Path) -> Vision:
         return Vision(family, OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision)))

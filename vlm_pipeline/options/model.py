@@ -8,7 +8,7 @@ from vlm_pipeline.options.fields import Options, option
 from vlm_pipeline.options.rockchip import RockchipOptions
 
 Quant = Literal["q8_0", "q4_0", "f16", "bf16", "f32"]
-Precision = Literal["int8", "fp32"]
+Precision = Literal["int8", "fp16", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "vulkan"]
 
 EXPORTED_SUFFIXES = (".onnx", ".rknn")
@@ -23,7 +23,7 @@ class ModelOptions(Options):
     model: str = option(DEFAULT_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m"))
     quant: Quant | None = option(None, "Decoder weights of a converted checkpoint. Default: q8_0, or the one pulled.")
     vision_encoder: Path | None = option(None, "An mmproj .gguf, .onnx or .rknn encoder.")
-    precision: Precision | None = option(None, "Arithmetic of the encoder. Default: int8.")
+    precision: Precision | None = option(None, "Arithmetic of the encoder. Default: int8, or fp16 on a GPU.")
     max_context_len: int | None = option(
         None, "Tokens of prompt and answer together. Default: the model's, up to 8192.", low=16
     )

@@ -16,8 +16,7 @@ from vlm_pipeline.runtime import vulkan
 CPU, CUDA, VULKAN = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 PROVIDERS = {"cpu": CPU, "cuda": CUDA, "vulkan": VULKAN}
 REMEDIES = {
-    CUDA: "Install NVIDIA's driver, then run `pip uninstall -y onnxruntime onnxruntime-gpu` "
-    "and `pip install 'onnxruntime-gpu[cuda,cudnn]'`",
+    CUDA: "Install NVIDIA's driver 580 or later, then onnxruntime-gpu with `python -m vlm_pipeline.install_cuda`",
     VULKAN: "Install a Vulkan driver and this package's `vulkan` extra (onnxruntime-ep-webgpu)",
 }
 
@@ -37,7 +36,7 @@ def _is_present(provider: str, hardware_only: bool) -> bool:
     if provider == VULKAN:
         listed = any(not hardware_only or each.device.type.name == "GPU" for each in vulkan_devices())
         return listed and _has_vulkan_driver(hardware_only)
-    return provider in ort.get_available_providers() and (provider != CUDA or free_gpu_bytes(CUDA) is not None)
+    return provider in ort.get_available_providers() and (provider != CUDA or _ask_nvidia("memory.free") is not None)
 
 
 def _has_vulkan_driver(hardware_only: bool) -> bool:
@@ -63,12 +62,22 @@ def vulkan_devices() -> list[Any]:
 def free_gpu_bytes(provider: str) -> int | None:
     """Free memory of the first visible GPU, where its driver tells."""
     if provider == CUDA:
-        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-        query = ["nvidia-smi", f"--id={first}", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-        try:
-            return int(subprocess.run(query, capture_output=True, check=True, timeout=20).stdout) << 20
-        except (OSError, ValueError, subprocess.SubprocessError):
-            return None
+        free = _ask_nvidia("memory.free") or ""  # "[N/A]" where the GPU shares the system's memory
+        return int(free) << 20 if free.isdigit() else None
     for total in sorted(Path("/sys/class/drm").glob("card*/device/mem_info_vram_total")):
         return int(total.read_bytes()) - int(total.with_name("mem_info_vram_used").read_bytes())
     return None
+
+
+def nvidia_description() -> str | None:
+    return _ask_nvidia("name,driver_version")
+
+
+def _ask_nvidia(fields: str) -> str | None:
+    """About the first visible GPU. None without one."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    query = ["nvidia-smi", f"--id={first}", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.run(query, capture_output=True, check=True, timeout=20, errors="replace").stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -29,3 +29,5 @@ class FairLock:
 
 
 CPU_LOCK = FairLock()
+# Vulkan sessions share one queue, and CUDA allows no allocation anywhere while a graph is being recorded.
+GPU_LOCK = FairLock()

@@ -1,7 +1,4 @@
-"""Processors that the test machine lacks: Vulkan on Mesa's software driver, and an emulated CPU without VNNI.
-
-Both are chosen when a process starts, so the work is done by this module run as a program.
-"""
+"""Older x86 processors, emulated. The work is done by this module run as a program."""
 
 import json
 import os
@@ -14,7 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.models.families.references import BUILDERS
-from tests.tiny_gguf import open_engine, relative_error, stepwise_logits, tiny_gguf
+from tests.tiny_gguf import alone_and_batched, open_engine, relative_error, tiny_gguf
 from vlm_pipeline.encoders.vision_tower import compiler
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.kernels.library import own_kernels
@@ -22,7 +19,6 @@ from vlm_pipeline.models.convert.conversion import convert
 from vlm_pipeline.models.loading import open_family
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.runtime.devices import CPU, VULKAN, choose_provider
 from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.runtime.sessions import open_session
 from vlm_pipeline.samples import SAMPLES
@@ -30,28 +26,9 @@ from vlm_pipeline.samples import SAMPLES
 pytestmark = pytest.mark.full
 
 ROOT = Path(__file__).parents[3]
-LAVAPIPE = ROOT / ".cache" / "lavapipe"
 QEMU = ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE"]  # a setting for the host would crash NumPy on an older processor
 HASWELL = [*QEMU, "-cpu", "Haswell"]
 NEHALEM = [*QEMU, "-cpu", "Nehalem"]  # its kernels are exact, like those for VNNI and ARM
-SOFTWARE_ALLOWED = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
-# Architecture, weights, layers on the GPU out of two, and the error allowed. Quantised products round activations.
-PLACEMENTS = [
-    ("llama", "F32", 2, 1e-4),
-    ("qwen35", "F32", 1, 1e-4),
-    ("qwen2", "F16", 1, 1e-4),
-    ("qwen3", "BF16", 2, 1e-4),
-    ("llama", "Q8_0", 1, 0.05),
-    ("qwen35", "Q4_0", 2, 0.05),
-    ("qwen3", "Q4_1", 2, 0.05),
-]
-
-
-@pytest.fixture(scope="module")
-def lavapipe():
-    drivers = list(LAVAPIPE.glob("share/vulkan/icd.d/lvp_icd.*.json"))
-    assert drivers, "Run: micromamba create -y -p .cache/lavapipe -c conda-forge mesa-lavapipe libvulkan-loader"
-    return SOFTWARE_ALLOWED | {"VK_ICD_FILENAMES": str(drivers[0]), "LD_LIBRARY_PATH": str(LAVAPIPE / "lib")}
 
 
 @pytest.fixture(scope="module")
@@ -79,85 +56,6 @@ def in_child(work, folder, env=None, emulator=()):
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
-
-
-def assignment(session):
-    parts = session.get_provider_graph_assignment_info()
-    return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
-
-
-def alone_and_batched(engine):
-    """Kernels differ for one row, a few and many."""
-    runner, alone = engine.runner, stepwise_logits(engine, range(43), 40)
-    batched = runner.step(0, runner.embed(np.arange(5))[:, None], np.zeros((5, 1, 3), np.int64))[1]
-    return np.concatenate([alone, batched[:, 0]])
-
-
-def place_decoders(folder):
-    results = []
-    for architecture, kind, layers, _ in PLACEMENTS:
-        path = tiny_gguf(folder / f"{architecture}-{kind}.gguf", architecture, Type[kind], width=128)
-        engine = open_engine(path, device="vulkan", gpu_layers=layers)
-        logits = [alone_and_batched(each) for each in (engine, open_engine(path))]
-        results.append([relative_error(*logits), assignment(engine.runner.session)])
-    return results
-
-
-def test_decoders_on_vulkan_whole_and_split(lavapipe, tmp_path):
-    for case, (error, nodes) in zip(PLACEMENTS, in_child(place_decoders, tmp_path, lavapipe), strict=True):
-        on_cpu = ("host/", "blk.0/") if case[2] == 1 else ("host/",)
-        assert nodes == {name: CPU if name.startswith(on_cpu) else VULKAN for name in nodes}, case
-        assert {name.partition("/")[0] for name in nodes} == {"host", "blk.0", "blk.1", "head"}
-        assert error < case[3], case
-
-
-def place_encoders(folder):
-    results = {}
-    for name in BUILDERS:
-        family = family_in(folder / name)
-        graph = compiler.compile_encoder(family, "fp32", silent)
-        sessions = [open_session(graph, choose_provider(device), threads=1) for device in ("vulkan", "cpu")]
-        results[name] = [relative_error(*(embed(family, each) for each in sessions)), assignment(sessions[0])]
-    return results
-
-
-def test_every_encoder_on_vulkan(lavapipe, families):
-    for name, (error, nodes) in in_child(place_encoders, families, lavapipe).items():
-        assert {nodes[node] for node in nodes if "MatMul" in node} == {VULKAN}, name
-        assert error < 1e-4, name
-
-
-def ask_on_vulkan(folder):
-    import vlm_pipeline as vp
-
-    rows, texts = [], []
-    for options in ({"device": "cpu"}, {"device": "vulkan", "gpu_layers": 2}):
-        with vp.load("smolvlm-256m", threads=1, precision="fp32", **options) as model:
-            image = model.pipeline.prepare(SAMPLES / "chelsea.png", ImageOptions(detail="low"))
-            rows.append(model.pipeline.embed(image))
-            question = "What animal is this? Answer in one word."
-            texts.append(model.ask(question, images=[SAMPLES / "chelsea.png"], detail="low", max_new_tokens=3).text)
-            nodes = options["device"] == "vulkan" and assignment(model.pipeline.vision.encoder._session)
-    return [relative_error(*rows), texts, nodes]
-
-
-def test_a_real_model_answers_on_vulkan(lavapipe, vlm_home, tmp_path):
-    error, texts, nodes = in_child(ask_on_vulkan, tmp_path, lavapipe | {"VLM_HOME": str(vlm_home)})
-    assert {nodes[node] for node in nodes if "MatMul" in node} == {VULKAN}
-    assert error < 1e-3
-    assert all("cat" in text.lower() for text in texts), texts
-
-
-@pytest.mark.parametrize("with_driver", [True, False])
-def test_the_plug_in_without_a_gpu(run_vlm, lavapipe, tmp_path, with_driver):
-    env = lavapipe | {"VLM_HOME": tmp_path} | ({} if with_driver else {"VK_ICD_FILENAMES": tmp_path / "absent.json"})
-    path = tiny_gguf(tmp_path / "model.gguf")
-    assert json.loads(run_vlm("inspect", path, "--json", env=env).stdout)["provider"] == CPU
-    asked = run_vlm("inspect", path, "--json", "--device", "vulkan", env=env)
-    if with_driver:
-        assert json.loads(asked.stdout)["provider"] == VULKAN
-    else:
-        assert asked.returncode == 2 and "Install a Vulkan driver" in asked.stderr.splitlines()[-1]
 
 
 def multiply_extremes(folder):

@@ -105,7 +105,7 @@ def inspect(
     with terminal_progress() as progress:
         engine = load_engine(options, progress)
     if dot:
-        print(to_dot(engine.graph_path))
+        print(to_dot(engine))
     elif as_json:
         print(json.dumps(describe(engine), ensure_ascii=False))
     else:

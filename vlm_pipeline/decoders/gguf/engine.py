@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -19,9 +18,6 @@ from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES
 from vlm_pipeline.decoders.gguf.execution.requests import ForwardRequest, GenerationRequest
 from vlm_pipeline.decoders.gguf.execution.scheduler import Scheduler
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
-from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
-from vlm_pipeline.decoders.gguf.graph.lora import Adapter
-from vlm_pipeline.decoders.gguf.graph.placement import cpu_scopes, gpu_layer_count
 from vlm_pipeline.decoders.gguf.sampling.beam_search import BeamSearch
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion, Start
 from vlm_pipeline.decoders.gguf.sampling.sampler import with_publishers_sampling
@@ -30,13 +26,11 @@ from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
-from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.messages import Embed, Prompt, RawPrompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.runtime.devices import CPU, choose_provider
 from vlm_pipeline.runtime.progress import Progress, silent
-from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory
+from vlm_pipeline.runtime.sessions import return_free_memory
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_BATCH_SIZE = 16
@@ -56,18 +50,14 @@ class GgufEngine:
             raise InputError(f"This model's context is {self.config.context} tokens. Lower [[max_context_len]].")
         if options.lora is None and options.lora_scale != 1:
             raise InputError("[[lora_scale]] needs an adapter. Add [[lora]], or drop it.")
-        provider = choose_provider(options.device)
-        self.gpu_layers = gpu_layer_count(file, self.config.layers, provider, options)
-        self.provider = provider if self.gpu_layers else CPU
-        self.graph_path, session, self.tokenizer = self._open(file, options, progress)
+        self.file = file.without_merges()
+        self.runner, self.tokenizer = self._open(file, options, progress)
         if self.tokenizer.size > file.tensor("token_embd.weight", None, self.config.width).shape[0]:
             raise ModelError(f"{file.path} has more tokens than embeddings. Convert or download it again.")
         self._prompts = PromptBuilder(file.metadata, self.tokenizer, self.context_length)
         self.thinks = END_THINK in self.tokenizer.control or END_THINK in self.tokenizer.user_defined
         self.writes_doctags = "<doctag>" in self.tokenizer.markup
         self.tool_format = self._prompts.tool_format
-        self.file = file.without_merges()
-        self.runner = ModelRunner(file, session, self.batch_size, self.context_length, options.lora_scale)
         # Larger models have larger tokens, and users with more memory.
         self.scheduler = Scheduler(self.runner, self.batch_size, max(PREFIX_BYTES, file.nbytes // 2))
         return_free_memory()
@@ -106,9 +96,8 @@ class GgufEngine:
         self._stop()
         self.runner.table.close()
 
-    def _open(self, file: GgufFile, options: ModelOptions, progress: Progress) -> tuple[Path, Session, Tokenizer]:
+    def _open(self, file: GgufFile, options: ModelOptions, progress: Progress) -> tuple[ModelRunner, Tokenizer]:
         """The runtime loads without holding the GIL, so the tokenizer is built meanwhile."""
-        adapter = Adapter(options.lora, file) if options.lora else None
         with ThreadPoolExecutor(1) as pool:
             tokenizer = pool.submit(Tokenizer, file.metadata)
 
@@ -116,11 +105,7 @@ class GgufEngine:
                 tokenizer.result()  # a bad one is refused before the long work
                 progress(stage, share)
 
-            path = compile_decoder(file, adapter, compiling, for_gpu=self.provider != CPU)
-            on_cpu = cpu_scopes(self.config.layers, self.gpu_layers)
-            operators = own_kernels().library if self.provider == CPU else None
-            session = open_session(path, self.provider, options.threads, cpu_scopes=on_cpu, operators=operators)
-            return path, session, tokenizer.result()
+            return ModelRunner(self.file, options, self.batch_size, self.context_length, compiling), tokenizer.result()
 
     def _start(self, prompt: Prompt, options: GenerationOptions) -> Start:
         tokens = self._read(prompt, options.enable_thinking, answer_room=1)

@@ -11,11 +11,10 @@ import onnx
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.decoders.gguf.execution.scheduler import PREFILL_CHUNK
 from vlm_pipeline.kernels.library import own_kernels
-from vlm_pipeline.runtime.devices import CPU
 
 
 def describe(engine: GgufEngine) -> dict[str, Any]:
-    file, kv = engine.file, engine.runner.kv
+    file, runner, kv = engine.file, engine.runner, engine.runner.kv
     types = Counter(tensor.type.name for tensor in file.tensors.values())
     return {
         "path": str(file.path),
@@ -25,11 +24,12 @@ def describe(engine: GgufEngine) -> dict[str, Any]:
         **asdict(engine.config),
         "context": engine.context_length,
         "batch_size": engine.batch_size,
-        "provider": engine.provider,
-        "kernels": own_kernels().description if engine.provider == CPU else "portable, as a GPU is in use",
-        "gpu_layers": engine.gpu_layers,
+        "provider": runner.provider,
+        "kernels": own_kernels().description if runner.cpu else "none, as every layer is on the GPU",
+        "gpu_layers": runner.gpu_layers,
+        **({"gpu_attention": str(runner.gpu.attention)} if runner.gpu else {}),
         "file_bytes": file.nbytes,
-        "weights_pool_bytes": engine.graph_path.with_suffix(".data").stat().st_size,
+        "weights_pool_bytes": sum(stage.graph.with_suffix(".data").stat().st_size for stage in runner.stages),
         "activations_pool_bytes": _activation_bytes(engine),
         "kv_per_token_bytes": kv.token_bytes,
         "state_per_sequence_bytes": kv.state_bytes,
@@ -45,7 +45,12 @@ def _activation_bytes(engine: GgufEngine) -> int:
     return 4 * (PREFILL_CHUNK * (4 * inner + 3 * engine.config.width) + 2 * engine.batch_size * engine.tokenizer.size)
 
 
-def to_dot(graph_path: Path) -> str:
+def to_dot(engine: GgufEngine) -> str:
+    """A graph for each processor in use."""
+    return "\n".join(_dot_of(stage.graph) for stage in engine.runner.stages)
+
+
+def _dot_of(graph_path: Path) -> str:
     graph = onnx.load(graph_path, load_external_data=False).graph
     makers = {each.name: each.name for each in graph.input}
     makers |= {value: node.name for node in graph.node for value in node.output}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 from PIL import Image
 
 from vlm_pipeline.decoders.rkllm.profile import Template
@@ -188,12 +189,14 @@ def check_encoder_options(options: ModelOptions) -> Path:
 
 
 def _open_onnx(path: Path, options: ModelOptions, family: ExportedFamily | None) -> ExportedEncoder:
-    from vlm_pipeline.runtime.devices import choose_provider
+    from vlm_pipeline.runtime.gpu import GPUS, has_fused_attention, start_provider
     from vlm_pipeline.runtime.sessions import open_session
 
-    provider = choose_provider(options.encoder_provider or options.device)
+    provider = start_provider(options.encoder_provider or options.device)
+    threads = options.encoder_threads or options.threads
+    is_wrong = provider in GPUS and not has_fused_attention(provider, 64, np.float32)
     try:
-        session = open_session(path, provider, options.encoder_threads or options.threads, optimise=True)
+        session = open_session(path, provider, threads, optimise=True, on_cpu="MultiHeadAttention" if is_wrong else "")
     except VlmError as error:
         raise ModelError(error.template) from error
     patch = family.cell // 2 if family and family.has_grid else None  # 2x2 patches make a token

@@ -25,6 +25,7 @@ def committed_bytes(array):
 def fill(kv, slot, history):
     """Keys and states that depend on all that came before, as real ones do."""
     values = np.cumsum(np.array(history) * np.arange(1, len(history) + 1))
+    kv.commit(slot, len(history))
     kv.tokens[:, slot, :, : len(history)] = values[:, None]
     for state in kv.states.values():
         state[slot] = values[-1]
@@ -32,6 +33,7 @@ def fill(kv, slot, history):
 
 
 def contents(kv, slot):
+    kv.commit(slot, 1)
     return [kv.tokens[:, slot, :, : kv.lengths[slot]].tolist(), *(state[slot].tolist() for state in kv.states.values())]
 
 

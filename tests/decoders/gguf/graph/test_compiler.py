@@ -48,7 +48,7 @@ def test_a_replaced_file_is_compiled_again_even_with_the_same_size_and_time(path
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: bytes(len(data)), None])
 def test_a_damaged_graph_is_compiled_again(path, load, name, damage):
     engine = load(path)
-    before, target = logits(engine), engine.graph_path.with_name(name)
+    before, target = logits(engine), engine.runner.cpu.graph.with_name(name)
     engine.close()
     if damage:
         target.write_bytes(damage(target.read_bytes()))
@@ -102,7 +102,7 @@ def test_an_adapter_equals_merged_weights_and_one_graph_serves_every_scale(path,
         expected = logits(load(tiny_gguf(path.with_name(f"{scale}.gguf"), tensors=merged)))
         engine = load(path, lora=adapter, lora_scale=scale)
         assert relative_error(logits(engine), expected) < 1e-5
-        graphs.add((engine.graph_path, engine.graph_path.stat().st_mtime_ns))
+        graphs.add((engine.runner.cpu.graph, engine.runner.cpu.graph.stat().st_mtime_ns))
     assert len(graphs) == 1
 
 

@@ -1,16 +1,25 @@
+import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.tiny_gguf import tiny_gguf
 from vlm_pipeline.decoders.gguf.graph import placement
-from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
-from vlm_pipeline.decoders.gguf.graph.placement import GIB, RESERVED_BYTES, cpu_scopes, gpu_layer_count, layers_that_fit
+from vlm_pipeline.decoders.gguf.graph.compiler import compile_for_gpu
+from vlm_pipeline.decoders.gguf.graph.paged_attention import FusedAttention
+from vlm_pipeline.decoders.gguf.graph.placement import GIB, RESERVED_BYTES, gpu_layer_count, layers_that_fit
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.devices import CPU, CUDA
+from vlm_pipeline.runtime.progress import silent
 
-LAYER, HEAD = 296_000, 71_000  # bytes of the tiny float32 model, rounded up
+CONTEXT = 100
+LAYER, HEAD = 296_000 + CONTEXT * 512, 71_000  # bytes of the tiny float32 model and its cache, rounded up
+
+
+@pytest.fixture(autouse=True)
+def with_float16(monkeypatch):
+    monkeypatch.setattr(placement, "has_float16", lambda provider: True)
 
 
 @pytest.fixture
@@ -19,7 +28,7 @@ def count(tmp_path, monkeypatch):
 
     def count(free=None, provider=CUDA, **options):
         monkeypatch.setattr(placement, "free_gpu_bytes", lambda provider: free)
-        return gpu_layer_count(file, 4, provider, ModelOptions.of(options))
+        return gpu_layer_count(file, CONTEXT, provider, ModelOptions.of(options))
 
     return count
 
@@ -52,10 +61,12 @@ def test_what_cannot_be_honoured_is_refused(count, options, named):
 @pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0, Type.Q4_0, Type.Q5_1])
 def test_the_estimate_is_the_size_of_the_compiled_weights(tmp_path, own_home, kind):
     file = GgufFile(tiny_gguf(tmp_path / "model.gguf", kind=kind, width=256))
-    compiled = sum(path.stat().st_size for path in compile_decoder(file, for_gpu=True).parent.iterdir())
-    assert sum(placement._layer_bytes(file, 2)) == pytest.approx(compiled, rel=0.05)
+    graph = compile_for_gpu(
+        file, None, silent, 0, placement.gpu_target(file, CUDA), FusedAttention(4, 2, 64, np.float16)
+    )
+    compiled = sum(path.stat().st_size for path in graph.parent.iterdir())
+    assert sum(placement.layer_bytes(file, 0, CUDA)) == pytest.approx(compiled, rel=0.05)
 
 
 def test_the_last_layers_go_to_the_gpu():
     assert layers_that_fit([1, 9, 2, 3], 6) == 2
-    assert cpu_scopes(12, 10) == ["host/", "blk.0/", "blk.1/"]

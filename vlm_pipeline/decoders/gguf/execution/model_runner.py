@@ -1,41 +1,69 @@
-"""Runs the compiled graph one step at a time, on neighbouring slots of the KV cache."""
+"""Runs a decoder one step at a time: its first layers on the CPU, and its last on a GPU."""
 
-from functools import lru_cache
+import logging
+import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
+from vlm_pipeline.decoders.gguf.execution.attention_check import checked_attention
+from vlm_pipeline.decoders.gguf.execution.cpu_stage import CpuStage
 from vlm_pipeline.decoders.gguf.execution.embedding import EmbeddingTable
+from vlm_pipeline.decoders.gguf.execution.gpu_stage import GpuStage
 from vlm_pipeline.decoders.gguf.execution.kv_cache import KvCache
-from vlm_pipeline.decoders.gguf.graph.builder import KV, LORA_SCALE, NEXT, STATE
+from vlm_pipeline.decoders.gguf.execution.paged_cache import PagedKvCache
+from vlm_pipeline.decoders.gguf.graph.builder import LORA_SCALE
+from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder, compile_for_gpu
+from vlm_pipeline.decoders.gguf.graph.lora import Adapter
+from vlm_pipeline.decoders.gguf.graph.paged_attention import Feeds
+from vlm_pipeline.decoders.gguf.graph.placement import GIB, gpu_layer_count, gpu_target, layer_bytes
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
+from vlm_pipeline.errors import GpuMemoryError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
-from vlm_pipeline.runtime.sessions import Session, runtime_errors
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.runtime.devices import CPU
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK
+from vlm_pipeline.runtime.gpu import start_provider
+from vlm_pipeline.runtime.progress import Progress, silent
+from vlm_pipeline.runtime.sessions import Session
+
+log = logging.getLogger("vlm")
 
 
 class ModelRunner:
-    """For one thread at a time, except `embed`."""
+    """For one thread at a time, except `embed`. Hold `turn` around a few steps."""
 
-    def __init__(self, file: GgufFile, session: Session, slots: int, context: int, lora_scale: float = 1.0) -> None:
-        self.config = config = DecoderConfig.of(file)
-        self.rope = Rope(file, config, context)
-        self.session = session
-        inputs = {each.name: each.shape for each in session.get_inputs()}
-        self._kv_names = [name for name in inputs if name.startswith(KV)]
-        states = {name: tuple(size[1:]) for name, size in inputs.items() if name.startswith(STATE)}
-        kind = np.float16 if any(each.type == "tensor(float16)" for each in session.get_inputs()) else np.float32
-        self.kv = KvCache(len(self._kv_names), slots, config.kv_heads, context, config.head_size, states, kind)
-        # Each step writes its own tokens' angles at the top, which serves M-RoPE and plain RoPE alike.
-        # The kernel insists on a table as long as the context.
-        self._angles = np.zeros((2, max(context, slots), config.rotary_size // 2), np.float32)
-        self._constants = {"cos": self._angles[0], "sin": self._angles[1]}
-        if LORA_SCALE in inputs:
-            self._constants[LORA_SCALE] = np.array([lora_scale], np.float32)
-        self._bound = lru_cache(maxsize=2 * slots)(self._bind_caches)
-        self.table = EmbeddingTable(file.tensor("token_embd.weight", None, config.width))
+    def __init__(self, file: GgufFile, options: ModelOptions, slots: int, context: int, progress: Progress) -> None:
+        self.config = DecoderConfig.of(file)
+        self._file, self._options, self._slots, self._context = file, options, slots, context
+        self._provider = start_provider(options.device)
+        self.gpu_layers = gpu_layer_count(file, context, self._provider, options)
+        self.rope = Rope(file, self.config, context)
+        self.cpu: CpuStage | None = None
+        self.gpu: GpuStage | None = None
+        self.kv = KvCache(0, slots, 0, 0, 0, {})
+        if not self._fits(progress):
+            self.move_layers_to_cpu(progress)
+        # With a GPU, the CPU's lock is held only while its own layers run.
+        self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
+        self.table = EmbeddingTable(file.tensor("token_embd.weight", None, self.config.width))
+
+    @property
+    def provider(self) -> str:
+        return self._provider if self.gpu_layers else CPU
+
+    @property
+    def stages(self) -> list[CpuStage | GpuStage]:
+        return [stage for stage in (self.cpu, self.gpu) if stage]
+
+    @property
+    def session(self) -> Session:
+        """The one with the output head."""
+        return self.stages[-1].session
 
     def embed(self, tokens: NDArray[np.integer[Any]]) -> Floats:
         rows = np.zeros((len(tokens), self.config.row_width), np.float32)
@@ -49,49 +77,62 @@ class ModelRunner:
 
         Returns hidden states and logits, (batch, kept, ...): of the last token, or of `every` one.
         """
-        batch, tokens = rows.shape[:2]
-        self.kv.reserve(first + batch)
-        slots = slice(first, first + batch)
-        lengths = self.kv.lengths[slots] + np.int32(tokens)
-        self._angles[:, : batch * tokens] = self.rope.rows(positions.reshape(-1, 3))
-        inputs = {
-            "rows": np.ascontiguousarray(rows),
-            "wanted": np.arange(0 if every else tokens - 1, tokens),
-            "last_positions": lengths - np.int32(1),
-            "longest": lengths.max(keepdims=True),
-            "rotary_row": np.arange(batch * tokens).reshape(batch, tokens),
-        }
-        hidden, logits = (
-            np.empty((batch, len(inputs["wanted"]), width), np.float32)
-            for width in (self.config.width, len(self.table))
-        )
-        with runtime_errors("decoding"):
-            binding = self._bound(first, batch, self.kv.slots)
-            for name, value in inputs.items():
-                binding.bind_cpu_input(name, value)
-            binding.bind_output("hidden", *_place(hidden))
-            binding.bind_output("logits", *_place(logits))
-            self.session.run_with_iobinding(binding)
-        self.kv.lengths[slots] = lengths
-        return hidden, logits
+        kv, (batch, tokens) = self.kv, rows.shape[:2]
+        kv.reserve(first + batch)
+        slots = range(first, first + batch)
+        for slot in slots:
+            kv.commit(slot, kv.lengths[slot] + tokens)
+        feeds: Feeds = dict(zip(("cos", "sin"), self.rope.rows(positions.reshape(-1, 3)), strict=True))
+        feeds["wanted"] = np.arange(0 if every else tokens - 1, tokens)
+        feeds["rotary_row"] = np.arange(batch * tokens).reshape(batch, tokens)
+        results = [np.ascontiguousarray(rows)]
+        if self.cpu:
+            with self._cpu_turn:
+                results = self.cpu.step(kv, slots, results[0], feeds)
+        if self.gpu and isinstance(kv, PagedKvCache):
+            results = [*self.gpu.step(kv, slots, results[0], feeds, every)]
+        kv.lengths[first : first + batch] += tokens
+        return results[0], results[1]
+
+    def move_layers_to_cpu(self, progress: Progress = silent) -> None:
+        """Half of the GPU's, and again until the rest fit. The KV cache is then a new and empty one."""
+        while self.gpu_layers:
+            self.close()
+            self.gpu_layers //= 2
+            if self._fits(progress):
+                break
+        message = "The GPU ran out of memory. %d of the decoder's %d layers now run on the CPU, which is slower."
+        log.warning(message, self.config.layers - self.gpu_layers, self.config.layers)
 
     def close(self) -> None:
-        del self._bound  # it refers back to this object, which would then wait for the garbage collector
-        self.session = None
-        for slot in np.flatnonzero(self.kv.lengths).tolist():
-            self.kv.release(slot)
+        for stage in self.stages:
+            stage.close()
+        self.cpu = self.gpu = None
+        self.kv.close()
 
-    def _bind_caches(self, first: int, batch: int, _reserved: int) -> Any:
-        """Binding costs about as much as a small layer, so bindings are kept until the cache grows."""
-        binding, slots = self.session.io_binding(), slice(first, first + batch)
-        for name, cache in (*zip(self._kv_names, self.kv.tokens, strict=True), *self.kv.states.items()):
-            # One buffer as input and output: the operators update it in place.
-            binding.bind_input(name, *_place(cache[slots]))
-            binding.bind_output(NEXT + name, *_place(cache[slots]))
-        for name, constant in self._constants.items():
-            binding.bind_input(name, *_place(constant))
-        return binding
+    def _fits(self, progress: Progress) -> bool:
+        try:
+            self._open(progress)
+        except GpuMemoryError:
+            return False
+        return True
 
-
-def _place(array: Floats) -> tuple[Any, ...]:
-    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
+    def _open(self, progress: Progress) -> None:
+        config, file, options, provider = self.config, self._file, self._options, self._provider
+        adapter = Adapter(options.lora, file) if options.lora else None
+        constants: Feeds = {LORA_SCALE: np.array([options.lora_scale], np.float32)} if adapter else {}
+        on_cpu = config.layers - self.gpu_layers
+        if self.gpu_layers:
+            attention = checked_attention(provider, config.heads, config.kv_heads, config.head_size)
+            graph = compile_for_gpu(file, adapter, progress, on_cpu, gpu_target(file, provider), attention)
+            self.gpu = GpuStage(graph, provider, attention, self._context, constants)
+        if on_cpu:
+            graph = compile_decoder(file, adapter, progress, stop=on_cpu)
+            self.cpu = CpuStage(graph, options.threads, self._slots, self._context, constants)
+        caches, states, kind = (self.cpu.caches, self.cpu.states, self.cpu.cache_type) if self.cpu else ((), {}, float)
+        sizes = (len(caches), self._slots, config.kv_heads, self._context, config.head_size, states, kind)
+        if self.gpu:
+            spare = (options.gpu_memory or math.inf) * GIB - sum(layer_bytes(file, self._context, provider)[on_cpu:])
+            self.kv = PagedKvCache(self.gpu.pages, self.gpu.states, spare, *sizes)
+        else:
+            self.kv = KvCache(*sizes)

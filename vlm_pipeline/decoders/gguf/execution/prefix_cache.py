@@ -3,12 +3,13 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
 from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK, KvCache
-from vlm_pipeline.gguf_format import Floats
 
 PREFIX_BYTES = 192 << 20
 
@@ -20,11 +21,12 @@ class PrefixCache:
         self.capacity = capacity
         self._kv = kv
         # Both are kept least recently used first.
-        self._blocks: OrderedDict[bytes, Floats] = OrderedDict()
-        self._snapshots: OrderedDict[bytes, list[Floats]] = OrderedDict()  # recurrent states after a block
+        self._blocks: OrderedDict[bytes, Any] = OrderedDict()
+        self._snapshots: OrderedDict[bytes, Any] = OrderedDict()  # recurrent states after a block
         # States are large and keys and values of no use without one, so each kind has its own share.
-        self._max_snapshots = capacity // 2 // kv.state_bytes if kv.states else 0
+        self._max_snapshots = capacity // 2 // kv.state_bytes if kv.is_recurrent else 0
         self._max_blocks = (capacity - self._max_snapshots * kv.state_bytes) // max(BLOCK * kv.token_bytes, 1)
+        kv.drop_block, kv.drop_state = partial(_drop_oldest, self._blocks), partial(_drop_oldest, self._snapshots)
 
     @property
     def used_bytes(self) -> int:
@@ -33,15 +35,12 @@ class PrefixCache:
     def restore(self, slot: int, history: Sequence[int]) -> int:
         """Fill an empty slot with the longest known prefix, and return its length."""
         keys = list(takewhile(self._blocks.__contains__, _keys(history)))
-        while keys and self._kv.states and keys[-1] not in self._snapshots:
+        while keys and self._kv.is_recurrent and keys[-1] not in self._snapshots:
             keys.pop()
-        for index, key in enumerate(keys):
-            self._kv.block(slot, index)[...] = self._blocks[key]
-        if keys and self._kv.states:
+        if keys and self._kv.is_recurrent:
             self._snapshots.move_to_end(keys[-1])
-            for state, saved in zip(self._kv.states.values(), self._snapshots[keys[-1]], strict=True):
-                state[slot] = saved
-        self._kv.lengths[slot] = len(keys) * BLOCK
+        if keys:
+            self._kv.restore(slot, [self._blocks[key] for key in keys], self._snapshots.get(keys[-1]))
         return len(keys) * BLOCK
 
     def save(self, slot: int, history: Sequence[int]) -> None:
@@ -50,10 +49,10 @@ class PrefixCache:
         # Back to front: a block is useless without those before it, so it must leave before them.
         for index, key in reversed(list(enumerate(keys))):
             if key not in self._blocks:
-                self._blocks[key] = self._kv.block(slot, index).copy()
+                self._blocks[key] = self._kv.keep_block(slot, index)
             self._blocks.move_to_end(key)
         if self._max_snapshots and keys and len(keys) * BLOCK == length and keys[-1] not in self._snapshots:
-            self._snapshots[keys[-1]] = [state[slot].copy() for state in self._kv.states.values()]
+            self._snapshots[keys[-1]] = self._kv.keep_state(slot)
         for kept, limit in ((self._blocks, self._max_blocks), (self._snapshots, self._max_snapshots)):
             while len(kept) > limit:
                 kept.popitem(last=False)
@@ -61,6 +60,10 @@ class PrefixCache:
     def clear(self) -> None:
         self._blocks.clear()
         self._snapshots.clear()
+
+
+def _drop_oldest(kept: OrderedDict[bytes, Any]) -> bool:
+    return bool(kept and kept.popitem(last=False))
 
 
 def _keys(history: Sequence[int]) -> list[bytes]:

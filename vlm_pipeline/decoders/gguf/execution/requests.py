@@ -13,6 +13,7 @@ from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.execution.inputs import Inputs
 from vlm_pipeline.decoders.gguf.sampling.completion import Completion
 from vlm_pipeline.gguf_format import Floats
+from vlm_pipeline.options.generation import MAX_BEAMS
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Request(ABC, Generic[T]):
         self.starts_over = False  # set it to be queued again, from the prompt
         self.next_tokens = [0]  # for each sequence
         self.parents = [0]  # the sequence that each goes on from
+        self.written: list[tuple[int, ...]] = [()] * MAX_BEAMS  # what each has in the cache, after the prompt
         self.next_position = int(self.inputs.positions.max()) + 1
 
     @abstractmethod

@@ -12,14 +12,17 @@ from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK
 from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, PrefixCache
 from vlm_pipeline.decoders.gguf.execution.requests import Request
-from vlm_pipeline.errors import CLOSED, VlmError
+from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError
 from vlm_pipeline.gguf_format import Floats
-from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
 # Between two views of the encoder. Fewer would fill the batch more, but no answer would end until all are encoded.
 STEPS_IN_A_TURN = 4
+
+
+class _StoppedError(Exception):
+    """No step can run any more."""
 
 
 class _Sequence(NamedTuple):
@@ -61,7 +64,7 @@ class Scheduler:
     def _serve(self) -> None:
         try:
             while self._wait_for_work():
-                with CPU_LOCK:
+                with self._runner.turn:
                     for _ in range(STEPS_IN_A_TURN):
                         self._advance()
         except Exception as error:
@@ -97,7 +100,7 @@ class Scheduler:
 
     def _verify_drafts(self) -> bool:
         """Whether that gave every sequence its step. A recurrent state could not take back a wrong token."""
-        drafts = {each: [] if self._kv.states else each.request.draft() for each in self._decoding()}
+        drafts = {each: [] if self._kv.is_recurrent else each.request.draft() for each in self._decoding()}
         for sequence, draft in drafts.items():
             if draft and sequence in self._running:
                 self._step(partial(self._verify, draft), [sequence])
@@ -111,7 +114,7 @@ class Scheduler:
         hidden, logits = self._runner.step(slot, self._runner.embed(np.array(tokens))[None], positions, every=True)
         for at, token in enumerate(tokens):
             if request.done or request.failure or request.next_tokens[0] != token:
-                self._kv.lengths[slot] -= len(tokens) - at
+                self._kv.take_back(slot, len(tokens) - at)
                 return
             _follow(request, hidden[:, at], logits[:, at])
 
@@ -140,8 +143,10 @@ class Scheduler:
 
     def _step(self, run: Callable[[list[_Sequence]], None], sequences: list[_Sequence]) -> None:
         try:
-            if sequences:
-                run(sequences)
+            while sequences and not _fits(partial(run, sequences)):
+                self._move_layers_to_cpu()
+        except _StoppedError:
+            raise
         except Exception as error:
             for request, _ in sequences:
                 request.failure = error
@@ -152,11 +157,33 @@ class Scheduler:
             if request in over:
                 self._retire(slot)
 
+    def _move_layers_to_cpu(self) -> None:
+        """The caches are lost, so every running sequence is read again."""
+        lengths, fits = self._kv.lengths.tolist(), False
+        try:
+            while not fits:
+                self._runner.move_layers_to_cpu()
+                self._kv = self._runner.kv
+                self.prefixes = PrefixCache(self._kv, self.prefixes.capacity)
+                fits = _fits(partial(self._read_again, lengths))
+        except Exception as error:
+            raise _StoppedError(str(error)) from error
+
+    def _read_again(self, lengths: list[int]) -> None:
+        self._kv.reserve(len(self._running) + self._running[-1].request.width - 1)
+        for slot, ((request, member), length) in enumerate(zip(self._running, lengths, strict=False)):
+            written = np.array(request.written[member], np.int64)
+            later = np.repeat(request.next_position - len(written) + np.arange(len(written)), 3).reshape(-1, 3)
+            rows = np.concatenate([request.inputs.rows, self._runner.embed(written)])[:length]
+            positions = np.concatenate([request.inputs.positions, later])[:length]
+            for at in range(0, length, PREFILL_CHUNK):
+                self._runner.step(slot, rows[None, at : at + PREFILL_CHUNK], positions[None, at : at + PREFILL_CHUNK])
+
     def _prefill(self, sequences: list[_Sequence]) -> None:
         request, slot = sequences[0].request, len(self._running) - 1
         start, total = int(self._kv.lengths[slot]), len(request.inputs.rows)
         stop = min(start + PREFILL_CHUNK, total)
-        if self._kv.states and request.history:
+        if self._kv.is_recurrent and request.history:
             stop = _snapshot_stop(request.history, start, stop)
         rows, positions = request.inputs.rows[None, start:stop], request.inputs.positions[None, start:stop]
         hidden, logits = self._runner.step(slot, rows, positions, request.wants_every_position)
@@ -198,6 +225,14 @@ class Scheduler:
             request.end()
 
 
+def _fits(work: Callable[[], None]) -> bool:
+    try:
+        work()
+    except GpuMemoryError:
+        return False
+    return True
+
+
 def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
     """Where to end a step so that its recurrent state can be saved, which takes a block's edge.
 
@@ -213,7 +248,9 @@ def _follow(request: Request[Any], hidden: Floats, logits: Floats) -> None:
     request.next_position += 1
     if request.history and request.width == 1:
         request.history.append(request.next_tokens[0])
+    written = [(*before, token) for before, token in zip(request.written, request.next_tokens, strict=False)]
     _deliver(request, hidden, logits, True)
+    request.written = [written[parent] for parent in request.parents]
 
 
 def _deliver(request: Request[Any], hidden: Floats, logits: Floats, prompt_done: bool) -> None:

@@ -1,64 +1,91 @@
-"""A GGUF file to an ONNX graph, cached on disk."""
+"""A GGUF file's layers to an ONNX graph, cached on disk. A model that is split has one for each processor."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
 from vlm_pipeline import __version__
+from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
+from vlm_pipeline.decoders.gguf.graph.cpu_builder import CpuBuilder
+from vlm_pipeline.decoders.gguf.graph.gpu_builder import GpuBuilder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
-from vlm_pipeline.decoders.gguf.graph.matmul import Target
-from vlm_pipeline.gguf_format.blocks import HALF_TYPES
+from vlm_pipeline.decoders.gguf.graph.matmul import Target, join
+from vlm_pipeline.decoders.gguf.graph.paged_attention import PagedAttention, PlainAttention
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels, source_digest
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
-GRAPH_VERSION = 3  # raise when the graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 4  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
-HEAD = "head/"
-
-
-def layer_scope(layer: int) -> str:
-    return f"blk.{layer}/"
+ROWS, ROWS_LEFT = "rows", "rows_left"  # the input, and the output of a graph that stops before the last layer
 
 
 def compile_decoder(
-    file: GgufFile, adapter: Adapter | None = None, progress: Progress = silent, *, for_gpu: bool = False
+    file: GgufFile, adapter: Adapter | None = None, progress: Progress = silent, *, stop: int | None = None
+) -> Path:
+    """For the CPU: all layers, or those before `stop`."""
+    target = Target.OWN if own_kernels().library else Target.PORTABLE
+    layers, kernels = range(stop or DecoderConfig.of(file).layers), target == Target.OWN and source_digest()
+    return _compile(
+        file, adapter, layers, target.value, kernels, lambda graph: CpuBuilder(graph, file, adapter, target), progress
+    )
+
+
+def compile_for_gpu(
+    file: GgufFile, adapter: Adapter | None, progress: Progress, first: int, target: Target, attention: PagedAttention
+) -> Path:
+    """The layers from `first` on, and the output head."""
+    layers = range(first, DecoderConfig.of(file).layers)
+    name = target.value + ("-plain" if isinstance(attention, PlainAttention) else "")
+
+    def builder(graph: Graph) -> GraphBuilder:
+        return GpuBuilder(graph, file, adapter, target, attention)
+
+    return _compile(file, adapter, layers, name, attention.dtype, builder, progress)
+
+
+def _compile(
+    file: GgufFile,
+    adapter: Adapter | None,
+    layers: range,
+    name: str,
+    variant: object,
+    builder: Callable[[Graph], GraphBuilder],
+    progress: Progress,
 ) -> Path:
     def build(folder: Path) -> None:
         with Graph(folder / GRAPH) as graph:
-            _build(GraphBuilder(graph, file, adapter, target), progress)
+            _build(builder(graph), layers, progress)
         if adapter:
-            adapter.check_all_applied()
+            adapter.check_all_applied(tuple(elsewhere))
 
     architecture_of(file)
-    target = _target(file, for_gpu)
-    name = f"decoder-{target.value}" + (f"-{digest(adapter.file.path.resolve())}" if adapter else "")
-    kernels = (ort.__version__, target == Target.OWN and source_digest())
-    key = digest(GRAPH_VERSION, __version__, kernels, file.identity, adapter and adapter.file.identity)
-    return derived(derived_root(file.path) / name, key, build) / GRAPH
+    count = DecoderConfig.of(file).layers
+    elsewhere = [f"blk.{layer}." for layer in range(count) if layer not in layers]
+    name += "-part" if elsewhere else ""
+    name += f"-{digest(adapter.file.path.resolve())}" if adapter else ""
+    elsewhere += ["output."] if layers.stop < count else []
+    sources = (file.identity, adapter and adapter.file.identity)
+    key = digest(GRAPH_VERSION, __version__, ort.__version__, variant, layers, sources)
+    return derived(derived_root(file.path) / f"decoder-{name}", key, build) / GRAPH
 
 
-def _target(file: GgufFile, for_gpu: bool) -> Target:
-    if not for_gpu:
-        return Target.OWN if own_kernels().library else Target.PORTABLE
-    # Only 16-bit floats compile differently for a GPU; other files share the portable graph.
-    return Target.GPU if any(tensor.type in HALF_TYPES for tensor in file.tensors.values()) else Target.PORTABLE
-
-
-def _build(net: GraphBuilder, progress: Progress) -> None:
+def _build(net: GraphBuilder, layers: range, progress: Progress) -> None:
     graph, config, architecture = net.graph, net.config, architecture_of(net.file)
-    x = graph.input("rows", np.float32, ["batch", "tokens", config.row_width])
+    parts = 1 + max(config.deepstack - layers.start, 0)
+    x = graph.input(ROWS, np.float32, ["batch", "tokens", parts * config.width])
     wanted = graph.input("wanted", np.int64, ["kept"])
-    graph.scope = layer_scope(0)
-    x, *deepstack = net.split(x, [config.width] * (1 + config.deepstack)) if config.deepstack else [x]
-    for layer in range(config.layers):
+    graph.scope = f"blk.{layers.start}/"
+    x, *deepstack = net.split(x, [config.width] * parts) if parts > 1 else [x]
+    for layer in layers:
         progress("Compiling the decoder", layer / config.layers)
-        block, graph.scope = f"blk.{layer}", layer_scope(layer)
+        block, graph.scope = f"blk.{layer}", f"blk.{layer}/"
         x = graph.op("Add", x, architecture.mixer(net, net.norm(x, f"{block}.attn_norm"), block))
         if layer == config.layers - 1:
             # Tokens no longer mix, so the rest is only computed where logits are wanted.
@@ -67,7 +94,10 @@ def _build(net: GraphBuilder, progress: Progress) -> None:
         if deepstack:
             x = graph.op("Add", x, deepstack.pop(0))
         net.check_all_used(f"{block}.")
-    graph.scope = HEAD
+    if layers.stop < config.layers:
+        graph.output(join(graph, [x, *deepstack]), ROWS_LEFT, ["batch", "tokens", (1 + len(deepstack)) * config.width])
+        return
+    graph.scope = "head/"
     hidden = net.norm(x, "output_norm")
     head = "output" if "output.weight" in net.file.tensors else "token_embd"
     vocabulary = net.file.tensor("token_embd.weight", None, config.width).shape[0]

@@ -33,9 +33,10 @@ class Adapter:
         self._unused.discard(weight.name)
         return down.T, up.T * np.float32(alpha / len(down))
 
-    def check_all_applied(self) -> None:
-        if self._unused:
+    def check_all_applied(self, elsewhere: tuple[str, ...]) -> None:
+        """But for the tensors with these prefixes, which another graph has."""
+        if unused := [name for name in self._unused if not name.startswith(elsewhere)]:
             raise ModelError(
-                f"{self.file.path} adapts {min(self._unused)}, which is not a linear layer of this model. "
+                f"{self.file.path} adapts {min(unused)}, which is not a linear layer of this model. "
                 "Use the adapter's own base model, or merge the adapter into it."
             )

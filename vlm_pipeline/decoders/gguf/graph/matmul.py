@@ -63,6 +63,15 @@ class Target(Enum):
     OWN = "own"  # vlm's, which take the same graph with every instruction set
     PORTABLE = "portable"  # ONNX Runtime's, on any CPU
     GPU = "gpu"
+    HALF_GPU = "gpu-fp16"  # its products take and give 16-bit floats
+
+    @property
+    def is_gpu(self) -> bool:
+        return self in (Target.GPU, Target.HALF_GPU)
+
+    @property
+    def dtype(self) -> type:
+        return np.float16 if self == Target.HALF_GPU else np.float32
 
 
 def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) -> Value:
@@ -75,13 +84,14 @@ def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) ->
     return join(graph, products)
 
 
-def gpu_bytes(tensor: Tensor) -> int:
+def gpu_bytes(tensor: Tensor, target: Target) -> int:
     """What a tensor takes once it has been compiled for a GPU."""
+    float_bytes = np.dtype(target.dtype).itemsize
     if tensor.type in FLOAT_TYPES:
-        return 4 * math.prod(tensor.shape)
+        return float_bytes * math.prod(tensor.shape)
     row = repack(tensor, tensor.raw(0, 1))
-    parts = [part for part in (row.packed(), row.scales, row.offsets) if part is not None]
-    return math.prod(tensor.shape[:-1]) * sum(part.nbytes for part in parts)
+    floats = row.scales.size * (1 if row.offsets is None else 2)
+    return math.prod(tensor.shape[:-1]) * (row.packed().nbytes + float_bytes * floats)
 
 
 def join(graph: Graph, values: Sequence[Value]) -> Value:
@@ -91,6 +101,7 @@ def join(graph: Graph, values: Sequence[Value]) -> Value:
 def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
     like = tensors[0]
     limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target == Target.PORTABLE else PIECE_WEIGHTS
+    limit *= 2 if target.is_gpu else 1  # 128 MiB in float32, the most that every Vulkan device can bind
     step = max(limit // like.shape[1] // 64, 1) * 64
     if sum(tensor.shape[0] for tensor in tensors) <= step:
         yield like, np.concatenate([tensor.raw() for tensor in tensors])
@@ -104,10 +115,9 @@ def _matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) ->
     if like.type != Type.F32 and target == Target.OWN:
         return _packed_matmul(graph, x, like, raw)
     if like.type not in FLOAT_TYPES:
-        return _nbits_matmul(graph, x, repack(like, raw).widened())
-    # Not every GPU reads 16-bit floats, and widening on the CPU would send the weights across at every step.
-    if like.type == Type.F32 or target == Target.GPU:
-        return graph.op("MatMul", x, like.dequantise(raw).T)
+        return _nbits_matmul(graph, x, repack(like, raw).widened(), target)
+    if like.type == Type.F32 or target.is_gpu:
+        return graph.op("MatMul", x, like.dequantise(raw).T.astype(target.dtype))
     import ml_dtypes  # slow to import, and only compiling needs it
 
     weights = raw.view(np.float16 if like.type == Type.F16 else ml_dtypes.bfloat16)
@@ -126,13 +136,14 @@ def _packed_matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
     return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(weights) * packing.OUTPUTS else product
 
 
-def _nbits_matmul(graph: Graph, x: Value, blocks: Blocks) -> Value:
+def _nbits_matmul(graph: Graph, x: Value, blocks: Blocks, target: Target = Target.PORTABLE) -> Value:
     rows, count, size = blocks.codes.shape
     shape = {"K": count * size, "N": rows, "bits": blocks.bits, "block_size": size}
-    product = graph.contrib("MatMulNBits", x, blocks.packed(), blocks.scales, accuracy_level=INT8_ACTIVATIONS, **shape)
+    shape["accuracy_level"] = 0 if target.is_gpu else INT8_ACTIVATIONS
+    product = graph.contrib("MatMulNBits", x, blocks.packed(), blocks.scales.astype(target.dtype), **shape)
     if blocks.offsets is None:
         return product
     # The operator's own fractional zero points leave its fast kernel. A block's offset only meets
     # the sum of that block's inputs, so a second, small product is exact.
     sums = graph.op("ReduceSum", graph.op("Reshape", x, [0, 0, count, size]), [-1], keepdims=0)
-    return graph.op("Add", product, graph.op("MatMul", sums, blocks.offsets.T))
+    return graph.op("Add", product, graph.op("MatMul", sums, blocks.offsets.T.astype(target.dtype)))

@@ -4,7 +4,8 @@ import numpy as np
 
 from vlm_pipeline.decoders.gguf.config import size
 from vlm_pipeline.decoders.gguf.graph.architectures.base import Architecture, project_out, project_qkv
-from vlm_pipeline.decoders.gguf.graph.builder import HOST, GraphBuilder
+from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
+from vlm_pipeline.decoders.gguf.graph.matmul import Target
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.kernels.library import domain
 from vlm_pipeline.kernels.operators import DELTA_NET, DELTA_STRIP
@@ -37,53 +38,93 @@ def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
     layers = net.stored_as(f"{block}.attn_qkv_gate", {f"{block}.attn_qkv": sum(sizes), f"{block}.attn_gate": inner})
     layers |= net.stored_as(f"{block}.ssm_beta_alpha", {f"{block}.ssm_beta": heads, f"{block}.ssm_alpha": heads})
     qkv, gates, beta, alpha = net.split(net.linear(x, width, layers), [sum(sizes), inner, heads, heads])
-    with graph.scoped(HOST):
-        shape, convolved = (heads, inner // heads, key_size), _convolve(net, qkv, sum(sizes), block)
-        is_own = net.has_own_kernels and not any(each % DELTA_STRIP for each in shape[1:])
-        mixed = (_own_recurrence if is_own else _recurrence)(net, convolved, alpha, beta, shape, block)
-        weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
-        gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.config.epsilon)
+    shape, convolved = (heads, inner // heads, key_size), _convolve(net, qkv, sum(sizes), block)
+    is_own = net.target == Target.OWN and not any(each % DELTA_STRIP for each in shape[1:])
+    recurrence = _own_recurrence if is_own else _gpu_recurrence if net.target.is_gpu else _recurrence
+    mixed = recurrence(net, convolved, alpha, beta, shape, block)
+    weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
+    gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.config.epsilon)
     return net.linear(gated, inner, {f"{block}.ssm_out": width})
 
 
 def _convolve(net: GraphBuilder, x: Value, channels: int, block: str) -> Value:
     taps = size(net.file, "ssm.conv_kernel", least=2)
     kernel = net.tensor(f"{block}.ssm_conv1d.weight", channels, taps).floats()[:, None]
-    state = net.state(taps - 1, channels)
+    # GPUs have the operator for channels first only.
+    shape, order = ((channels, taps - 1), [0, 2, 1]) if net.target.is_gpu else ((taps - 1, channels), None)
+    state, x = net.state(*shape), net.graph.op("Transpose", x, perm=order) if order else x
     y, after = net.graph.node(
-        "CausalConvWithState", [x, kernel, None, state], 2, domain=CONTRIB, activation="silu", channels_last=1
+        "CausalConvWithState",
+        [x, kernel, None, state],
+        2,
+        domain=CONTRIB,
+        activation="silu",
+        channels_last=int(not order),
     )
-    net.next_state(state, after, taps - 1, channels)
-    return y
+    net.next_state(state, after, *shape)
+    return net.graph.op("Transpose", y, perm=order) if order else y
 
 
 def _own_recurrence(
     net: GraphBuilder, qkv: Value, alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
 ) -> Value:
     op, state = net.graph.op, net.state(*shape)
-    rate, bias = (net.tensor(f"{block}.{name}", shape[0]).floats() for name in ("ssm_a", "ssm_dt.bias"))
-    decay = op("Exp", op("Mul", op("Softplus", op("Add", alpha, bias)), rate))
+    decay = op("Exp", _log_decay(net, alpha, shape[0], block))
     y, after = net.graph.node(DELTA_NET.name, [qkv, state, decay, op("Sigmoid", beta)], 2, domain=domain())
     net.next_state(state, after, *shape)
     return y
+
+
+def _gpu_recurrence(
+    net: GraphBuilder, qkv: Value, alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
+) -> Value:
+    """The WebGPU plug-in lacks GatedDeltaNet."""
+    op, (heads, value_size, key_size) = net.graph.op, shape
+    *directions, values = _by_head(net, qkv, shape)
+    unit = np.full(key_size, key_size**-0.5, np.float32)
+    parts = [op("SimplifiedLayerNormalization", x, unit, axis=-1, epsilon=1e-6 / key_size) for x in directions]
+    state = net.state(heads, key_size, value_size)
+    gates = _log_decay(net, alpha, heads, block), op("Sigmoid", beta)
+    y, after = net.graph.node(
+        "LinearAttention",
+        [*(op("Reshape", x, [0, 0, -1]) for x in (*parts, values)), state, *gates],
+        2,
+        domain=CONTRIB,
+        q_num_heads=heads,
+        kv_num_heads=heads,
+        scale=key_size**-0.5,
+        update_rule="gated_delta",
+    )
+    net.next_state(state, after, heads, key_size, value_size)
+    return y
+
+
+def _log_decay(net: GraphBuilder, alpha: Value, heads: int, block: str) -> Value:
+    op = net.graph.op
+    rate, bias = (net.tensor(f"{block}.{name}", heads).floats() for name in ("ssm_a", "ssm_dt.bias"))
+    return op("Mul", op("Softplus", op("Add", alpha, bias)), rate)
+
+
+def _by_head(net: GraphBuilder, qkv: Value, shape: tuple[int, int, int]) -> list[Value]:
+    """Queries, keys and values, each (batch, tokens, heads, size)."""
+    (heads, value_size, key_size), key_heads = shape, size(net.file, "ssm.group_count")
+    queries, keys, values = net.split(qkv, [key_heads * key_size, key_heads * key_size, heads * value_size])
+    if heads > key_heads:
+        # In GGUF, value head i goes with key head i % key_heads. The operators would divide.
+        queries, keys = (net.graph.op("Tile", each, [1, 1, heads // key_heads]) for each in (queries, keys))
+    return [net.graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
 
 
 def _recurrence(
     net: GraphBuilder, qkv: Value, alpha: Value, beta: Value, shape: tuple[int, int, int], block: str
 ) -> Value:
     """`shape` is the state's: heads, value size and key size."""
-    (heads, value_size, key_size), key_heads = shape, size(net.file, "ssm.group_count")
-    queries, keys, values = net.split(qkv, [key_heads * key_size, key_heads * key_size, heads * value_size])
-    if heads > key_heads:
-        # In GGUF, value head i goes with key head i % key_heads. The operator would divide.
-        queries, keys = (net.graph.op("Tile", each, [1, 1, heads // key_heads]) for each in (queries, keys))
-    by_head = [net.graph.op("Reshape", each, [0, 0, heads, -1]) for each in (queries, keys, values)]
     with np.errstate(all="ignore"):
         a_log = np.log(-net.tensor(f"{block}.ssm_a", shape[0]).floats())  # stored as -exp(a_log)
     bias, state = net.tensor(f"{block}.ssm_dt.bias", shape[0]).floats(), net.state(*shape)
     y, after = net.graph.node(
         "GatedDeltaNet",
-        [*by_head, None, alpha, beta, state, a_log, bias],
+        [*_by_head(net, qkv, shape), None, alpha, beta, state, a_log, bias],
         2,
         domain=CONTRIB,
         gate_activation="softplus",
