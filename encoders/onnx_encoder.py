@@ -15,10 +15,10 @@ from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.runtime.cores import core_count
+from vlm_pipeline.runtime.cores import core_count, on_fast_cores
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK, GPU_LOCK, FairLock
-from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
+from vlm_pipeline.runtime.sessions import OperatorLibrary, Session, open_session, return_free_memory, runtime_errors
 
 # Normalised (3, H, W) pixels to the graph's inputs.
 Feeds = Callable[[NDArray[np.float32]], dict[str, NDArray[Any]]]
@@ -38,7 +38,7 @@ class OnnxEncoder(Encoder):
     """Views that wait at the same time run side by side, whether they are one caller's or several callers'."""
 
     def __init__(
-        self, graph: Path, provider: str, threads: int | None, feeds: Feeds, operators: str | None = None
+        self, graph: Path, provider: str, threads: int | None, feeds: Feeds, operators: OperatorLibrary | None = None
     ) -> None:
         """vlm's own `operators` keep all threads busy with one view, and so need no lanes."""
         threads = threads or core_count()
@@ -60,7 +60,7 @@ class OnnxEncoder(Encoder):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with self._turn, self._processor:
+                with self._turn, self._processor, on_fast_cores():
                     if cancel.is_set():
                         return
                     self._run_waiting(jobs)

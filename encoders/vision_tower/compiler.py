@@ -37,7 +37,7 @@ from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.gpu import GPUS, has_float16, has_fused_attention
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.runtime.sessions import Session, open_session, return_free_memory, runtime_errors
+from vlm_pipeline.runtime.sessions import OperatorLibrary, Session, open_session, return_free_memory, runtime_errors
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
@@ -57,7 +57,7 @@ Judge = Callable[[Path], bool]  # whether the model answers well with the graph 
 def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress, judge: Judge | None = None) -> Path:
     root = derived_root(tower.file.path)
     operators = encoder_operators(tower, precision)
-    saturates = precision == "int8" and not (own_kernels().has_vnni if operators else signed_products_are_exact(root))
+    saturates = precision == "int8" and (own_kernels().saturates if operators else not signed_products_are_exact(root))
 
     def build(folder: Path) -> None:
         if precision == "int8":
@@ -109,7 +109,7 @@ def compile_for_gpu(tower: VisionTower, precision: Precision, provider: str, pro
     return derived(derived_root(tower.file.path) / name, key, build) / GRAPH
 
 
-def encoder_operators(tower: VisionTower, precision: Precision) -> str | None:
+def encoder_operators(tower: VisionTower, precision: Precision) -> OperatorLibrary | None:
     """The library that this graph's session needs, if it uses vlm's own kernels."""
     fits = fits_kernels(tower.setting("embedding_length"), tower.setting("attention.head_count"))
     return own_kernels().library if precision == "int8" and fits else None
@@ -135,7 +135,7 @@ class _Quantiser:
     """Calibrates on some samples and, unless the encoder is verified, checks the result on others."""
 
     def __init__(
-        self, tower: VisionTower, folder: Path, saturates: bool, operators: str | None, progress: Progress
+        self, tower: VisionTower, folder: Path, saturates: bool, operators: OperatorLibrary | None, progress: Progress
     ) -> None:
         self._tower, self._folder, self._saturates, self._progress = tower, folder, saturates, progress
         self._operators, self._layers = operators, FusedLayers if operators else Int8Layers

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.processor import HAS_AVX2, OWN_KERNELS
+from tests.kernels.processor import OWN_KERNELS, USABLE_KERNELS
 from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.sessions import open_session
@@ -9,10 +9,10 @@ from vlm_pipeline.runtime.sessions import open_session
 
 @pytest.fixture(autouse=True)
 def has_own_kernels():
-    if not HAS_AVX2:
-        pytest.skip("these kernels are for Linux on x86-64 with AVX2")
+    if not USABLE_KERNELS:
+        pytest.skip("these kernels are for x86-64 with AVX2, and for ARM64")
     kernels = own_kernels()
-    assert kernels.library, kernels.description
+    assert kernels.description == USABLE_KERNELS[0]
 
 
 @pytest.fixture(params=OWN_KERNELS)

@@ -6,7 +6,6 @@ It stands in for ONNX Runtime, whose arena would hide one. With the argument `sh
 import ctypes
 import itertools
 import mmap
-import resource
 import sys
 
 import numpy as np
@@ -133,6 +132,8 @@ def run_vision(runtime):
 
 
 if __name__ == "__main__":
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     runtime = Runtime(library._machine_code(INSTRUCTION_SETS[library.own_kernels().name]), "short" in sys.argv)
     run_products(runtime)

@@ -1,11 +1,24 @@
-"""Which of vlm's own kernels this machine should be able to run, by another source than the one that vlm asks."""
+"""Which of vlm's own kernels this machine should be able to run: on Linux, by another source than the one vlm asks."""
 
+import os
+import sys
 from pathlib import Path
 
-_INFO = Path("/proc/cpuinfo")
-_FLAGS = set(_INFO.read_text().split()) if _INFO.exists() else set()
-HAS_AVX2 = "avx2" in _FLAGS
-HAS_AVX512 = {"avx512bw", "avx512dq", "avx512vl", "avx512_vnni"} <= _FLAGS
-_USABLE = {"avx512": HAS_AVX512, "avxvnni": "avx_vnni" in _FLAGS, "avx2": HAS_AVX2}
-USABLE_KERNELS = [name for name, is_usable in _USABLE.items() if is_usable]  # fastest first
-OWN_KERNELS = ["auto", *USABLE_KERNELS[1:]]  # as values of VLM_KERNELS
+from vlm_pipeline.kernels.processor import candidates, lacking
+
+_FLAGS = {
+    "avx512": {"avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "avxvnni": {"avx_vnni"},
+    "avx2": {"avx2"},
+    "i8mm": {"i8mm"},
+    "dotprod": {"asimddp"},
+    "neon": {"asimd"},
+}
+if sys.platform == "linux":
+    _PRESENT = set(Path("/proc/cpuinfo").read_text().split())
+    USABLE_KERNELS = [name for name, flags in _FLAGS.items() if flags <= _PRESENT]  # fastest first
+else:
+    USABLE_KERNELS = [each.name for each in reversed(candidates()) if not lacking(each)]
+HAS_AVX512, IS_ARM = "avx512" in USABLE_KERNELS, "neon" in USABLE_KERNELS
+# As values of VLM_KERNELS. An emulator tests each level on a processor that has no more.
+OWN_KERNELS = ["auto", *([] if "QEMU_CPU" in os.environ else USABLE_KERNELS[1:])]

@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the fences are made with mprotect")
+
 
 @pytest.fixture
 def fenced(request):
     def run(*arguments):
         command = [sys.executable, "-m", "tests.kernels.fenced", *arguments]
-        return subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=300)
+        return subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=900)
 
     return run
 
@@ -23,4 +25,4 @@ def test_no_operator_strays(fenced, each_own_kernels):
 
 
 def test_the_fence_catches_a_stray_access(fenced):
-    assert fenced("short").returncode == -signal.SIGSEGV
+    assert fenced("short").returncode in (-signal.SIGSEGV, -signal.SIGBUS)

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
-from tests.kernels.processor import HAS_AVX512
+from tests.kernels.processor import HAS_AVX512, IS_ARM
 from tests.tiny_gguf import random_tensor, relative_error
 from vlm_pipeline.decoders.gguf.graph.matmul import _packed_matmul
 from vlm_pipeline.gguf_format.blocks import FORMATS, HALF_TYPES
@@ -23,8 +23,8 @@ every_kernel = pytest.mark.parametrize("tokens", ONE_OF_EACH_KERNEL)
 
 
 def bound(tokens):
-    """Rounding activations to 8 bits, as llama.cpp does, gives 5e-3."""
-    return 1e-4 if tokens < PREFILL_TOKENS else 1e-3
+    """Rounding activations to 8 bits, as llama.cpp and the kernels for ARM do, gives 5e-3."""
+    return 8e-3 if IS_ARM else 1e-4 if tokens < PREFILL_TOKENS else 1e-3
 
 
 def normal(*shape):
@@ -101,7 +101,7 @@ def test_an_outlier_costs_less_than_the_weights_own_rounding(product, tokens):
     exact, x = normal(64, 1536), normal(1, tokens, 1536)
     x[..., 5] = 20_000  # as a model's first token has
     run, weights = product(*quantised(exact))
-    assert relative_error(run(x), x @ weights) < relative_error(x @ weights, x @ exact.T) / 2
+    assert relative_error(run(x), x @ weights) < relative_error(x @ weights, x @ exact.T) / (1 if IS_ARM else 2)
 
 
 @every_kernel

@@ -55,7 +55,7 @@ def fused(compiled):
         ranges = {each.name: Range(*np.float32([[-1], [1], [0]]) * np.ones_like(each.weight[0])) for each in linears}
 
         def graph_of(graph, x):
-            layers = FusedLayers(graph, ranges, saturates=not own_kernels().has_vnni)
+            layers = FusedLayers(graph, ranges, saturates=own_kernels().saturates)
             return graph.op("Unsqueeze", build(layers, graph.op("Squeeze", x, [0])), [0])
 
         run = compiled(graph_of, threads)

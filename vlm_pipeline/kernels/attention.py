@@ -8,9 +8,9 @@ from typing import Any
 
 from vlm_pipeline.kernels.attention_heads import STORED_TOKENS, GroupTask, Step, write_storing
 from vlm_pipeline.kernels.jit.abi import Element
-from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, FLOATS, LANES, VECTOR_BYTES, Code, Value, Variable
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, FLOATS, LANES, VECTOR_BYTES, Code, Value, Variable, shared
 from vlm_pipeline.kernels.jit.context import Compute
-from vlm_pipeline.kernels.jit.x86 import exponential, folded, lane_numbers, multiply_add, sums_of_each
+from vlm_pipeline.kernels.jit.vectors import exponential, folded, lane_numbers, multiply_add, sums_of_each
 from vlm_pipeline.kernels.operators import MAX_HEAD_SIZE, PREFILL_TOKENS
 
 HIDDEN = -1e30  # the score of a key that a query may not see
@@ -160,10 +160,9 @@ def _weigh(scores: Value, first: Value, keys: Value, positions: Value, highest: 
     return kept
 
 
+@shared
 def _tile(module: Any) -> Any:
     """Adds a few rows of a matrix, of any strides, times `count` rows of lanes to as many rows of `target`."""
-    if "attention_tile" in module.globals:
-        return module.globals["attention_tile"]
     code = Code(module, "attention_tile", 6)
     matrix, row_stride, stride, lanes, count, target = code.arguments
     row_bytes, offsets = _query_row(code)

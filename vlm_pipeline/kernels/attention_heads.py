@@ -6,7 +6,7 @@ from typing import Any
 from vlm_pipeline.kernels.jit.abi import Element
 from vlm_pipeline.kernels.jit.code import F16, F32, FLOATS, I32, LANES, VECTOR_BYTES, Operand, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import ParallelTask
-from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_HEAD_SIZE
 
 STORED_TOKENS = 32  # by one task: a page or more of each cache

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import F32, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, multiply_add, square_root
 from vlm_pipeline.kernels.operators import DELTA_STRIP
 
 STRIP, STRIP_BYTES = vector(F32, DELTA_STRIP), 4 * DELTA_STRIP

@@ -1,6 +1,7 @@
 """A program that prints the kernels' machine code in hexadecimal, for the instruction set that it is given."""
 
 import sys
+from typing import Any
 
 from vlm_pipeline.kernels.attention import write_attention
 from vlm_pipeline.kernels.delta_net import write_delta_net
@@ -9,6 +10,7 @@ from vlm_pipeline.kernels.jit.code import new_module
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.kernels.matmul.float16 import write_float16_matmul
 from vlm_pipeline.kernels.matmul.quantised import write_matmuls
+from vlm_pipeline.kernels.matmul.quantised_neon import write_neon_matmuls
 from vlm_pipeline.kernels.operators import (
     ATTENTIONS,
     DELTA_NET,
@@ -25,15 +27,20 @@ from vlm_pipeline.kernels.vision.attention import write_vision_attention
 from vlm_pipeline.kernels.vision.linear import write_feed_forward, write_linear
 
 
-def machine_code(instructions: InstructionSet) -> bytes:
-    module = new_module(instructions)
-    functions = dict(zip(MATMULS.values(), write_matmuls(module, MATMULS), strict=True))
+def write_operators(module: Any) -> list[Any]:
+    matmuls = write_neon_matmuls if module.instructions.is_arm else write_matmuls
+    functions = dict(zip(MATMULS.values(), matmuls(module, MATMULS), strict=True))
     functions |= {operator: write_float16_matmul(module, kind) for kind, operator in FLOAT16_MATMULS.items()}
     functions |= {operator: write_attention(module, cache) for cache, operator in ATTENTIONS.items()}
     functions |= {VISION_LINEAR: write_linear(module), VISION_FEED_FORWARD: write_feed_forward(module)}
     functions |= {VISION_ATTENTION: write_vision_attention(module), SWIGLU: write_swiglu(module)}
     functions |= {DELTA_NET: write_delta_net(module)}
-    return assemble(module, [functions[operator] for operator in OPERATORS])
+    return [functions[operator] for operator in OPERATORS]
+
+
+def machine_code(instructions: InstructionSet) -> bytes:
+    module = new_module(instructions, for_windows=sys.platform == "win32")
+    return assemble(module, write_operators(module))
 
 
 if __name__ == "__main__":

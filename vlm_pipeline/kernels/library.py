@@ -1,39 +1,50 @@
 """Whether this machine can use the kernels, and their machine code, which is generated once and kept."""
 
-import ctypes
+import logging
 import os
 import platform
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
+
+import onnxruntime
 
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.gguf_format import blocks
-from vlm_pipeline.kernels.jit.instruction_sets import AVX2, INSTRUCTION_SETS, InstructionSet
-from vlm_pipeline.kernels.jit.loader import load_code
+from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.kernels.jit.operators import operator_library
 from vlm_pipeline.kernels.operators import OPERATORS
+from vlm_pipeline.kernels.processor import candidates, lacking
+from vlm_pipeline.runtime.sessions import OperatorLibrary
 from vlm_pipeline.storage.cache import derived, digest
 from vlm_pipeline.storage.paths import vlm_home
 
 SETTING = "VLM_KERNELS"
 CODE = "kernels.bin"
-KEPT_VERSIONS = 4
+KEPT_VERSIONS = 6
+MAX_ERROR = 0.03  # 8-bit attention has half of it
+
+log = logging.getLogger("vlm")
+
+
+class _KernelError(Exception):
+    """Why there is no machine code to use."""
 
 
 @dataclass(frozen=True)
 class Kernels:
-    library: str | None  # to register with a session
+    library: OperatorLibrary | None
     name: str
     reason: str = ""  # for doing without a library
+    has_failed: bool = False  # though this processor should have had one
 
     @property
-    def has_vnni(self) -> bool:
-        return self.library is not None and INSTRUCTION_SETS[self.name].has_vnni
+    def saturates(self) -> bool:
+        return INSTRUCTION_SETS[self.name].saturates
 
     @property
     def description(self) -> str:
@@ -42,17 +53,29 @@ class Kernels:
 
 def own_kernels() -> Kernels:
     """Without a library, ONNX Runtime's own operators do the work, and the description says why."""
-    choice = os.environ.get(SETTING) or "auto"
+    choice, known = os.environ.get(SETTING) or "auto", {each.name: each for each in candidates()}
     if choice == "portable":
         return _portable(f"{SETTING} asks for them")
     if choice == "auto":
-        return _load(next((each for each in reversed(INSTRUCTION_SETS.values()) if not _lacking(each)), AVX2))
-    if choice not in INSTRUCTION_SETS:
-        names = ", ".join(INSTRUCTION_SETS)
-        raise InputError(f"{SETTING} is {choice!r}. Set it to auto, {names} or portable, or unset it.")
-    if not (kernels := _load(INSTRUCTION_SETS[choice])).library:
+        if not known:
+            return _portable(f"vlm has none for {platform.machine()} on {platform.system()}")
+        kernels = _load(next((each for each in reversed(known.values()) if not lacking(each)), candidates()[0]))
+        if kernels.has_failed:
+            _warn_once(kernels.reason)
+        return kernels
+    if choice not in known:
+        raise InputError(f"{SETTING} is {choice!r}. Set it to {', '.join(['auto', *known])} or portable, or unset it.")
+    if not (kernels := _load(known[choice])).library:
         raise InputError(f"{SETTING} is {choice}, but {kernels.reason}. Unset it.")
     return kernels
+
+
+def measure_error(kernels: Kernels) -> float:
+    """The start-up check, run again. Raises if they fail it."""
+    try:
+        return _check(_machine_code(INSTRUCTION_SETS[kernels.name]))
+    except _KernelError as error:
+        raise VlmError(f"The {kernels.name} kernels are not usable, as {error}. Set {SETTING}=portable.") from error
 
 
 def domain() -> str:
@@ -68,61 +91,63 @@ def source_digest() -> str:
 
 @cache
 def _load(instructions: InstructionSet) -> Kernels:
-    if sys.platform != "linux" or platform.machine() != "x86_64":
-        return _portable("vlm's own are for Linux on x86-64")
-    if missing := _lacking(instructions):
+    if missing := lacking(instructions):
         return _portable(f"this processor lacks {missing[0]}")
-    code = _machine_code(instructions)
     try:
-        return Kernels(operator_library(code, domain(), OPERATORS), instructions.name)
+        return Kernels(operator_library(_machine_code(instructions), domain(), OPERATORS), instructions.name)
+    except _KernelError as error:
+        return Kernels(None, "portable", str(error), has_failed=True)
     except OSError as error:
-        return _portable(f"this system does not load generated code ({error})")
-
-
-def _lacking(instructions: InstructionSet) -> list[str]:
-    # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
-    features = import_module("numpy._core._multiarray_umath").__cpu_features__ if sys.platform == "linux" else {}
-    is_present = features | {"AVXVNNI": features.get("AVX2") and _has_avx_vnni()}
-    return [name for name in instructions.cpu_features if not is_present.get(name)]
-
-
-@cache
-def _has_avx_vnni() -> bool:
-    """NumPy does not ask. The code is: push rbx; mov eax, 7; mov ecx, 1; cpuid; pop rbx; ret."""
-    try:
-        leaf = ctypes.CFUNCTYPE(ctypes.c_uint32)(load_code(bytes.fromhex("53 b807000000 b901000000 0fa2 5b c3")))
-    except OSError:
-        return False
-    return bool(leaf() & 1 << 4)
+        return Kernels(None, "portable", f"this system does not load generated code ({error})", has_failed=True)
 
 
 def _portable(reason: str) -> Kernels:
     return Kernels(None, "portable", reason)
 
 
+@cache
+def _warn_once(reason: str) -> None:
+    log.warning(
+        "Using the slower portable kernels, as %s. Set %s=portable to go on without this note.", reason, SETTING
+    )
+
+
 def _machine_code(instructions: InstructionSet) -> bytes:
+    """Only code that has passed its check with this runtime is kept."""
+
+    def checked() -> bytes:
+        _check(code := _generate(instructions))
+        return code
+
     def build(folder: Path) -> None:
-        (folder / CODE).write_bytes(_generate(instructions))
+        (folder / CODE).write_bytes(checked())
         for outdated in sorted(folder.parent.glob("kernels-*"), key=os.path.getmtime)[: 1 - KEPT_VERSIONS]:
             shutil.rmtree(outdated, ignore_errors=True)
 
-    # Named by its source, so that two versions of vlm can share a store.
-    folder = vlm_home() / "cache" / f"kernels-{instructions.name}-{source_digest()}"
-    try:
-        return (derived(folder, source_digest(), build) / CODE).read_bytes()
-    except VlmError:  # a store that is read-only still has its compiled models
-        return _generate(instructions)
+    # Named by all that it depends on, so that versions of vlm and systems can share a store.
+    key = digest(source_digest(), sys.platform, onnxruntime.__version__)
+    with suppress(VlmError):  # a store that is read-only still has its compiled models
+        return (derived(vlm_home() / "cache" / f"kernels-{instructions.name}-{key}", key, build) / CODE).read_bytes()
+    return checked()
 
 
 def _generate(instructions: InstructionSet) -> bytes:
     """In another process, because LLVM would hold 100 MB of this one for good."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.generate", instructions.name]
+    return bytes.fromhex(_run("generate", "llvmlite could not make vlm's own", instructions.name))
+
+
+def _check(code: bytes) -> float:
+    """In another process, which wrong code may crash."""
+    if not (error := float(_run("check", "vlm's own failed their check", given=code))) <= MAX_ERROR:
+        raise _KernelError(f"vlm's own failed their check (a relative error of {error:.2g})")
+    return error
+
+
+def _run(program: str, failure: str, *arguments: str, given: bytes = b"") -> str:
+    command = [sys.executable, "-P", "-m", f"{__package__}.{program}", *arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False)
-    if done.returncode:
+    done = subprocess.run(command, input=given, capture_output=True, env=environment, check=False)
+    if done.returncode or not done.stdout.split():
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise VlmError(
-            f"Cannot generate vlm's kernels: {cause}. "
-            f"Run `pip install --upgrade llvmlite`, or set {SETTING}=portable to use slower ones."
-        )
-    return bytes.fromhex(done.stdout.split()[-1].decode())  # a start-up hook may have printed before it
+        raise _KernelError(f"{failure} ({cause})")
+    return done.stdout.split()[-1].decode()  # a start-up hook may have printed before it

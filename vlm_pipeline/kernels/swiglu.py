@@ -4,7 +4,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import FLOATS, VECTOR_BYTES
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.x86 import exponential
+from vlm_pipeline.kernels.jit.vectors import exponential
 
 
 def write_swiglu(module: Any) -> Any:

@@ -76,7 +76,7 @@ def has_float16(provider: str) -> bool:
 @cache
 def has_fused_attention(provider: str, head_size: int, dtype: type) -> bool:
     """Of the kind that encoders use. See "Start-up checks" in docs/gpu.md for a driver on which it is wrong."""
-    parts = np.random.default_rng(0).standard_normal((3, CHECKED_TOKENS, 2, head_size)).astype(dtype)
+    parts: NDArray[Any] = np.random.default_rng(0).standard_normal((3, CHECKED_TOKENS, 2, head_size)).astype(dtype)
     feeds = {name: part.reshape(1, CHECKED_TOKENS, -1) for name, part in zip("qkv", parts, strict=True)}
     expected = reference_attention(*parts, causal=False)[None]
     return passes(

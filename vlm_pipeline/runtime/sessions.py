@@ -4,7 +4,7 @@ import ctypes
 import io
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
@@ -14,10 +14,11 @@ from typing import Any
 import onnxruntime as ort
 
 from vlm_pipeline.errors import GpuMemoryError, VlmError
-from vlm_pipeline.runtime.cores import core_count
+from vlm_pipeline.runtime.cores import core_count, on_fast_cores
 from vlm_pipeline.runtime.devices import CPU, CUDA, REMEDIES, VULKAN, vulkan_devices
 
 Session = Any  # onnxruntime has no type information
+OperatorLibrary = Callable[[Any], None]  # adds custom operators to a session's options
 FATAL_ONLY = 4  # errors reach the user as exceptions; the runtime need not print them too
 OUT_OF_MEMORY = re.compile(r"out.of.(device.)?memory|ALLOC_FAILED|Failed to allocate memory|Available memory of", re.I)
 CUDA_OPTIONS = {
@@ -59,12 +60,12 @@ def open_session(
     one_off: bool = False,
     replays: bool = False,
     on_cpu: str = "",
-    operators: str | None = None,
+    operators: OperatorLibrary | None = None,
 ) -> Session:
     """`optimise` is for other people's graphs: ours are written fused, and load faster untouched.
 
     A `one_off` session is a little slower, but leaves its weights on disk and keeps no arena.
-    One that `replays` can record its runs as CUDA graphs. `operators` is a library of custom ones.
+    One that `replays` can record its runs as CUDA graphs.
     Nodes with `on_cpu` in their names stay there.
     """
     ort.disable_telemetry_events()
@@ -100,11 +101,12 @@ def open_session(
 
         def load() -> Session:
             if operators:
-                settings.register_custom_ops_library(operators)
+                operators(settings)
             return ort.InferenceSession(path, settings, providers, enable_fallback=False)
 
         # Loading calls our operators' Python. On the main thread, Ctrl-C would raise inside it and crash.
-        with ThreadPoolExecutor(1) as pool:
+        # The threads that it starts inherit its cores.
+        with on_fast_cores(settings.intra_op_num_threads), ThreadPoolExecutor(1) as pool:
             session = pool.submit(load).result() if operators else load()
     if provider not in session.get_providers():
         raise VlmError(f"{provider} did not start. Check its driver and libraries, or use [[device=cpu]].")

@@ -1,14 +1,15 @@
 """A small notation over llvmlite's IR builder. Running a kernel's Python writes its instructions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from llvmlite import ir
 
 from vlm_pipeline.kernels.jit.instruction_sets import InstructionSet
 
+P = ParamSpec("P")
 Type = Any  # llvmlite has no type information
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
@@ -30,10 +31,21 @@ class Vectors:
         self.floats, self.ints, self.shorts = vector(F32, lanes), vector(I32, lanes), vector(I16, 2 * lanes)
 
 
-def new_module(instructions: InstructionSet) -> Any:
+def new_module(instructions: InstructionSet, *, for_windows: bool) -> Any:
     module = ir.Module()
-    module.instructions = instructions
+    module.instructions, module.convention, module.written = instructions, "win64cc" if for_windows else "", {}
     return module
+
+
+def shared(write: Callable[Concatenate[Any, P], Any]) -> Callable[Concatenate[Any, P], Any]:
+    """For what writes a function into a module: later calls with the same arguments get the same function."""
+
+    def write_once(module: Any, /, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        if (key := (write, arguments, *keywords.items())) not in module.written:
+            module.written[key] = write(module, *arguments, **keywords)
+        return module.written[key]
+
+    return write_once
 
 
 def _element(kind: Type) -> Type:
@@ -168,6 +180,8 @@ class Code:
     def __init__(self, module: Any, name: str, arguments: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(I64, [I64] * arguments), name)
         self.function.attributes.add("nounwind")
+        self.function.calling_convention = module.convention
+        self.instructions: InstructionSet = module.instructions
         self.wide = Vectors(module.instructions.lanes)
         self.arguments = [Value(self, argument) for argument in self.function.args]
         self._builder = ir.IRBuilder(self.function.append_basic_block())
@@ -200,12 +214,14 @@ class Code:
         return self.emit("ptrtoint", function, I64)
 
     def call(self, function: Any, *arguments: Operand) -> Value:
-        return self.emit("call", function, [self.value(argument).ir for argument in arguments])
+        operands = [self.value(argument).ir for argument in arguments]
+        return self.emit("call", function, operands, cconv=self.function.calling_convention)
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         module, name = self.function.module, f"llvm.{name}"
         kind = ir.FunctionType(result, [argument.ir.type for argument in arguments])
-        return self.call(module.globals.get(name) or ir.Function(module, kind, name), *arguments)
+        function = module.globals.get(name) or ir.Function(module, kind, name)
+        return self.emit("call", function, [argument.ir for argument in arguments])
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:

@@ -2,12 +2,18 @@
 
 import ctypes
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+
+import onnxruntime
 
 from vlm_pipeline.kernels.jit.abi import CUSTOM_OP_FUNCTIONS, CUSTOM_OP_VERSION, VERSION, Api, CustomOp, Element
-from vlm_pipeline.kernels.jit.loader import keep_forever, library_for, load_code
+from vlm_pipeline.kernels.jit.elf import library_for
+from vlm_pipeline.kernels.jit.loader import keep_forever, load_code
+from vlm_pipeline.runtime.sessions import OperatorLibrary
 
 Word = ctypes.c_size_t
 
@@ -25,8 +31,8 @@ def load_functions(code: bytes, operators: Sequence[Operator]) -> list[int]:
     return [start + offset for offset in struct.unpack_from(f"<{1 + len(operators)}I", code)]
 
 
-def operator_library(code: bytes, domain_name: str, operators: Sequence[Operator]) -> str:
-    """The path to register with a session. `code` is what `assemble` made of these operators."""
+def operator_library(code: bytes, domain_name: str, operators: Sequence[Operator]) -> OperatorLibrary:
+    """`code` is what `assemble` made of these operators."""
     nothing, *computes = load_functions(code, operators)
 
     @cache
@@ -41,7 +47,26 @@ def operator_library(code: bytes, domain_name: str, operators: Sequence[Operator
         api = _call(api_base, 0, VERSION)
         return _call(api, Api.ADD_CUSTOM_OP_DOMAIN, session_options, domain(api))
 
-    return library_for("RegisterCustomOps", _callback(register, 2))
+    return (_through_library if sys.platform == "linux" else _through_c_interface)(register)
+
+
+def _through_library(register: Callable[[int, int], int]) -> OperatorLibrary:
+    path = library_for("RegisterCustomOps", _callback(register, 2))
+    return lambda options: options.register_custom_ops_library(path)
+
+
+def _through_c_interface(register: Callable[[int, int], int]) -> OperatorLibrary:
+    """macOS loads only signed libraries, and Windows distrusts others, so the runtime's own copy of its C library
+    registers the operators. That needs the C object, to which pybind11 keeps a pointer right after Python's header.
+    """
+    folder = Path(onnxruntime.__file__).with_name("capi")
+    get_base = ctypes.CDLL(str(next(folder.glob("libonnxruntime.*"), folder / "onnxruntime.dll"))).OrtGetApiBase
+    get_base.restype = Word
+
+    def add(options: object) -> None:
+        register(Word.from_address(id(options) + object.__basicsize__).value, get_base())
+
+    return add
 
 
 def _describe(operator: Operator, compute: int, nothing: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
 from vlm_pipeline.kernels.jit.context import ParallelTask
-from vlm_pipeline.kernels.jit.x86 import folded, magnitude, multiply_pairs, narrowed, rounded, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, magnitude, rounded, square_root
+from vlm_pipeline.kernels.jit.x86 import multiply_pairs, narrowed
 from vlm_pipeline.kernels.matmul.packing import LARGEST, LONGEST
 
 LARGEST_CODE = 32767

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from vlm_pipeline.kernels.jit.code import F16, F32, I16, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.x86 import multiply_add
+from vlm_pipeline.kernels.jit.vectors import multiply_add
 from vlm_pipeline.kernels.matmul.microkernel import TILE_ROWS
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS
 from vlm_pipeline.kernels.matmul.weights import AHEAD, PANEL_ROW, in_rows, parts

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from vlm_pipeline.gguf_format.blocks import Format
-from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Value
-from vlm_pipeline.kernels.jit.x86 import multiply_add, multiply_pairs, pair_at
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Value, shared
+from vlm_pipeline.kernels.jit.vectors import multiply_add
+from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, in_rows, parts
 
 TILE_ROWS = 6  # their 12 sums, 2 weights, an input and a product fill AVX2's 16 registers
@@ -13,8 +13,8 @@ PREFETCHED = 9  # bytes for each input of a tile: two tiles cover as many inputs
 SCALES, MINIMA, PAIRS = range(3)
 
 
-def widened_bytes(format: Format) -> int:
-    return (PAIRS + format.block // 2) * PANEL_ROW
+def widened_bytes(block_size: int) -> int:
+    return (PAIRS + block_size // 2) * PANEL_ROW
 
 
 def widen(block: WeightBlock, target: Value) -> None:
@@ -26,26 +26,25 @@ def widen(block: WeightBlock, target: Value) -> None:
             in_rows(target, MINIMA, part).store(block.minima(part))
 
 
-def write_tile(module: Any, format: Format, count: int) -> Any:
+@shared
+def write_tile(module: Any, block_size: int, has_minimum: bool, count: int) -> Any:
     """Adds `count` tokens times a run of widened blocks to `totals`, and meanwhile fetches any `upcoming` weights."""
-    if (name := f"tile_{count}_{format.block}_{format.has_minimum}") in module.globals:
-        return module.globals[name]
-    code = Code(module, name, 7)
+    code = Code(module, f"tile_{count}_{block_size}_{has_minimum}", 7)
     first_codes, first_sums, stride, widened, blocks, totals, upcoming = code.arguments
     with code.loop(0, blocks) as index:
         with code.when(upcoming.compare("!=", 0)):
-            for line in range(0, format.block * PREFETCHED, CACHE_LINE):
-                (upcoming + index * (format.block * PREFETCHED) + line).prefetch()
-        block = widened + index * widened_bytes(format)
-        inputs = [first_codes + index * (2 * format.block) + stride * row for row in range(count)]
-        sums = _integer_products(block, format.block // 2, inputs)
+            for line in range(0, block_size * PREFETCHED, CACHE_LINE):
+                (upcoming + index * (block_size * PREFETCHED) + line).prefetch()
+        block = widened + index * widened_bytes(block_size)
+        inputs = [first_codes + index * (2 * block_size) + stride * row for row in range(count)]
+        sums = _integer_products(block, block_size // 2, inputs)
         for part in parts(code):
             scales = in_rows(block, SCALES, part).load(code.wide.floats)
             for row in range(count):
                 total = multiply_add(
                     sums[row][part].to_float(), scales, in_rows(totals, row, part).load(code.wide.floats)
                 )
-                if format.has_minimum:
+                if has_minimum:
                     minima = in_rows(block, MINIMA, part).load(code.wide.floats)
                     total = multiply_add((first_sums + index * 4 + stride * row).load(F32).spread_wide(), minima, total)
                 in_rows(totals, row, part).store(total)

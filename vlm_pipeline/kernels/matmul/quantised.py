@@ -1,4 +1,4 @@
-"""Matrix multiplication with block-quantised weights, for decoding. Prefill has its own modules.
+"""Matrix multiplication with block-quantised weights on x86, for decoding. Prefill has its own modules.
 
 In both kernels here, a block's integer products are exact and the blocks are added in the same order. So a token's
 result does not depend on how many others, or how many threads, there are.
@@ -11,7 +11,8 @@ from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import F32, Variable
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2
-from vlm_pipeline.kernels.jit.x86 import multiply_add, multiply_pairs, pair_at
+from vlm_pipeline.kernels.jit.vectors import multiply_add
+from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
 from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
 from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes, write_rounding
 from vlm_pipeline.kernels.matmul.microkernel import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
@@ -81,17 +82,17 @@ def _one_token(module: Any, format: Format) -> Any:
 
 def _few_tokens(module: Any, format: Format) -> Any:
     """Each chunk of the panel is widened once for all tokens."""
-    tiles = {count: write_tile(module, format, count) for count in range(1, TILE_ROWS + 1)}
+    tiles = {count: write_tile(module, format.block, format.has_minimum, count) for count in range(1, TILE_ROWS + 1)}
     code = ParallelTask(module, f"few_tokens_{format.name}", SHARED)
     start, width, tokens, weights, panel_bytes, output, output_stride = code.shared
     rows, panel = Rows(start, width), weights + panel_bytes * code.index
-    widened = code.scratch(CHUNK // format.block * widened_bytes(format))
+    widened = code.scratch(CHUNK // format.block * widened_bytes(format.block))
     totals = code.scratch(PREFILL_TOKENS * PANEL_ROW)
     code.clear(totals, tokens * PANEL_ROW)
     with code.loop(0, width, CHUNK) as first:
         stop = (first + CHUNK).at_most(width)
         with each_block(format, panel, first, stop) as block:
-            widen(block, widened + (block.first_input - first) // format.block * widened_bytes(format))
+            widen(block, widened + (block.first_input - first) // format.block * widened_bytes(format.block))
         following, blocks = group_at(format, panel, stop), (stop - first) // format.block
         with code.loop(0, tokens, TILE_ROWS) as row:
             inputs = (rows.codes(row, first), rows.sums(row, first), rows.stride)

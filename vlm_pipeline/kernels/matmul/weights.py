@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F16, I8, Code, Operand, Value, vector
-from vlm_pipeline.kernels.jit.x86 import doubled, multiply_fractions, rounded
+from vlm_pipeline.kernels.jit.vectors import rounded
+from vlm_pipeline.kernels.jit.x86 import doubled, multiply_fractions
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS, WORD_BITS, WORD_BYTES, Offsets
 
 PANEL_ROW = 4 * OUTPUTS  # bytes of a float, or of a pair of 16-bit codes, for each output

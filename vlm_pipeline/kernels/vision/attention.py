@@ -11,7 +11,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import Compute
-from vlm_pipeline.kernels.jit.x86 import folded, magnitude, multiply_add
+from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
 from vlm_pipeline.kernels.vision.attention_heads import (
     QUERIES,
@@ -124,7 +124,7 @@ def _weigh(
     best, summed = Variable(code.value(HIDDEN, RUN_INTS)), Variable(step.like(0.0))
     with code.loop(0, keys, QUAD) as key:
         best.value = reduce(Value.at_least, [*quad_at(key), best.value])
-    top, largest_weight = best.value, 2 * code.reach - 1  # the series may overshoot a little
+    top, largest_weight = best.value, code.largest_weight
     with code.loop(0, keys, QUAD) as key:
         powers = [power_of_two(exponent(each, top, math.log2(largest_weight)), COARSE_SERIES) for each in quad_at(key)]
         summed.value += reduce(Value.__add__, powers)

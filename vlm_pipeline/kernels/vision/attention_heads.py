@@ -9,7 +9,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
 from vlm_pipeline.kernels.jit.context import ParallelTask
-from vlm_pipeline.kernels.jit.x86 import folded, magnitude, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, magnitude, square_root
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
 from vlm_pipeline.kernels.vision.packing import QUAD, RUN, TILE_ROWS
 from vlm_pipeline.kernels.vision.rounding import SMALLEST_RANGE, to_bytes, to_quads
@@ -27,7 +27,9 @@ class HeadTask(ParallelTask):
         self._joined, self.tokens, self.heads, self.size, space, self.output, parts = self.shared
         self.head, self.part = self.index // parts, self.index % parts
         # Without VNNI two products are added in 16 bits, so both operands give up half a bit.
-        self.reach = 127 if module.instructions.has_vnni else 90
+        self.reach = 90 if self.instructions.saturates else 127
+        # Keys and weights are unsigned on x86. The largest weight leaves a margin, as the series may overshoot.
+        self.key_zero, self.largest_weight = (0, 126) if self.instructions.is_arm else (self.reach, 2 * self.reach - 1)
         self.query_factors = space + self.head * head_space(self.tokens, self.size)
         self.value_steps, self.value_means = self.query_factors + TABLE_BYTES, self.query_factors + 2 * TABLE_BYTES
         self.key_tiles = self.query_factors + 3 * TABLE_BYTES  # a row for each token
@@ -99,7 +101,7 @@ def _pack_keys(code: HeadTask) -> None:
         source = code.source(KEYS, token)
         with code.loop(0, code.size, LANES) as channel:
             centred = _floats(source, channel * 4) - _floats(centres, channel * 4)
-            codes = to_bytes(centred, _floats(factors, channel * 4), code.reach)
+            codes = to_bytes(centred, _floats(factors, channel * 4), code.key_zero)
             (row + (channel & -RUN) * TILE_ROWS + channel % RUN).store(codes)
 
 

@@ -1,7 +1,7 @@
 """y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) @ D + b.
 
 A task takes up to 64 tokens through all of it. Each token is quantised as `low + step * code`, with codes from 0 to
-255 and its own low and step, so that
+255 (on ARM, 128 less) and its own low and step, so that
 
     y[t, c] = step[t] * weight_step[c] * sum(code[t, k] * weight_code[k, c]) + low[t] * weight_sum[c] + bias[c]
 
@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Operand, Value, Variable
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Operand, Value, Variable, shared
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.x86 import folded, multiply_add, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, multiply_add, square_root
 from vlm_pipeline.kernels.vision.microkernel import write_product
 from vlm_pipeline.kernels.vision.packing import (
     BIASES,
@@ -110,10 +110,9 @@ def _setting(settings: Value, index: Operand) -> Value:
     return (settings + index * 4).load(F32).spread(RUN)
 
 
+@shared
 def _write_norm(module: Any) -> Any:
     """LayerNorm, RMSNorm, or with neither setting only the weights and biases."""
-    if "norm_token" in module.globals:
-        return module.globals["norm_token"]
     code = Code(module, "norm_token", 5)
     source, width, norm, settings, target = code.arguments
     total, squares = (Variable(code.value(0.0, RUN_FLOATS)) for _ in range(2))
@@ -133,9 +132,8 @@ def _write_norm(module: Any) -> Any:
     return code.finish()
 
 
+@shared
 def _write_quantising(module: Any) -> Any:
-    if "quantise_token" in module.globals:
-        return module.globals["quantise_token"]
     code = Code(module, "quantise_token", 5)
     source, width, token, tiles, ranges = code.arguments
     lowest, highest = (Variable(source.load(RUN_FLOATS)) for _ in range(2))
@@ -147,11 +145,12 @@ def _write_quantising(module: Any) -> Any:
         )
     low = folded(lowest.value, Value.at_most)
     step = low.like(SMALLEST_RANGE).at_least(folded(highest.value, Value.at_least) - low) * (1 / 255)
-    for place, value in enumerate((low, step)):
+    zero = -128 if code.instructions.is_arm else 0  # the code of the lowest value
+    for place, value in enumerate((low - step * float(zero) if zero else low, step)):
         (ranges + token * RANGE_BYTES + 4 * place).store(value.lane(0))
     row, factor = tiles + (token & -TILE_ROWS) * width + token % TILE_ROWS * RUN, step.like(1.0) / step
     with code.loop(0, width, RUN) as at:
-        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - low, factor))
+        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - low, factor, zero))
     return code.finish()
 
 
@@ -167,12 +166,11 @@ def _gelu(y: Value, settings: Value, _: Value) -> Value:
     return y / (power_of_two(x * -math.log2(math.e) * slope) + 1.0)
 
 
+@shared
 def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value]) -> Any:
     """`finish` takes a result, `extra`, and the result's offset by `extra_stride`. Returns the end of the weights."""
-    if (name := f"multiply{finish.__name__}") in module.globals:
-        return module.globals[name]
     product = write_product(module, signed_tile=False)
-    code = Code(module, name, 10)
+    code = Code(module, f"multiply{finish.__name__}", 10)
     tiles, ranges, count, width, weights, panels, target, stride, extra, extra_stride = code.arguments
     sums, panel_bytes = code.scratch(TILE_ROWS * PANEL_ROW), width * PANEL_COLUMNS + CODES
     with code.loop(0, panels) as number:

@@ -1,22 +1,45 @@
 """sums[r, c] = sum over k of tile[r, k] * panel[k, c], for 8 rows and 32 columns of bytes, in exact integers.
 
 A block of rows and two vectors of columns keep their sums in registers. Each quad of a row is broadcast to all columns.
+On x86 one operand is unsigned. On ARM both are signed.
 """
 
+from functools import partial
 from itertools import product
 from typing import Any
 
-from vlm_pipeline.kernels.jit.code import CACHE_LINE, I32, Code, Variable
+from vlm_pipeline.kernels.jit.code import CACHE_LINE, I32, Code, Value, Variable, shared
+from vlm_pipeline.kernels.jit.neon import BYTES, REGISTER, products_for
 from vlm_pipeline.kernels.jit.x86 import add_quad_products
 from vlm_pipeline.kernels.vision.packing import PANEL_ROW, QUAD, RUN, TILE_ROWS
 
 
+@shared
 def write_product(module: Any, *, signed_tile: bool) -> Any:
-    """One operand is signed and the other is not. It fetches a line of `upcoming` for each run of inputs."""
-    if (name := f"product_{signed_tile}") in module.globals:
-        return module.globals[name]
-    code = Code(module, name, 5)
-    tile, panel, runs, sums, upcoming = code.arguments
+    """It fetches a line of `upcoming` for each run of inputs."""
+    code = Code(module, f"product_{signed_tile}", 5)
+    (_on_arm if code.instructions.is_arm else partial(_on_x86, signed_tile=signed_tile))(code, *code.arguments)
+    return code.finish()
+
+
+def _on_arm(code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value) -> None:
+    kind = products_for(code, TILE_ROWS)
+    for top, left in product(range(0, TILE_ROWS, kind.height), range(0, PANEL_ROW, 2 * REGISTER)):
+        rows, offsets, products = range(top, top + kind.height), (left, left + REGISTER), kind(code, kind.height, 2)
+        with code.loop(0, runs) as run:
+            if not top and not left:
+                (upcoming + run * CACHE_LINE).prefetch()
+            tile_run, panel_run = tile + run * (TILE_ROWS * RUN), panel + run * (RUN // QUAD * PANEL_ROW)
+            columns = [[(panel_run + (quad * PANEL_ROW + at)).load(BYTES) for at in offsets] for quad in range(QUAD)]
+            products.add([(tile_run + row * RUN).load(BYTES) for row in rows], columns)
+        for row, totals in zip(rows, products.totals(), strict=True):
+            for offset, total in zip(offsets, totals, strict=True):
+                (sums + (row * PANEL_ROW + offset)).store(total)
+
+
+def _on_x86(
+    code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value, signed_tile: bool
+) -> None:
     wide = code.wide
     height = wide.lanes // 2  # so that the sums take half of the registers
     for top, left in product(range(0, TILE_ROWS, height), range(0, PANEL_ROW, 2 * wide.bytes)):
@@ -35,4 +58,3 @@ def write_product(module: Any, *, signed_tile: bool) -> Any:
                         totals[row, offset].value = add_quad_products(totals[row, offset].value, unsigned, signed)
         for (row, offset), total in totals.items():
             (sums + (row * PANEL_ROW + offset)).store(total.value)
-    return code.finish()

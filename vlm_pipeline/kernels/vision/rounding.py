@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from vlm_pipeline.kernels.jit.code import F32, I8, I32, Value, vector
-from vlm_pipeline.kernels.jit.x86 import MANTISSA_BITS, multiply_add
+from vlm_pipeline.kernels.jit.vectors import MANTISSA_BITS, multiply_add
 from vlm_pipeline.kernels.vision.packing import RUN
 
 RUN_FLOATS, RUN_INTS, RUN_BYTES = vector(F32, RUN), vector(I32, RUN), 4 * RUN

@@ -1,6 +1,7 @@
 """Chooses the fastest attention that a GPU computes correctly for a model's head sizes."""
 
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def _is_right(provider: str, attention: PagedAttention) -> bool:
     """A prompt, and then one more token."""
     counts, random = (attention.heads, attention.kv_heads, attention.kv_heads), np.random.default_rng(0)
     shapes = [(CHECKED_TOKENS + 1, count, attention.head_size) for count in counts]
-    parts = [random.standard_normal(shape).astype(attention.dtype) for shape in shapes]
+    parts: list[Any] = [random.standard_normal(shape).astype(attention.dtype) for shape in shapes]
 
     def build(graph: Graph) -> None:
         attention.declare(graph)

@@ -30,7 +30,7 @@ UNRECORDED = -1
 class _Call:
     """The session's inputs and outputs for steps of one shape, at fixed addresses on the GPU."""
 
-    def __init__(self, stage: "GpuStage", feeds: Feeds, outputs: dict[str, tuple[int, ...]], number: int) -> None:
+    def __init__(self, stage: "GpuStage", feeds: Feeds, outputs: dict[str, Any], number: int) -> None:
         self.number, self.feeds, self.binding = number, feeds, stage.session.io_binding()
         self.options = ort.RunOptions()
         if stage.replays:

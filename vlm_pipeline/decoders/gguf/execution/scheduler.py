@@ -14,6 +14,7 @@ from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, Pref
 from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError
 from vlm_pipeline.gguf_format import Floats
+from vlm_pipeline.runtime.cores import on_fast_cores
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
@@ -64,7 +65,7 @@ class Scheduler:
     def _serve(self) -> None:
         try:
             while self._wait_for_work():
-                with self._runner.turn:
+                with self._runner.turn, on_fast_cores():
                     for _ in range(STEPS_IN_A_TURN):
                         self._advance()
         except Exception as error:

@@ -85,7 +85,7 @@ class TokenwiseAttention(FusedAttention):
     name = "fused, token by token"
 
     def feeds(self, tables: NDArray[np.int32], lengths: NDArray[np.int32], tokens: int) -> Feeds:
-        before = (lengths[:, None] + np.arange(tokens, dtype=np.int32)).ravel()
+        before = (lengths[:, None] + np.arange(tokens)).astype(np.int32).ravel()
         layout = super().feeds(tables, lengths, tokens)[LAYOUT]
         return super().feeds(tables.repeat(tokens, axis=0), before, 1) | {LAYOUT: layout}
 
@@ -118,5 +118,5 @@ class PlainAttention(PagedAttention):
         positions = lengths[:, None] + np.arange(tokens)
         places = np.stack([np.take_along_axis(tables, positions // PAGE, axis=1), positions % PAGE], axis=2)
         is_hidden = np.arange(tables.shape[1] * PAGE) > positions[:, None, :, None, None]
-        mask = np.where(is_hidden, np.finfo(self.dtype).min / 2, 0).astype(self.dtype)
+        mask: NDArray[Any] = np.where(is_hidden, np.finfo(self.dtype).min / 2, 0).astype(self.dtype)
         return {"places": places.astype(np.int64), "tables": tables, "mask": mask}
