@@ -1,7 +1,6 @@
 """Each limit at its real value, passed by a real command whose memory and processor time are capped."""
 
 import json
-import resource
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import pytest
 from tests.images.pictures import png
 from tests.ui.server.serving import RED, error_of, image, picture, question, vlm_serve, wait_until
 
+resource = pytest.importorskip("resource", reason="Windows cannot cap a process")
 MODEL = ("--model", "smolvlm-256m", "--threads", "1", "--batch-size", "1", "--max-context-len", "2048")
 CAPS = {resource.RLIMIT_DATA: 1200 << 20, resource.RLIMIT_CPU: 30}  # the loaded model takes half of that memory
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves buffers that count against the cap

@@ -1,8 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.kernels.processor import USABLE_KERNELS
+from vlm_pipeline.diagnostics import doctor
 from vlm_pipeline.diagnostics.doctor import examine
+from vlm_pipeline.kernels.library import measure_error
 from vlm_pipeline.options.rockchip import RockchipOptions
 
 RK3588 = {"proc/device-tree/compatible": "radxa,rock-5b\0rockchip,rk3588\0"}
@@ -12,6 +16,7 @@ DEBUG_FILE = "sys/kernel/debug/rknpu/version"
 @pytest.fixture
 def findings(tmp_path, monkeypatch):
     monkeypatch.delenv("RKLLM_LIB", raising=False)
+    monkeypatch.setattr(doctor, "measure_error", lambda kernels: 0)
 
     def findings(files, **options):
         for name, text in files.items():
@@ -22,9 +27,12 @@ def findings(tmp_path, monkeypatch):
     return findings
 
 
-def test_a_pc_has_no_rockchip_problems(findings):
-    found = findings({"proc/cpuinfo": "flags : sse2 avx2 fma\n"})
-    assert found["CPU"].state.endswith("avx2 fma") and "CPUExecutionProvider" in found["ONNX Runtime"].state
+def test_a_pc_has_no_rockchip_problems(findings, monkeypatch):
+    monkeypatch.setattr(doctor, "measure_error", measure_error)
+    found = findings({})
+    assert found["CPU"].state.endswith(" ".join(reversed(USABLE_KERNELS)))
+    assert re.fullmatch(rf"{USABLE_KERNELS[0]}, within [0-2]\.\d% of the reference", found["CPU kernels"].state)
+    assert "CPUExecutionProvider" in found["ONNX Runtime"].state
     assert "NPU driver" not in found and not any(each.is_problem for each in found.values())
 
 

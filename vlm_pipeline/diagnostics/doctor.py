@@ -11,20 +11,22 @@ from pathlib import Path
 import onnxruntime
 
 from vlm_pipeline import __version__
+from vlm_pipeline.decoders.gguf.execution.attention_check import checked_attention
 from vlm_pipeline.decoders.rkllm.library import LIBRARY_NAME, Library
 from vlm_pipeline.errors import VlmError, as_flag, spell
-from vlm_pipeline.kernels.library import own_kernels
+from vlm_pipeline.kernels.library import measure_error, own_kernels
+from vlm_pipeline.kernels.processor import candidates, lacking
 from vlm_pipeline.options.rockchip import RockchipOptions
-from vlm_pipeline.runtime import devices
+from vlm_pipeline.runtime import devices, vulkan
 from vlm_pipeline.runtime.board import CHIPS, ROOT, detect_chip, device_tree_names, find_shared_library
 from vlm_pipeline.runtime.cores import core_count
+from vlm_pipeline.runtime.gpu import has_fused_attention, start_provider
 from vlm_pipeline.storage.paths import vlm_home
 
+_SMOLVLM_HEADS = (9, 3, 64)
 MIN_DRIVER = (0, 9, 8)
 _DRIVER_FILES = ("sys/module/rknpu/version", "sys/kernel/debug/rknpu/version")
 _VENDOR_KERNEL = "Install a Rockchip vendor kernel (5.10 or 6.1) with RKNPU driver 0.9.8 or later."
-# The instruction sets that decide the speed of matrix products, on x86 and on Arm.
-_FEATURES = "avx2 fma f16c avx512f avx512_vnni avx_vnni amx_int8 asimd asimdhp asimddp i8mm sve".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class Finding:
 def examine(options: RockchipOptions, root: Path = ROOT) -> Iterator[Finding]:
     yield Finding("vlm", f"{__version__} on Python {platform.python_version()}")
     yield Finding("System", f"{platform.system()} {platform.release()} {platform.machine()}")
-    yield _processor(root)
+    yield _processor()
     yield _store()
-    yield Finding("ONNX Runtime", f"{onnxruntime.__version__}: {', '.join(onnxruntime.get_available_providers())}")
+    yield _runtime()
+    yield _packages()
     yield _kernels()
     yield from map(_device, ("cuda", "vulkan"))
     on_board = any("rockchip" in name for name in device_tree_names(root))
@@ -56,15 +59,25 @@ def examine(options: RockchipOptions, root: Path = ROOT) -> Iterator[Finding]:
         yield _rkllm(options)
 
 
-def _processor(root: Path) -> Finding:
-    try:
-        words = set((root / "proc/cpuinfo").read_text(errors="replace").split())
-    except OSError:
-        return Finding("CPU", f"{core_count()} cores; this system does not list their features")
-    present = [feature for feature in _FEATURES if feature in words]
-    slow = not {"avx2", "asimddp"} & words
+def _processor() -> Finding:
+    present = [each.name for each in candidates() if not lacking(each)]
+    slow = not {"avx2", "dotprod"} & set(present)
     remedy = "Without AVX2 or Arm's dot product, answers are slow. Use smolvlm-256m." if slow else ""
-    return Finding("CPU", f"{core_count()} cores: {' '.join(present) or 'no vector features'}", remedy)
+    return Finding("CPU", f"{core_count()} fast cores: {' '.join(present) or 'no vector features'}", remedy)
+
+
+def _runtime() -> Finding:
+    state = f"{onnxruntime.__version__}: {', '.join(onnxruntime.get_available_providers())}"
+    if all(any(metadata.distributions(name=name)) for name in ("onnxruntime", "onnxruntime-gpu")):
+        remedy = "onnxruntime and onnxruntime-gpu overwrite each other. Run `python -m vlm_pipeline.install_cuda`."
+        return Finding("ONNX Runtime", state, remedy, True)
+    return Finding("ONNX Runtime", state)
+
+
+def _packages() -> Finding:
+    names = ("numpy", "llvmlite", "onnx", "tokenizers", "pillow", "onnxruntime-ep-webgpu")
+    found = (each for name in names for each in metadata.distributions(name=name))
+    return Finding("Packages", ", ".join(dict.fromkeys(f"{each.name} {each.version}" for each in found)))
 
 
 def _store() -> Finding:
@@ -77,7 +90,13 @@ def _store() -> Finding:
 
 def _kernels() -> Finding:
     try:
-        return Finding("CPU kernels", own_kernels().description)
+        if (kernels := own_kernels()).has_failed:
+            return Finding(
+                "CPU kernels", kernels.description, "Answers are right but slower. Please report this.", True
+            )
+        if not kernels.library:
+            return Finding("CPU kernels", kernels.description)
+        return Finding("CPU kernels", f"{kernels.name}, within {measure_error(kernels):.1%} of the reference")
     except VlmError as error:
         return Finding("CPU kernels", "not usable", spell(error, as_flag), True)
 
@@ -88,7 +107,15 @@ def _device(name: str) -> Finding:
     except VlmError:
         remedy = f"{devices.REMEDIES[devices.PROVIDERS[name]]}, if this machine has such a GPU."
         return Finding(f"Device {name}", "not available", remedy)
-    return Finding(f"Device {name}", "available")
+    try:
+        provider = start_provider(name)
+        decoder = checked_attention(provider, *_SMOLVLM_HEADS)
+        encoder = "fused" if has_fused_attention(provider, decoder.head_size, decoder.dtype) else "plain operators"
+    except VlmError as error:
+        return Finding(f"Device {name}", "not usable", spell(error, as_flag), True)
+    gpu = devices.nvidia_description() if name == "cuda" else ", ".join(vulkan.adapters())
+    state = f"{gpu or 'present'}: matches the reference. Attention in the decoder: {decoder}; in the encoder: {encoder}"
+    return Finding(f"Device {name}", state)
 
 
 def _chip(root: Path, on_board: bool) -> Finding:

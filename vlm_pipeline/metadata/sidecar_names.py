@@ -1,11 +1,13 @@
 """Which files make up a photo, and which XMP sidecars belong to it."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from vlm_pipeline.images.suffixes import CAMERA_SUFFIXES, DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, RAW_SUFFIXES, split_name
+from vlm_pipeline.storage.paths import folded, is_case_blind
 
 _SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES
 
@@ -19,6 +21,7 @@ class PhotoFile(NamedTuple):
 class _FolderListing(NamedTuple):
     pictures: dict[str, list[str]]  # names, by stem
     short_lead: int  # how many more sidecars are named a.xmp than a.jpg.xmp
+    alike: Counter[str]  # how many stems fold to each
 
 
 class SidecarNames:
@@ -33,12 +36,15 @@ class SidecarNames:
     def files(self, picture: str) -> list[PhotoFile]:
         """The picture, and the other half of a RAW and JPEG pair."""
         folder, name = os.path.split(picture)
-        namesakes = self._listing(folder).pictures.get(split_name(name)[0], [])
+        listing, stem = self._listing(folder), split_name(name)[0]
+        namesakes = listing.pictures.get(stem, [])
         raw = [each for each in namesakes if split_name(each)[1] in RAW_SUFFIXES]
         rendered = [each for each in namesakes if split_name(each)[1] in CAMERA_SUFFIXES]
         pair = [rendered[0], *raw] if raw and rendered else []
         names = [name, *(each for each in pair if each != name)] if name in pair else [name]
         others = [each for each in namesakes if each not in names]
+        if listing.alike[folded(stem)] > 1 and is_case_blind(picture):  # A.jpg and a.png would share a.xmp
+            others, raw = [name], []
         # Beside a RAW file and what was exported from it, a.xmp is the RAW file's.
         owns_short = not others or (bool(raw) and set(raw) <= set(names))
         files = []
@@ -77,7 +83,8 @@ def _list_folder(folder: str) -> _FolderListing:
     # a.jpg.xmp beside a.jpg and a.png says nothing of the habit, since a.xmp was no choice there.
     long = (pictures.get(split_name(stem)[0], ()) for stem in described if split_name(stem)[1] in _SUFFIXES)
     chosen = (each for each in long if len(each) == 1 or any(split_name(name)[1] in RAW_SUFFIXES for name in each))
-    return _FolderListing(pictures, sum(stem in pictures for stem in described) - sum(1 for _ in chosen))
+    lead = sum(stem in pictures for stem in described) - sum(1 for _ in chosen)
+    return _FolderListing(pictures, lead, Counter(map(folded, pictures)))
 
 
 def _without_suffix(path: str) -> str:

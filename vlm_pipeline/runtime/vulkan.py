@@ -11,25 +11,30 @@ HARDWARE_TYPES = {1, 2, 3}  # integrated, discrete and virtual GPUs; 4 is a soft
 
 
 def adapter_types() -> set[int]:
-    """Empty without a loader or a driver."""
+    return set(adapters().values())
+
+
+def adapters() -> dict[str, int]:
+    """Each one's name and type. Empty without Linux's loader or a driver."""
     try:
         loader = ctypes.CDLL("libvulkan.so.1")
     except OSError:
-        return set()
+        return {}
     request = ctypes.create_string_buffer(struct.pack("i", INSTANCE_CREATE_INFO), INSTANCE_CREATE_INFO_BYTES)
     instance, count = ctypes.c_void_p(), ctypes.c_uint32(MAX_ADAPTERS)
     if loader.vkCreateInstance(request, None, ctypes.byref(instance)) != 0:
-        return set()
+        return {}
     try:
-        adapters = (ctypes.c_void_p * MAX_ADAPTERS)()
-        if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), adapters) < 0:
-            return set()
-        return {_type_of(loader, adapter) for adapter in adapters[: count.value]}
+        found = (ctypes.c_void_p * MAX_ADAPTERS)()
+        if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), found) < 0:
+            return {}
+        return dict(_describe(loader, adapter) for adapter in found[: count.value])
     finally:
         loader.vkDestroyInstance(instance, None)
 
 
-def _type_of(loader: Any, adapter: int | None) -> int:
+def _describe(loader: Any, adapter: int | None) -> tuple[str, int]:
     properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
     loader.vkGetPhysicalDeviceProperties(ctypes.c_void_p(adapter), properties)
-    return int(struct.unpack_from("i", properties, TYPE_OFFSET)[0])
+    kind, name = struct.unpack_from("i256s", properties, TYPE_OFFSET)
+    return name.partition(b"\0")[0].decode(errors="replace"), kind

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 
 import platformdirs
@@ -39,3 +41,20 @@ def same_file(first: str | Path, second: str | Path) -> bool:
         return Path(first).samefile(second)
     except (OSError, ValueError):
         return False
+
+
+def common_folder(folders: Collection[str | Path]) -> Path | None:
+    """None if they are on several of Windows' drives."""
+    drives = {os.path.normcase(os.path.splitdrive(folder)[0]) for folder in folders}
+    return Path(os.path.commonpath(list(folders))) if len(drives) == 1 else None
+
+
+def folded(name: str) -> str:
+    """Equal for names that are one file on the usual disks of Windows and macOS, and on memory cards."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def is_case_blind(file: str | Path) -> bool:
+    """Whether the disk of this existing file takes its name in any case."""
+    path = Path(file)
+    return path.name != path.name.swapcase() and same_file(path, path.with_name(path.name.swapcase()))

@@ -1,6 +1,5 @@
 import csv
 import os
-import resource
 import subprocess
 from pathlib import Path
 
@@ -65,6 +64,7 @@ def test_a_run_resumes_in_any_locale(vlm):
 
 
 def test_a_file_that_cannot_be_written_is_named(vlm):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     write_records("in.jsonl", [{"query": "word " * 100}] * 40)
     done = subprocess.run(
         command("batch", "--input-file", "in.jsonl", "-o", "out.jsonl"),

@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -69,6 +68,8 @@ def test_a_killed_overwrite_goes_on_where_it_was(vlm, start):
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(vlm):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
+
     def fill_at_20_kb():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 

@@ -11,6 +11,7 @@ from PIL import Image
 import vlm_pipeline as vp
 from tests.batch.commands import read_rows, write_pictures
 from tests.scripted import scripted_pipeline
+from vlm_pipeline.metadata.sidecar_names import SidecarNames
 
 
 def saying(*pieces):
@@ -178,3 +179,15 @@ def test_requests_are_decoded_together(tmp_path):
 def test_real_captions_belong_to_their_pictures(model, samples):
     cat, coffee = model.caption([samples / "chelsea.png", samples / "coffee.png"], detail="low", max_new_tokens=24)
     assert "cat" in cat["caption"].lower() and "cup" in coffee["caption"].lower()
+
+
+def test_names_that_differ_in_case_clash_only_on_a_disk_that_ignores_it(vlm):
+    write_pictures("in", 2)
+    Path("in/00.png").rename("in/A.jpg")
+    Path("in/01.png").rename("in/a.png")
+    if not Path("in/a.JPG").exists():
+        assert vlm("caption", "in", "--sidecar").asked == 2
+        for name in ("A.PNG", "a.JPG"):  # as such a disk would have it
+            Path("in", name).hardlink_to(Path("in", name.swapcase()))
+    assert "would share" in vlm("caption", "in/A.jpg", "in/a.png", "--sidecar", "--overwrite", status=2).stderr
+    assert [file.has_namesake for file in SidecarNames().files("in/A.jpg")] == [True]

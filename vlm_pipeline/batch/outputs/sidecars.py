@@ -14,7 +14,7 @@ from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import as_path, same_file, vlm_home
+from vlm_pipeline.storage.paths import as_path, common_folder, folded, is_case_blind, same_file, vlm_home
 from vlm_pipeline.storage.text import read_text
 
 FOLDERS = "folders.json"
@@ -39,6 +39,7 @@ class Sidecars(Output):
     def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
         """Refuse if two pictures would share a sidecar, or if one would replace a protected file."""
         owners = {os.path.abspath(path): str(path) for path in protected}  # noqa: PTH100 (resolving is slow)
+        alike = {folded(sidecar): path for sidecar, path in owners.items()}
         for task in tasks:
             path = task.fields["path"]
             if is_url(path):
@@ -48,7 +49,9 @@ class Sidecars(Output):
             if task.result is not None:
                 continue
             sidecar = sidecar_of(task.fields)
-            owner = owners.setdefault(os.path.abspath(sidecar), path)  # noqa: PTH100
+            owner = owners.setdefault(place := os.path.abspath(sidecar), path)  # noqa: PTH100
+            if (other := alike.setdefault(folded(place), path)) != path and is_case_blind(as_path(path)):
+                owner = other
             if owner != path or same_file(sidecar, as_path(path)):
                 raise InputError(f"{owner} and {path} would share {sidecar}. Rename one of them.")
 
@@ -56,7 +59,7 @@ class Sidecars(Output):
     def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
         self._tasks = tasks
         self._picture_folders = set(map(os.path.realpath, {Path(task.images[0]).parent for task in tasks}))
-        self._root = Path(os.path.commonpath(self._picture_folders))
+        self._root = common_folder(self._picture_folders) or Path(min(self._picture_folders))
         self._folder = vlm_home() / "runs" / digest(str(self._root))
         with claimed(self._folder, self._root):
             self._refuse_overlap()

@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from vlm_pipeline.batch.outputs.base import Output
 from vlm_pipeline.batch.outputs.stamps import stamp_of
@@ -17,7 +17,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import as_path, same_file
+from vlm_pipeline.storage.paths import as_path, common_folder, folded, same_file
 
 STATE_FOLDER = ".vlm-read"
 FORMAT_VERSION = 1
@@ -201,7 +201,7 @@ def _names(sources: dict[str, str]) -> dict[str, str]:
         for path, source in sources.items()
     }
     for path, file in files.items():
-        by_stem[file.stem.casefold()].append(path)
+        by_stem[folded(file.stem)].append(path)
     names = {}
     for paths in by_stem.values():
         if len(paths) == 1:
@@ -209,9 +209,14 @@ def _names(sources: dict[str, str]) -> dict[str, str]:
         elif any(map(is_url, paths)):
             names |= {path: f"{files[path].stem}-{digest(path)[:8]}" for path in paths}
         else:
-            root = os.path.commonpath([files[path].parent for path in paths])
-            names |= {path: str(files[path].relative_to(root)) for path in paths}
+            root = common_folder([files[path].parent for path in paths])
+            names |= {path: str(files[path].relative_to(root) if root else _below_drive(files[path])) for path in paths}
     return names
+
+
+def _below_drive(file: PurePath) -> PurePath:
+    """C:\\scans\\a.pdf becomes C\\scans\\a.pdf."""
+    return type(file)(file.drive.strip(":\\"), *file.parts[1:])
 
 
 def _is_unreadable(rows: Sequence[Row]) -> bool:
