@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-full test-arm lint clean
+.PHONY: demo test test-full test-gpu test-arm lint clean
 
 demo: $(VENV)/.installed
 	$(BIN)/vlm caption samples/*.jpg samples/astronaut.png samples/coffee.png
@@ -17,9 +17,13 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(PYTEST)
 
-# Also needs a C compiler, Chromium, ExifTool and a Vulkan driver; .ci/run installs them.
+# Also needs a C compiler, Chromium, ExifTool and QEMU; .ci/run installs them.
 test-full: $(VENV)/.installed-oracles
 	$(PYTEST) -m full
+
+# PART=quick leaves out the real model, which an emulator or a software GPU takes minutes for.
+test-gpu: $(VENV)/.installed-gpu-test
+	PYTHON=$(BIN)/python .ci/test-gpu $(PART)
 
 test-arm: $(VENV)/.installed-test
 	PYTHON=$(BIN)/python .ci/test-arm $(PART)
@@ -31,7 +35,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) .cache build dist *.egg-info
+	rm -rf $(VENV) .venv-cuda .cache build dist *.egg-info
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlm needs Python 3.11 or newer: make PYTHON=python3.11")'

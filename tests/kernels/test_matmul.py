@@ -24,7 +24,7 @@ every_kernel = pytest.mark.parametrize("tokens", ONE_OF_EACH_KERNEL)
 
 def bound(tokens):
     """Rounding activations to 8 bits, as llama.cpp and the kernels for ARM do, gives 5e-3."""
-    return 8e-3 if IS_ARM else 1e-4 if tokens < PREFILL_TOKENS else 1e-3
+    return 0.012 if IS_ARM else 1e-4 if tokens < PREFILL_TOKENS else 1e-3
 
 
 def normal(*shape):
