@@ -21,6 +21,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it needs Linux's /proc, or is about Rockchip's boards")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("it needs signals, pipes, a shell, or names and paths that Windows lacks")
+
+
 @pytest.fixture(scope="session")
 def run_vlm():
     def run(*args, input=None, env=None):

@@ -39,7 +39,10 @@ def write_records(path, records):
 
 
 def parse_rows(data):
-    return [json.loads(line) for line in data.split(b"\n")[:-1]]
+    rows = [json.loads(line) for line in data.split(b"\n")[:-1]]
+    return [
+        row | {"path": row["path"].replace(os.sep, "/")} if isinstance(row.get("path"), str) else row for row in rows
+    ]
 
 
 def read_rows(path):

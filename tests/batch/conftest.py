@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -29,7 +30,8 @@ def vlm(tmp_path, monkeypatch, capsysbinary):
             main()
         out, err = capsysbinary.readouterr()
         assert ended.value.code == status, err.decode()
-        return SimpleNamespace(rows=parse_rows(out), stderr=err.decode(), asked=len(pipeline.decoder.requests))
+        stderr = err.decode().replace(os.sep, "/")
+        return SimpleNamespace(rows=parse_rows(out), stderr=stderr, asked=len(pipeline.decoder.requests))
 
     return vlm
 

@@ -51,6 +51,7 @@ def test_saved_embeddings_go_into_a_decoder(store, run_vlm):
     assert np.shape(json.loads(run_vlm("generate", *flags).stdout)) == (3, 64)
 
 
+@pytest.mark.posix
 def test_a_saved_combination_opens(store):
     (folder := store.parents[2] / "combinations").mkdir()
     shutil.copy(RELEASED / "combination-v1.json", folder / "old.json")
@@ -69,6 +70,7 @@ def half_finished(vlm):  # noqa: F811
     return vlm
 
 
+@pytest.mark.posix
 def test_half_finished_runs_resume(half_finished):
     assert half_finished(*BATCH).asked == 1
     assert [row["output"] for row in read_rows("out.jsonl")] == ["Grüße", "0,0,0 one", "1,0,0 2,0,0 two"]
@@ -80,6 +82,7 @@ def test_half_finished_runs_resume(half_finished):
 
 
 @pytest.mark.parametrize("style", ["short", "tags"])
+@pytest.mark.posix
 def test_a_run_in_a_ready_made_style_resumes_whatever_that_style_has_become(half_finished, style):
     (kept,) = read_rows(f"{style}.jsonl")
     half_finished("caption", "in", "-o", f"{style}.jsonl", *(["--style", style] if style != "short" else []))

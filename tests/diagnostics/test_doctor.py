@@ -53,6 +53,7 @@ def test_the_driver(findings, files, state, is_problem):
     assert (found["NPU driver"].is_problem, "0.9.8 or later" in found["NPU driver"].remedy) == (is_problem,) * 2
 
 
+@pytest.mark.linux
 def test_permission_denied_is_not_absent(findings, monkeypatch):
     read_text = Path.read_text
 

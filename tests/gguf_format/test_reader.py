@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import struct
 import tracemalloc
 
@@ -67,7 +68,7 @@ def test_a_file_cut_off_anywhere(path):
 def test_what_is_not_a_file(tmp_path):
     (tmp_path / "empty.gguf").touch()
     for name in ("", "absent.gguf", "empty.gguf"):
-        with pytest.raises(ModelError, match=str(tmp_path / name)):
+        with pytest.raises(ModelError, match=re.escape(str(tmp_path / name))):
             GgufFile(tmp_path / name)
 
 

@@ -69,6 +69,7 @@ def test_read_image_takes_a_pdf_of_one_page_only():
         read_image(document("PDF"))
 
 
+@pytest.mark.posix
 def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     Thread(target=pipe.write_bytes, args=(document("PDF"),), daemon=True).start()

@@ -79,6 +79,7 @@ def test_download_time_limit_covers_a_trickle(site, path, monkeypatch):
         read_image(site + path)
 
 
+@pytest.mark.posix
 def test_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     Thread(target=pipe.write_bytes, args=(PNG,), daemon=True).start()
@@ -99,7 +100,7 @@ def test_file_size_limit(tmp_path):
         ("two\nlines", r"two\\nlines"),
         (".", "folder"),
         ("a\0b", "not a valid path"),
-        ("x" * 5000, "too long"),
+        ("x" * 5000, "too long" if os.name == "posix" else "Check the path"),
     ],
     ids=range(5),
 )

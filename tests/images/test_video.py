@@ -55,7 +55,8 @@ def test_phone_held_upright(tmp_path):
     assert frame.rgb[8, 16, 0] > 30 > frame.rgb[56, 16, 0]
 
 
-@pytest.mark.parametrize("name", ["видео 動画", "concat:%d.mp4", os.fsdecode(b"\xff.mp4")], ids=ascii)
+@pytest.mark.parametrize("name", ["видео 動画", "concat:%d.mp4", "\udcff.mp4"], ids=ascii)
+@pytest.mark.linux
 def test_odd_names(tmp_path, name, monkeypatch):
     film(tmp_path / "clip.mp4", 3).rename(tmp_path / name)
     monkeypatch.chdir(tmp_path)

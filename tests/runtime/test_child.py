@@ -30,6 +30,7 @@ def quick_exit(monkeypatch):
     monkeypatch.setattr(child, "EXIT_SECONDS", 0.05)
 
 
+@pytest.mark.linux
 def test_an_error_quotes_the_end_of_what_was_printed_and_a_stuck_close_is_ended():
     with closing(Child("It", Subject)) as subject:
         pid = subject.call("pid")

@@ -42,6 +42,7 @@ def machine(tmp_path, monkeypatch):
         ({"listed": "CPU", "adapters": [SOFTWARE]}, CPU),
     ],
 )
+@pytest.mark.posix
 def test_auto_takes_only_a_real_gpu_that_can_run(machine, parts, chosen):
     machine(**parts)
     assert choose_provider("auto") == chosen
@@ -61,18 +62,21 @@ def test_a_software_adapter_can_be_asked_for(machine):
     assert choose_provider("vulkan") == VULKAN
 
 
+@pytest.mark.posix
 def test_free_memory_is_that_of_the_first_visible_gpu(machine, monkeypatch):
     machine(nvidia_smi='[ "$1" = --id=3 ] && echo 512')
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
     assert devices.free_gpu_bytes(CUDA) == 512 << 20
 
 
+@pytest.mark.posix
 def test_a_gpu_that_shares_the_systems_memory_is_used_and_its_memory_unknown(machine):
     machine(cuda_build=True, nvidia_smi="echo '[N/A]'")
     assert choose_provider("auto") == CUDA
     assert devices.free_gpu_bytes(CUDA) is None
 
 
+@pytest.mark.posix
 def test_without_cudas_libraries_auto_takes_the_cpu_and_says_so_once(machine, monkeypatch, capsys, caplog):
     machine(cuda_build=True, nvidia_smi="echo 8000")
     monkeypatch.setattr(devices.ort, "preload_dlls", lambda: print("Failed to load libcublas.so.13: no such file"))

@@ -61,9 +61,9 @@ def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:
         return expand_home(path).open("rb")
     except FileNotFoundError:
         raise unreadable(name, "there is no such file. Check the path.") from None
-    except IsADirectoryError:
-        raise unreadable(name, "it is a folder. Name a file in it.") from None
     except OSError as error:
+        if os.path.isdir(expand_home(path)):  # noqa: PTH112 (which never raises). Windows only says "access denied"
+            raise unreadable(name, "it is a folder. Name a file in it.") from None
         raise unreadable(name, f"{error.strerror}. Check the path and its permissions.") from None
     except ValueError:  # a NUL in the path
         raise unreadable(name, "it is not a valid path. Check the path.") from None

@@ -1,6 +1,7 @@
 """Which Rockchip chip this is, and where its libraries are."""
 
 import os
+import platform
 import re
 import subprocess
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ def find_shared_library(name: str) -> Path | None:
 
 
 def _cached_folders(name: str) -> list[str]:
+    if platform.system() != "Linux":
+        return []
     try:
         listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, check=False).stdout
     except OSError:

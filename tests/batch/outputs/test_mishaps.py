@@ -158,6 +158,7 @@ def test_pages_are_chosen_from_what_each_document_has(vlm):
         model.ask("?", ["p/00.png", "p/01.png"], pages="2")
 
 
+@pytest.mark.posix
 def test_odd_names_are_files_and_odd_suffixes_are_remarked(vlm):
     Path("p/00.png").rename("~cat.png")
     assert "JSON Lines" in vlm("caption", "~cat.png", "-o", "~out.xlsx").stderr

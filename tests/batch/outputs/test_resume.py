@@ -41,7 +41,8 @@ def test_zeros_left_by_a_power_cut_are_dropped(vlm):
     assert read_rows("out.jsonl") == expected
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (9, -9)])
+@pytest.mark.posix
 def test_a_second_run_is_refused_until_the_first_is_stopped(vlm, start, stop, status):
     expected = write_questions(8)
     first = start(command(*BATCH), has_rows("out.jsonl", 7), env=os.environ | {"HANG_AT": "q2"})

@@ -46,7 +46,7 @@ def test_only_vlms_own_text_is_ever_replaced(vlm):
 
 def test_the_librarys_habit_is_followed_and_a_raw_twin_gets_it_too(vlm):
     write_pictures("in", 2)
-    Path("in/00.xmp").write_text(OWNERS)
+    Path("in/00.xmp").write_text(OWNERS, "utf-8")
     Image.new("RGB", (8, 8)).save("in/pair.jpg")
     Path("in/pair.nef").touch()
     caption(vlm, "A cat.")
@@ -56,7 +56,7 @@ def test_the_librarys_habit_is_followed_and_a_raw_twin_gets_it_too(vlm):
 @pytest.mark.parametrize("damaged", [OWNERS[:300], "<html/>", '<!DOCTYPE a [<!ENTITY b "c">]>' + OWNERS])
 def test_a_sidecar_that_cannot_be_parsed_is_left_alone_and_reported(vlm, damaged):
     write_pictures("in", 2)
-    Path("in/00.png.xmp").write_text(damaged)
+    Path("in/00.png.xmp").write_text(damaged, "utf-8")
     assert "Cannot read in/00.png.xmp" in caption(vlm, "A cat.", status=1).stderr
     assert (Path("in/00.png.xmp").read_text(), said("in/01.png.xmp")) == (damaged, ["A cat."])
 
@@ -64,7 +64,7 @@ def test_a_sidecar_that_cannot_be_parsed_is_left_alone_and_reported(vlm, damaged
 @pytest.mark.full
 def test_exiftool_reads_what_was_merged(vlm):
     write_pictures("in", 2)
-    Path("in/00.png.xmp").write_text(OWNERS)
+    Path("in/00.png.xmp").write_text(OWNERS, "utf-8")
     fields = {"caption": "A cat.", "alt_text": "A tabby.", "keywords": ["cat", "rug"]}
     caption(vlm, json.dumps(fields), "--schema", "caption, alt_text, keywords list")
     merged, new = json.loads(

@@ -126,6 +126,7 @@ def test_parquet_has_typed_columns_and_one_for_each_field(vlm):
     assert (row["path"], row["fields.legs"], row["completion_tokens"], row["error"]) == ("in/00.png", 4, 1, None)
 
 
+@pytest.mark.posix
 def test_markup_stays_text_in_the_report(vlm):
     markup, tags, texts = '<script>alert("é")</script>', [], []
     write_pictures("<b>", 2)

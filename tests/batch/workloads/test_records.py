@@ -125,6 +125,7 @@ def test_output_is_utf_8_under_an_ascii_locale(vlm, output):
     assert written.count("Grüße 猫 🐈".encode()) == 2
 
 
+@pytest.mark.linux
 def test_file_names_are_utf_8_under_an_ascii_locale(vlm):
     write_pictures("猫", 1)
     write_records("in.jsonl", [{"query": "x", "image": "猫/00.png"}])

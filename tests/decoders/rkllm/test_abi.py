@@ -73,6 +73,7 @@ def test_other_versions_are_refused_by_name_unless_overridden(tmp_path, version)
         Library.find(path, "2")
 
 
+@pytest.mark.linux
 def test_search_order(tmp_path, monkeypatch):
     paths = {}
     for name in ("flag", "variable", "loader"):

@@ -132,6 +132,7 @@ def test_damaged_files_and_outputs(tmp_path):
             join_outputs(outputs, path)
 
 
+@pytest.mark.linux
 def test_rknn_gets_raw_bytes_loads_once_and_leaves_this_process_alone(tmp_path, monkeypatch, capfd):
     install_rknnlite(tmp_path, monkeypatch)
     path = tmp_path / "v.rknn"
@@ -154,6 +155,7 @@ def test_rknn_gets_raw_bytes_loads_once_and_leaves_this_process_alone(tmp_path, 
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.linux
 def test_rknn_failures_name_their_remedy(tmp_path, monkeypatch):
     path = tmp_path / "invalid.rknn"
     path.touch()

@@ -36,7 +36,8 @@ def checkpoint(tmp_path):
 
 def fetch_in_child(checkpoint, report="print(stage, done)", before=""):
     script = f"""
-import os, resource, sys, time
+import os, sys, time
+if os.name == "posix": import resource
 from vlm_pipeline.models.convert import conversion
 from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store import checkpoints
@@ -73,6 +74,7 @@ def test_two_processes_convert_once(checkpoint):
     ],
     ids=["killed", "disk full"],
 )
+@pytest.mark.posix
 def test_an_interrupted_conversion_leaves_no_model(checkpoint, fault, evidence):
     child = fetch_in_child(checkpoint, **fault)
     assert evidence in child.communicate()[1]

@@ -23,7 +23,7 @@ def test_answer_goes_to_stdout_and_timings_to_stderr(run_vlm, samples):
 
 
 def test_json_from_stdin_with_a_prompt_file_and_no_network(samples, tmp_path):
-    (tmp_path / "frågan.txt").write_text("What animal is this?\r\n", encoding="utf-16")
+    (tmp_path / "frågan.txt").write_text("What animal is this?\r\n", encoding="utf-16", newline="")
     arguments = ["ask", *map(str, QUICK), "--image", "-", "--prompt-file", tmp_path / "frågan.txt"]
     script = "import socket; socket.socket.connect = socket.getaddrinfo = None; "
     script += "from vlm_pipeline.ui.cli.app import main; main()"
@@ -48,6 +48,7 @@ def test_chat_keeps_the_image_until_it_is_cleared(run_vlm, samples):
     assert result.stderr.count("prefill") == 3
 
 
+@pytest.mark.posix
 def test_ctrl_c_exits_cleanly():
     arguments = ["generate", *MODEL, "--temperature", "1", "--seed", "1", "--max-new-tokens", "4000", "1, 2, 3, 4,"]
     with subprocess.Popen([*VLM, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

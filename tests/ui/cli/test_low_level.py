@@ -73,7 +73,7 @@ def test_hidden_states_and_logits(vlm, tmp_path):
         (["--embeddings", "none.npy"], "empty"),
         (["cat", "-o", "out.npy"], "--mode"),
         (["cat", "--mode", "logits", "--temperature", "1"], "--temperature"),
-        (["cat", "--mode", "logits", "-o", "absent/out.npy"], "absent/out.npy"),
+        (["cat", "--mode", "logits", "-o", "absent/out.npy"], "out.npy"),
         (["cat", "--mode", "logits", "-o", "model.gguf"], ".npy"),
     ],
 )

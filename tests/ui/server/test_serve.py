@@ -103,6 +103,7 @@ def test_real_choices_continuation_and_forced_calls(real, cat):
     assert call["function"] == {"name": "feed", "arguments": '{"animal": "cat"}'}
 
 
+@pytest.mark.linux
 def test_huge_prompts_are_refused_before_they_take_memory(real):
     before = resident_megabytes(real.process.pid, peak=True)
     text = "".join(chr(0x4E00 + 7 * at % 20_000) for at in range(1_999_000))

@@ -272,6 +272,7 @@ def test_the_context_is_bounded_by_default_and_by_the_model(tmp_path, load):
         load(path, max_context_len=10_001)
 
 
+@pytest.mark.linux
 def test_closing_closes_the_model_file(engine):
     def is_open():
         return engine.file.path in [path.resolve() for path in Path("/proc/self/fd").iterdir()]

@@ -106,6 +106,8 @@ class GpuStage:
         return call
 
     def _fetch(self, value: Any) -> Floats:
+        if self.provider == CUDA:
+            return np.asarray(value.numpy())
         array = np.empty(value.shape(), np.float32)
         ort.copy_tensors([value], [ort.OrtValue.ortvalue_from_numpy(array)])
         return array

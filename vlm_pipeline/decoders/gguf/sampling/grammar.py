@@ -1,7 +1,8 @@
 """Constrained decoding with llguidance: a regular expression, or a JSON Schema."""
 
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from threading import Lock
+from threading import Lock, stack_size
 from typing import Any, Self
 from weakref import WeakKeyDictionary, proxy
 
@@ -16,6 +17,7 @@ from vlm_pipeline.errors import IncompleteAnswerError, InputError
 _QUOTE = ord('"')
 _CLOSERS = '"]},'  # in the order in which they are tried
 _MAX_QUOTED_CHARACTERS = 300
+_STACK_BYTES = 16 << 20
 
 _guides: WeakKeyDictionary[Tokenizer, LLTokenizer] = WeakKeyDictionary()
 _guides_lock = Lock()
@@ -26,7 +28,7 @@ class Constraint:
 
     def __init__(self, tokenizer: Tokenizer, grammar: str, name: str) -> None:
         self._name = name
-        self._matcher = LLMatcher(_guide(tokenizer), grammar, log_level=0)
+        self._matcher = _compiled(_guide(tokenizer), grammar)
         self._allowed = self._next_tokens()
         if self._matcher.is_error():
             raise _unusable(name, self._matcher.get_error())
@@ -60,6 +62,18 @@ class Constraint:
 
     def _next_tokens(self) -> NDArray[np.bool_]:
         return np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8).astype(np.bool_)
+
+
+def _compiled(guide: LLTokenizer, grammar: str) -> LLMatcher:
+    """On a thread of its own: llguidance follows references by recursion, and Windows' usual stack is too small."""
+    with ThreadPoolExecutor(1) as pool:
+        with _guides_lock:
+            usual = stack_size(_STACK_BYTES)
+            try:
+                matcher = pool.submit(LLMatcher, guide, grammar, log_level=0)
+            finally:
+                stack_size(usual)
+        return matcher.result()
 
 
 def regex_constraint(tokenizer: Tokenizer, regex: str, *, leading_space: bool) -> Constraint:
