@@ -76,6 +76,22 @@ class Transformers:
         return results
 
 
+class OpenVino(Transformers):
+    """Through optimum-intel, which needs an older transformers: see docs/performance.md."""
+
+    def __init__(self, weights, batch=1):
+        import torch
+        import transformers
+        from optimum.intel import OVModelForVisualCausalLM
+
+        torch.set_num_threads(THREADS)
+        transformers.logging.set_verbosity_error()
+        self.batch, self.keeps_tags = batch, False
+        self.processor = transformers.AutoProcessor.from_pretrained(CHECKPOINT, local_files_only=True, padding_side="left")
+        settings = {"INFERENCE_NUM_THREADS": THREADS}
+        self.model = OVModelForVisualCausalLM.from_pretrained(FILES / f"openvino-{weights}", ov_config=settings)
+
+
 class LlamaCppVision:
     """Through libmtmd's C interface, which is what llama-mtmd-cli and llama-server call."""
 
@@ -83,6 +99,7 @@ class LlamaCppVision:
         from tests.oracles import LlamaCpp, llama_cpp
 
         self.llama, self.batch, self.encoder, self.flash, self.encoders = llama_cpp(), batch, encoder, flash, {}
+        self.turn = TURNS[checkpoint]
         self.checkpoint, context = checkpoint, 4096 if checkpoint == DOCLING else 2048 if batch == 1 else 256
         self.decoder = LlamaCpp(
             FILES / checkpoint / "decoder.gguf", THREADS, context, batch, flash_attn_type=int(flash)
@@ -112,7 +129,7 @@ class LlamaCppVision:
 
         vision = self._vision(detail)
         bitmap = mtmd.mtmd_helper_bitmap_init_from_file(vision, bytes(path), False, mtmd.mtmd_helper_init_opt_default())
-        before, after = TURNS[self.checkpoint][0], question + TURNS[self.checkpoint][1]
+        before, after = self.turn[0], question + self.turn[1]
         chunks = self._chunks(vision, before + mtmd.mtmd_default_marker().decode() + after, [bitmap])
         if detail == "low":
             # libmtmd always adds a tile. Leaving it out gives llama.cpp the same single view as the others.
@@ -136,9 +153,12 @@ class LlamaCppVision:
             settings = mtmd.mtmd_context_params_default()
             settings.n_threads, settings.flash_attn_type = THREADS, int(self.flash)
             settings.use_gpu = settings.print_timings = settings.warmup = False
-            path = mmproj(self.checkpoint, self.encoder, detail)
+            path = self._mmproj(detail)
             self.encoders[detail] = mtmd.mtmd_init_from_file(bytes(path), self.decoder._model, settings)
         return self.encoders[detail]
+
+    def _mmproj(self, detail):
+        return mmproj(self.checkpoint, self.encoder, detail)
 
     def _chunks(self, vision, text, bitmaps):
         from llama_cpp import mtmd_cpp as mtmd
@@ -185,7 +205,7 @@ def prepare_peer_files(checkpoint=CHECKPOINT):
         reader.fields["clip.vision.preproc_image_size"].parts[-1][0] = 512
 
 
-CONTENDERS = {"vlm": Vlm, "transformers": Transformers, "llama.cpp": LlamaCppVision}
+CONTENDERS = {"vlm": Vlm, "transformers": Transformers, "llama.cpp": LlamaCppVision, "openvino": OpenVino}
 
 if __name__ == "__main__":
     name, settings, image, asked = sys.argv[1:]

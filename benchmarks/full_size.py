@@ -127,10 +127,10 @@ def write_weights(path: Path, shapes: dict[str, tuple[int, ...]], seed: int) -> 
             file.write(np.resize(noise.astype(ml_dtypes.bfloat16).view(np.uint16), shape).data)
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], seed: int = 0) -> Path:
-    """A Qwen3-VL checkpoint in the publisher's layout, with a tokenizer of single bytes."""
+def write_checkpoint(folder: Path, config: dict[str, Any], seed: int = 0, shapes: Any = None) -> Path:
+    """A checkpoint in Qwen3-VL's layout, unless other `shapes` are given, with a tokenizer of single bytes."""
     folder.mkdir(parents=True)
-    shapes = dict([*decoder_shapes(config["text_config"]), *encoder_shapes(config["vision_config"])])
+    shapes = shapes or dict([*decoder_shapes(config["text_config"]), *encoder_shapes(config["vision_config"])])
     write_weights(folder / "model.safetensors", shapes, seed)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({text: index for index, text in enumerate([*alphabet, "no"])}, [("n", "o")]))

@@ -29,7 +29,7 @@ _contender = None
 
 def _load(name, settings):
     global _contender
-    _contender = CONTENDERS[name](**settings)
+    _contender = CONTENDERS.get(name, name)(**settings)
 
 
 def timed_answers(*arguments):

@@ -19,6 +19,8 @@ from vlm_pipeline.runtime.graph import Value
 class VisionTower(ABC):
     prefers_questions: ClassVar[bool] = False
     page_prompt: ClassVar[str] = ""
+    can_merge: ClassVar[bool] = False
+    merges_blank = False
 
     def __init__(self, file: GgufFile, exact: bool, template: str = "") -> None:
         """With `exact`, pixels equal the publisher's to the last bit, whatever that costs.

@@ -70,7 +70,7 @@ def compile_encoder(tower: VisionTower, precision: Precision, progress: Progress
 
     key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity, operators and source_digest())
     # Machines of every kind may share a store.
-    name = f"encoder-{precision}{'-own' if operators else ''}{'-saturating' if saturates else ''}"
+    name = f"encoder-{precision}{'-own' if operators else ''}{'-saturating' if saturates else ''}{_merging(tower)}"
     return derived(root / name, key, build) / GRAPH
 
 
@@ -104,7 +104,7 @@ def compile_for_gpu(tower: VisionTower, precision: Precision, provider: str, pro
                 write(folder / GRAPH, np.float32)
         return_free_memory()
 
-    name = f"encoder-{GPUS[provider]}-{np.dtype(kinds[0]).name}{'' if is_fused else '-plain'}"
+    name = f"encoder-{GPUS[provider]}-{np.dtype(kinds[0]).name}{'' if is_fused else '-plain'}{_merging(tower)}"
     key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity)
     return derived(derived_root(tower.file.path) / name, key, build) / GRAPH
 
@@ -204,6 +204,10 @@ def _feeds(tower: VisionTower, images: Sequence[str], stage: str, progress: Prog
         progress(stage, index / len(images))
         views = tower.view(read_image(SAMPLES / name), ImageOptions(detail="low"))
         yield tower.feeds(tower.norm.normalise(views.pixels[0]))
+
+
+def _merging(tower: VisionTower) -> str:
+    return "-merging" if tower.merges_blank else ""
 
 
 def _remove_trial(folder: Path) -> None:

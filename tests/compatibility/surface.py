@@ -9,7 +9,7 @@ import typer
 
 import vlm_pipeline as vp
 from vlm_pipeline.decoders import rkllm
-from vlm_pipeline.ui.cli.app import app
+from vlm_pipeline.ui.cli.app import build_app
 
 # Reached through the public names, and so as public as they are.
 RETURNED = {
@@ -46,7 +46,7 @@ def _parameters(name, function):
 
 
 def flags():
-    root = typer.main.get_command(app)
+    root = typer.main.get_command(build_app())
     for command, parsed in {"": root, **root.commands}.items():
         taken = []
         for parameter in parsed.params:

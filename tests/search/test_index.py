@@ -30,7 +30,7 @@ def index(tmp_path, monkeypatch, own_home):
 
 
 def found(index, *text, **keywords):
-    return [os.path.relpath(hit["path"], "photos") for hit in index.search(*text, **keywords)]
+    return [os.path.relpath(hit["path"], "photos").replace(os.sep, "/") for hit in index.search(*text, **keywords)]
 
 
 def test_by_words_and_by_picture(index):

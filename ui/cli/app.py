@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns errors into one line and an exit status."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -14,9 +16,20 @@ from vlm_pipeline.errors import InputError, VlmError, template_of
 from vlm_pipeline.ui.cli import commands
 from vlm_pipeline.ui.cli.console import say
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
+# A command's flags take long to build, so one that is named here is loaded alone.
+_MODULES = {"ask": "ask", "caption": "batch", "batch": "batch", "read": "read", "search": "search"}
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a tenth of a short command
+
+
+def build_app(command: str = "") -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    names = (
+        [_MODULES[command]] if command in _MODULES else [each.name for each in pkgutil.iter_modules(commands.__path__)]
+    )
+    for name in names:
+        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -25,7 +38,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
@@ -35,11 +47,15 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or the interpreter looks through every object once more as it ends
+    # NumPy's idle threads would otherwise spin for a tenth of a second, against the model's.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        app(prog_name="vlm")
+        build_app("".join(sys.argv[1:2]))(prog_name="vlm")
     except KeyboardInterrupt:
         sys.exit(130)
     except (VlmError, OSError, MemoryError) as error:

@@ -53,6 +53,7 @@ def expand_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+@functools.cache
 def _parameter(prefix: str, option: Field[Any]) -> inspect.Parameter:
     kind: Any = option.type
     default = option.default

@@ -135,6 +135,8 @@ def _load_vision(
     if family is None:
         _refuse(options.changed().keys() & ENCODER_OPTIONS, "a vision model")
         return None
+    _refuse({"merge_blank"} if options.merge_blank and not family.can_merge else set(), "SmolVLM and Granite-Docling")
+    family.merges_blank = options.merge_blank
     provider = start_provider(options.encoder_provider or options.device)
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":

@@ -14,6 +14,7 @@ class LoadKeywords(TypedDict, total=False):
     quant: Quant | None
     vision_encoder: str | PathLike[str] | None
     precision: Precision | None
+    merge_blank: bool
     max_context_len: int | None
     batch_size: int | None
     threads: int | None

@@ -12,7 +12,7 @@ Precision = Literal["int8", "fp16", "fp32"]
 Device = Literal["auto", "cpu", "cuda", "vulkan"]
 
 EXPORTED_SUFFIXES = (".onnx", ".rknn")
-ENCODER_OPTIONS = ("precision", "encoder_threads", "encoder_provider")
+ENCODER_OPTIONS = ("precision", "merge_blank", "encoder_threads", "encoder_provider")
 PLACEMENT = ("batch_size", "threads", "encoder_threads", "device", "encoder_provider", "gpu_layers", "gpu_memory")
 SEARCH_MODEL, READING_MODEL = "siglip2", "granite-docling"
 DEFAULT_MODEL = "smolvlm-500m"
@@ -24,6 +24,7 @@ class ModelOptions(Options):
     quant: Quant | None = option(None, "Decoder weights of a converted checkpoint. Default: q8_0, or the one pulled.")
     vision_encoder: Path | None = option(None, "An mmproj .gguf, .onnx or .rknn encoder.")
     precision: Precision | None = option(None, "Arithmetic of the encoder. Default: int8, or fp16 on a GPU.")
+    merge_blank: bool = option(False, "Encode blank areas at a quarter of the cost. For SmolVLM and Granite-Docling.")
     max_context_len: int | None = option(
         None, "Tokens of prompt and answer together. Default: the model's, up to 8192.", low=16
     )

@@ -116,14 +116,19 @@ def test_a_formula_stays_text_in_csv(vlm, text):
     vlm("caption", "=in", "-o", "out.csv", "--prompt", "?", script=saying(text, ', "é"\nnext'))
     with Path("out.csv").open(encoding="utf-8", newline="") as file:
         [row] = csv.DictReader(file)
-    assert (row["path"], row["caption"]) == ("'=in/00.png", f'\'{text}, "é"\nnext')
+    assert (row["path"], row["caption"]) == (f"'=in{os.sep}00.png", f'\'{text}, "é"\nnext')
 
 
 def test_parquet_has_typed_columns_and_one_for_each_field(vlm):
     write_pictures("in", 1)
     vlm("caption", "in", "-o", "out.parquet", "--schema", "legs int", script=saying('{"legs": 4}'))
     [row] = pq.read_table("out.parquet").to_pylist()
-    assert (row["path"], row["fields.legs"], row["completion_tokens"], row["error"]) == ("in/00.png", 4, 1, None)
+    assert (row["path"], row["fields.legs"], row["completion_tokens"], row["error"]) == (
+        f"in{os.sep}00.png",
+        4,
+        1,
+        None,
+    )
 
 
 @pytest.mark.posix

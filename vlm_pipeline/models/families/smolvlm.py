@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.detail import needed_edge
 from vlm_pipeline.encoders.geometry import fit, resize
 from vlm_pipeline.encoders.vision_tower.layers import Layers
+from vlm_pipeline.encoders.vision_tower.merging import FIRST_BLOCK, Merger, merging_feeds
 from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, read_blocks
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
@@ -58,9 +60,10 @@ def encode_patches(tower: Family, layers: Layers) -> Value:
     patches = op("Conv", pixels, kernel, bias, kernel_shape=[patch, patch], strides=[patch, patch])
     x = op("Transpose", op("Reshape", patches, [width, -1]), perm=[1, 0])
     x = op("Add", x, file.tensor("v.position_embd.weight").floats())
-    for block in read_blocks(file, epsilon):
-        x = layers.block(x, block, heads, tanh=True)
-    return layers.norm(x, Norm.read(file, "v.post_ln", epsilon))
+    merger = Merger(layers) if tower.merges_blank else None
+    for index, block in enumerate(read_blocks(file, epsilon)):
+        x = layers.block(merger.merge(x) if merger and index == FIRST_BLOCK else x, block, heads, tanh=True)
+    return layers.norm(merger.unmerge(x) if merger else x, Norm.read(file, "v.post_ln", epsilon))
 
 
 NAMES = tower_names(r"model\.vision_model") | {r"model\.connector\.modality_projection\.proj": "mm.model.fc"}
@@ -72,6 +75,7 @@ class SmolVlm(Family):
     projector = "idefics3"
     architectures = ("llama",)
     prefers_questions = True
+    can_merge = True
     page_prompt = "Transcribe all the text in this image."
 
     @classmethod
@@ -93,6 +97,11 @@ class SmolVlm(Family):
     @property
     def view_tokens(self) -> int:
         return int(self.side // self.setting("patch_size") // self.setting("projector.scale_factor")) ** 2
+
+    def feeds(self, pixels: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
+        level = 1 / 255 / min(self.norm.std)
+        merging = merging_feeds(pixels, self.setting("patch_size"), level) if self.merges_blank else {}
+        return super().feeds(pixels) | merging
 
     def view(self, rgb: Rgb, options: ImageOptions) -> Views:
         side, tokens = self.side, self.view_tokens

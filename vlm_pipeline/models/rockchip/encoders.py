@@ -181,6 +181,8 @@ def check_encoder_options(options: ModelOptions) -> Path:
         raise ModelError(f"{path} does not exist. Check [[vision_encoder]].")
     on_npu = path.suffix.lower() == ".rknn"
     for name in options.changed():
+        if name == "merge_blank":
+            raise InputError(f"[[merge_blank]] cannot apply: {path.name} is already compiled. Leave it out.")
         if name == "precision" and (on_npu or options.precision != "fp32"):
             raise InputError(f"[[precision]] cannot apply: {path.name} runs as it was exported. Leave it out.")
         if on_npu and name in ("encoder_threads", "encoder_provider"):
