@@ -10,6 +10,7 @@ from pathlib import Path
 
 CHECKPOINT = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILES = Path(__file__).resolve().parent.parent / ".cache" / "peers"
+OPENVINO = FILES / "openvino"  # an environment of its own
 DOCLING = "ibm-granite/granite-docling-258M"
 # What each chat template puts before the image, and after the question.
 TURNS = {
@@ -50,22 +51,22 @@ class Transformers:
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             checkpoint, dtype=dtype, attn_implementation="sdpa", local_files_only=True
         ).to(device)
+        self.place = {"device": device, "dtype": self.model.dtype}
 
     def answer(self, paths, question, detail, tokens=TOKENS):
         from PIL import Image
 
         content = [{"type": "image"}, {"type": "text", "text": question}]
         text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        results = []
+        results, self.processor.image_processor.do_image_splitting = [], detail != "low"
         for start in range(0, len(paths), self.batch):
             images = [[Image.open(path).convert("RGB")] for path in paths[start : start + self.batch]]
             inputs = self.processor(
                 text=[text] * len(images),
                 images=images,
-                do_image_splitting=detail != "low",
                 padding=True,
                 return_tensors="pt",
-            ).to(self.model.device, self.model.dtype)
+            ).to(**self.place)
             length = inputs["input_ids"].shape[1]
             for ids in self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens)[
                 :, length:
@@ -77,17 +78,20 @@ class Transformers:
 
 
 class OpenVino(Transformers):
-    """Through optimum-intel, which needs an older transformers: see docs/performance.md."""
+    """Through optimum-intel. docs/performance.md says how to set it up."""
 
     def __init__(self, weights, batch=1):
+        sys.path.insert(0, str(next(OPENVINO.glob("lib/*/site-packages"))))
         import torch
         import transformers
         from optimum.intel import OVModelForVisualCausalLM
 
         torch.set_num_threads(THREADS)
         transformers.logging.set_verbosity_error()
-        self.batch, self.keeps_tags = batch, False
-        self.processor = transformers.AutoProcessor.from_pretrained(CHECKPOINT, local_files_only=True, padding_side="left")
+        self.batch, self.keeps_tags, self.place = batch, False, {"device": "cpu"}
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            CHECKPOINT, local_files_only=True, padding_side="left"
+        )
         settings = {"INFERENCE_NUM_THREADS": THREADS}
         self.model = OVModelForVisualCausalLM.from_pretrained(FILES / f"openvino-{weights}", ov_config=settings)
 

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.contenders import CONTENDERS, THREADS, TOKENS, prepare_peer_files
+from benchmarks.contenders import CONTENDERS, OPENVINO, THREADS, TOKENS, prepare_peer_files
 from benchmarks.report import machine, resident_megabytes, spread, table
 
 QUESTION = "Describe this image in detail."
@@ -23,6 +23,8 @@ CANDIDATES = {
     "transformers": [{"dtype": dtype} for dtype in ("float32", "bfloat16")],
     "llama.cpp": [{"encoder": kind, "flash": flash} for kind in ("f16", "q8_0") for flash in (True, False)],
 }
+if OPENVINO.exists():
+    CANDIDATES["openvino"] = [{"weights": weights} for weights in ("int8", "fp16")]
 HOPELESS = 3  # times slower than another setting; bfloat16 is, on a CPU that lacks it
 _contender = None
 
@@ -88,7 +90,7 @@ def captioning(settings, photos):
         return taken
 
     count = len(photos[2:])
-    batches = {"transformers": {4, count // 2, count}, "llama.cpp": {count}, "vlm": {None}}
+    batches = {"transformers": {4, count // 2, count}, "llama.cpp": {count}, "openvino": {1, count // 2}, "vlm": {None}}
     return {name: [min(seconds(name, batch) for batch in batches[name])] for name in settings}
 
 
@@ -140,7 +142,9 @@ def main():
         ours, *peers = map(statistics.median, seconds.values())
         rows.append([work, *map(spread, seconds.values()), f"{min(peers) / ours:.1f}x"])
     print(
-        table(["Seconds", *settings, "Against the faster peer"], rows), second_questions(photos[: rounds + 1]), sep="\n"
+        table(["Seconds", *settings, "Against the fastest peer"], rows),
+        second_questions(photos[: rounds + 1]),
+        sep="\n",
     )
 
 

@@ -41,7 +41,7 @@ from vlm_pipeline.runtime.sessions import OperatorLibrary, Session, open_session
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
-GRAPH_VERSION = 3  # raise when a graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 4  # raise when a graph changes, so that cached ones are rebuilt
 GRAPH, TRIAL, CHECK = "encoder.onnx", "trial.onnx", "check.json"
 EMBEDDINGS = "embeddings"
 CALIBRATION_IMAGES = ("astronaut.png", "chart.png", "coffee.png", "receipt.png", "rocket.jpg")

@@ -35,7 +35,7 @@ class FusedLayers(QuantisedLayers):
         return self._linear(x, None, layer, residual)
 
     def projector(self, x: Value, layer: Linear) -> Value:
-        if len(layer.bias) % PANEL_COLUMNS:
+        if any(size % PANEL_COLUMNS for size in layer.weight.shape):
             return super().projector(x, layer)
         return self._linear(x, None, layer, np.zeros((1, len(layer.bias)), np.float32))
 

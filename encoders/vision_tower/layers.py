@@ -58,7 +58,7 @@ class Layers:
         return self.exact(x, layer)
 
     def projector(self, x: Value, layer: Linear) -> Value:
-        """A last layer, whose error no later one magnifies. It is quantised only where each token has its own scale."""
+        """A late layer, whose error no block magnifies. It is quantised only where each token has its own scale."""
         return self.exact(x, layer)
 
     def normed_linear(self, x: Value, norm: Norm, layer: Linear) -> Value:

@@ -19,6 +19,7 @@ from vlm_pipeline.kernels.jit.operators import Word, _callback, load_functions
 from vlm_pipeline.kernels.matmul import packing
 from vlm_pipeline.kernels.operators import (
     ATTENTIONS,
+    CONVOLUTION,
     DELTA_NET,
     FLOAT16_MATMULS,
     MATMULS,
@@ -140,5 +141,7 @@ if __name__ == "__main__":
     run_attention(runtime)
     run_vision(runtime)
     runtime.run(DELTA_NET, ones(2, 3, 2 * 32 + 2 * 48), ones(2, 2, 48, 32), ones(2, 3, 2), ones(2, 3, 2))
+    for tokens in (1, 5):
+        runtime.run(CONVOLUTION, ones(2, tokens, 528), ones(2, 3, 528), ones(4, 528))
     runtime.run(SWIGLU, ones(2, 3, 16))
     print(runtime.runs)

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from vlm_pipeline.kernels.attention import write_attention
+from vlm_pipeline.kernels.convolution import write_convolution
 from vlm_pipeline.kernels.delta_net import write_delta_net
 from vlm_pipeline.kernels.jit.assembler import assemble
 from vlm_pipeline.kernels.jit.code import new_module
@@ -13,6 +14,7 @@ from vlm_pipeline.kernels.matmul.quantised import write_matmuls
 from vlm_pipeline.kernels.matmul.quantised_neon import write_neon_matmuls
 from vlm_pipeline.kernels.operators import (
     ATTENTIONS,
+    CONVOLUTION,
     DELTA_NET,
     FLOAT16_MATMULS,
     MATMULS,
@@ -34,7 +36,7 @@ def write_operators(module: Any) -> list[Any]:
     functions |= {operator: write_attention(module, cache) for cache, operator in ATTENTIONS.items()}
     functions |= {VISION_LINEAR: write_linear(module), VISION_FEED_FORWARD: write_feed_forward(module)}
     functions |= {VISION_ATTENTION: write_vision_attention(module), SWIGLU: write_swiglu(module)}
-    functions |= {DELTA_NET: write_delta_net(module)}
+    functions |= {DELTA_NET: write_delta_net(module), CONVOLUTION: write_convolution(module)}
     return [functions[operator] for operator in OPERATORS]
 
 

@@ -24,6 +24,7 @@ ATTENTIONS = {  # by the type of the KV cache
 }
 SWIGLU = Operator("SwiGLU", _FLOATS, _FLOATS)
 DELTA_NET = Operator("DeltaNet", _FLOATS * 4, _FLOATS * 2)
+CONVOLUTION = Operator("Convolution", _FLOATS * 3, _FLOATS * 2)
 VISION_LINEAR = Operator("VisionLinear", (*_FLOATS * 3, Element.UINT8, *_FLOATS), _FLOATS)
 VISION_FEED_FORWARD = Operator("VisionFeedForward", VISION_LINEAR.inputs, _FLOATS)
 VISION_ATTENTION = Operator("VisionAttention", _FLOATS * 2, _FLOATS)
@@ -31,5 +32,5 @@ OPERATORS = (
     *MATMULS.values(),
     *FLOAT16_MATMULS.values(),
     *ATTENTIONS.values(),
-    *(SWIGLU, DELTA_NET, VISION_LINEAR, VISION_FEED_FORWARD, VISION_ATTENTION),
+    *(SWIGLU, DELTA_NET, CONVOLUTION, VISION_LINEAR, VISION_FEED_FORWARD, VISION_ATTENTION),
 )

@@ -29,7 +29,7 @@ class ModelOptions(Options):
         None, "Tokens of prompt and answer together. Default: the model's, up to 8192.", low=16
     )
     batch_size: int | None = option(None, "Sequences decoded together. Default: 16.", low=1, high=256)
-    threads: int | None = option(None, "CPU threads. Default: one per core.", low=1, high=1024)
+    threads: int | None = option(None, "CPU threads. Default: one per fast core.", low=1, high=1024)
     encoder_threads: int | None = option(None, "CPU threads of the encoder alone.", low=1, high=1024)
     device: Device = option("auto", "Where the encoder and decoder run.")
     encoder_provider: str | None = option(None, "A device or ONNX Runtime provider for the encoder alone.")

@@ -127,8 +127,8 @@ class InternVl(Family):
         x = op("Reshape", op("Slice", x, [1], [1 + (side // patch) ** 2]), [self.across, factor, self.across, -1])
         x = op("Reshape", op("Transpose", x, perm=[0, 2, 1, 3]), [self.view_tokens, -1])
         x = layers.norm(x, Norm.read(file, "mm.model.mlp.0", PROJECTOR_EPSILON))
-        x = layers.gelu(layers.exact(x, Linear.read(file, "mm.model.mlp.1")), tanh=False)
-        return layers.exact(x, Linear.read(file, "mm.model.mlp.3"))
+        x = layers.gelu(layers.projector(x, Linear.read(file, "mm.model.mlp.1")), tanh=False)
+        return layers.projector(x, Linear.read(file, "mm.model.mlp.3"))
 
 
 def tile_grid(height: int, width: int, side: int, most: int) -> tuple[int, int]:

@@ -144,8 +144,8 @@ class QwenVl(Family):
     def project(self, layers: Layers, x: Value, first: str, second: str) -> Value:
         """Patches, already normalised, to one row for each token."""
         up, down = Linear.read(self.file, first), Linear.read(self.file, second)
-        inner = layers.exact(layers.graph.op("Reshape", x, [-1, up.weight.shape[1]]), up)
-        return layers.exact(layers.gelu(inner, tanh=False), down)
+        inner = layers.projector(layers.graph.op("Reshape", x, [-1, up.weight.shape[1]]), up)
+        return layers.projector(layers.gelu(inner, tanh=False), down)
 
 
 def _frame(kernel: Floats, frame: int) -> Floats:

@@ -42,7 +42,6 @@ class ModelRunner:
         self._file, self._options, self._slots, self._context = file, options, slots, context
         self._provider = start_provider(options.device)
         self.gpu_layers = gpu_layer_count(file, context, self._provider, options)
-        self.rope = Rope(file, self.config, context)
         self.cpu: CpuStage | None = None
         self.gpu: GpuStage | None = None
         self.kv = KvCache(0, slots, 0, 0, 0, {})
@@ -50,6 +49,7 @@ class ModelRunner:
             self.move_layers_to_cpu(progress)
         # With a GPU, the CPU's lock is held only while its own layers run.
         self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
+        self.rope = Rope(file, self.config, context)  # only now have its sizes met the tensors'
         self.table = EmbeddingTable(file.tensor("token_embd.weight", None, self.config.width))
 
     @property

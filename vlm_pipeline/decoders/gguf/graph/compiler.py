@@ -21,7 +21,7 @@ from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import derived, derived_root, digest
 
-GRAPH_VERSION = 4  # raise when the graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 5  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
 ROWS, ROWS_LEFT = "rows", "rows_left"  # the input, and the output of a graph that stops before the last layer
 

@@ -51,7 +51,7 @@ def repack(tensor: Tensor, raw: Bytes) -> Blocks:
 
 FLOAT_TYPES = (Type.F32, *HALF_TYPES)
 # A larger matrix is cut by rows, which bounds what compiling and loading hold at once.
-PIECE_WEIGHTS = 16 << 20
+PIECE_WEIGHTS = 32 << 20  # in float32, the most that every Vulkan device can bind
 # The portable graph widens 16-bit weights at every step; small pieces stay in cache meanwhile.
 HALF_PIECE_WEIGHTS = 1 << 19
 INT8_ACTIVATIONS = 4
@@ -101,7 +101,6 @@ def join(graph: Graph, values: Sequence[Value]) -> Value:
 def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
     like = tensors[0]
     limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target == Target.PORTABLE else PIECE_WEIGHTS
-    limit *= 2 if target.is_gpu else 1  # 128 MiB in float32, the most that every Vulkan device can bind
     step = max(limit // like.shape[1] // 64, 1) * 64
     if sum(tensor.shape[0] for tensor in tensors) <= step:
         yield like, np.concatenate([tensor.raw() for tensor in tensors])

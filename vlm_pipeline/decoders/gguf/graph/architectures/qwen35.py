@@ -8,7 +8,7 @@ from vlm_pipeline.decoders.gguf.graph.builder import GraphBuilder
 from vlm_pipeline.decoders.gguf.graph.matmul import Target
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import DELTA_NET, DELTA_STRIP
+from vlm_pipeline.kernels.operators import CONVOLUTION, DELTA_NET, DELTA_STRIP
 from vlm_pipeline.runtime.graph import CONTRIB, Value
 
 
@@ -38,29 +38,28 @@ def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
     layers = net.stored_as(f"{block}.attn_qkv_gate", {f"{block}.attn_qkv": sum(sizes), f"{block}.attn_gate": inner})
     layers |= net.stored_as(f"{block}.ssm_beta_alpha", {f"{block}.ssm_beta": heads, f"{block}.ssm_alpha": heads})
     qkv, gates, beta, alpha = net.split(net.linear(x, width, layers), [sum(sizes), inner, heads, heads])
-    shape, convolved = (heads, inner // heads, key_size), _convolve(net, qkv, sum(sizes), block)
+    shape = (heads, inner // heads, key_size)
     is_own = net.target == Target.OWN and not any(each % DELTA_STRIP for each in shape[1:])
+    convolved = _convolve(net, qkv, sum(sizes), block, is_own)
     recurrence = _own_recurrence if is_own else _gpu_recurrence if net.target.is_gpu else _recurrence
     mixed = recurrence(net, convolved, alpha, beta, shape, block)
-    weight = net.tensor(f"{block}.ssm_norm.weight", inner // heads).floats()
-    gated = graph.contrib("GatedRMSNorm", mixed, weight, gates, activation="silu", epsilon=net.config.epsilon)
+    # The runtime's GatedRMSNorm is one operator, but takes ten times as long on a CPU.
+    normed = net.norm(graph.op("Reshape", mixed, [0, 0, heads, -1]), f"{block}.ssm_norm", inner // heads)
+    gated = graph.op("Mul", graph.op("Reshape", normed, [0, 0, -1]), graph.contrib("QuickGelu", gates, alpha=1.0))
     return net.linear(gated, inner, {f"{block}.ssm_out": width})
 
 
-def _convolve(net: GraphBuilder, x: Value, channels: int, block: str) -> Value:
+def _convolve(net: GraphBuilder, x: Value, channels: int, block: str, is_own: bool) -> Value:
     taps = size(net.file, "ssm.conv_kernel", least=2)
     kernel = net.tensor(f"{block}.ssm_conv1d.weight", channels, taps).floats()[:, None]
     # GPUs have the operator for channels first only.
     shape, order = ((channels, taps - 1), [0, 2, 1]) if net.target.is_gpu else ((taps - 1, channels), None)
     state, x = net.state(*shape), net.graph.op("Transpose", x, perm=order) if order else x
-    y, after = net.graph.node(
-        "CausalConvWithState",
-        [x, kernel, None, state],
-        2,
-        domain=CONTRIB,
-        activation="silu",
-        channels_last=int(not order),
-    )
+    if is_own:
+        y, after = net.graph.node(CONVOLUTION.name, [x, state, kernel[:, 0].T], 2, domain=domain())
+    else:
+        settings = {"domain": CONTRIB, "activation": "silu", "channels_last": int(not order)}
+        y, after = net.graph.node("CausalConvWithState", [x, kernel, None, state], 2, **settings)
     net.next_state(state, after, *shape)
     return net.graph.op("Transpose", y, perm=order) if order else y
 
