@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks.transfers import transferred_bytes
 from tests.tiny_gguf import VOCABULARY, alone_and_batched, relative_error, stepwise_logits, tiny_gguf
-from vlm_pipeline.decoders.gguf.execution import attention_check, gpu_pool, model_runner
+from vlm_pipeline.decoders.gguf.execution import attention_check, gpu_pool, gpu_stage, model_runner
 from vlm_pipeline.decoders.gguf.graph.paged_attention import PAGE, PlainAttention
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, layer_bytes
 from vlm_pipeline.errors import GpuMemoryError
@@ -84,6 +84,17 @@ class Miscounting(PlainAttention):
     def feeds(self, tables, lengths, tokens):
         feeds = super().feeds(tables, lengths, tokens)
         return feeds | {"mask": np.roll(feeds["mask"], 1, axis=2)}
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_recorded_steps_are_used_only_if_they_follow_their_inputs(pair, monkeypatch, caplog, is_stale):
+    """Vulkan records nothing, but takes the same path with fixed buffers."""
+    stage = pair[0].runner.gpu
+    stage._may_record = True
+    if is_stale:
+        monkeypatch.setattr(gpu_stage._Call, "update", lambda *_: None)
+    assert_same_answer(*(generate(engine) for engine in pair))
+    assert stage._recorded and stage._may_record != is_stale and ("without CUDA graphs" in caplog.text) == is_stale
 
 
 def test_a_step_moves_one_row_and_its_logits_and_leaves_the_cache_alone(device, load, tmp_path):
