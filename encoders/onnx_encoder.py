@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -56,11 +57,20 @@ class OnnxEncoder(Encoder):
         return next(self.encode_all([rgb], norm, Event()))
 
     def encode_all(self, views: Sequence[Rgb], norm: Preset, cancel: Event) -> Iterator[Embeddings]:
+        if self._provider != CPU:  # the GPU is free while a view is normalised
+            for rgb in takewhile(lambda _: not cancel.is_set(), views):
+                inputs = self._feeds(norm.normalise(rgb))
+                with GPU_LOCK:
+                    rows = self._run_graph(self._session, inputs)
+                if not np.isfinite(rows).all():
+                    raise VlmError("The encoder overflowed on this image. Use [[precision=fp32]].")
+                yield rows
+            return
         for start in range(0, len(views), self._lanes):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with self._turn, self._processor, on_fast_cores():
+                with self._turn, CPU_LOCK, on_fast_cores():
                     if cancel.is_set():
                         return
                     self._run_waiting(jobs)
@@ -82,12 +92,8 @@ class OnnxEncoder(Encoder):
             raise VlmError(CLOSED)
         others = [job for job in self._waiting.copy() if not (job.rows or job in own or job.cancel.is_set())]
         group, session = [*own, *others][: self._lanes], self._session
-        if len(group) == 1:  # on this thread, since CUDA sets up each new one anew
-            rows: Future[Embeddings] = Future()
-            rows.set_result(self._run(session, group[0].norm, group[0].rgb))
-            group[0].rows = rows
-            return
-        session = self._lane_session = self._lane_session or self._open_lane_session()
+        if len(group) > 1:
+            session = self._lane_session = self._lane_session or self._open_lane_session()
         with ThreadPoolExecutor(len(group)) as pool:
             for job in group:
                 job.rows = pool.submit(self._run, session, job.norm, job.rgb)
@@ -99,11 +105,13 @@ class OnnxEncoder(Encoder):
         return open_session(self._graph, threads=self._lane_threads)
 
     def _run(self, session: Session, norm: Preset, rgb: Rgb) -> Embeddings:
-        inputs = self._feeds(norm.normalise(rgb))
+        return self._run_graph(session, self._feeds(norm.normalise(rgb)))
+
+    def _run_graph(self, session: Session, inputs: dict[str, NDArray[Any]]) -> Embeddings:
+        if session is None:
+            raise VlmError(CLOSED)
         with runtime_errors("encoding an image", self._provider):
             rows: Embeddings = session.run(None, inputs)[0]
-        if self._provider != CPU and not np.isfinite(rows).all():
-            raise VlmError("The encoder overflowed on this image. Use [[precision=fp32]].")
         # The copy hands the runtime's buffer back, so that cached rows do not pin its arena.
         return rows.copy()
 

@@ -94,7 +94,7 @@ def test_recorded_steps_are_used_only_if_they_follow_their_inputs(pair, monkeypa
     if is_stale:
         monkeypatch.setattr(gpu_stage._Call, "update", lambda *_: None)
     assert_same_answer(*(generate(engine) for engine in pair))
-    assert stage._recorded and stage._may_record != is_stale and ("without CUDA graphs" in caplog.text) == is_stale
+    assert bool(stage._recorded) == stage._may_record != is_stale and ("without CUDA graphs" in caplog.text) == is_stale
 
 
 def test_a_step_moves_one_row_and_its_logits_and_leaves_the_cache_alone(device, load, tmp_path):

@@ -61,6 +61,7 @@ def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
 
 def difference(before: RunSettings, now: RunSettings) -> str | None:
     """The first option that changed, in words. One that only a later vlm has does not count."""
+    before = before | {"merge_blank": False} if now.get("merge_blank") and "merge_blank" not in before else before
     for name in sorted(before, key=lambda name: name != "model"):
         if _canonical(before[name]) != _canonical(now.get(name)):
             return f"[[{name}]] {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"

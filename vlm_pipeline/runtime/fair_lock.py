@@ -1,7 +1,7 @@
 """Encoder and decoder each use every core, so they share one first-in, first-out lock."""
 
 from collections import deque
-from threading import Condition
+from threading import Condition, get_ident
 
 
 class FairLock:
@@ -9,10 +9,14 @@ class FairLock:
 
     def __init__(self) -> None:
         self._changed = Condition()
-        self._queue: deque[object] = deque()
+        self._queue: deque[list[int]] = deque()
+
+    def is_held_here(self) -> bool:
+        """Or waited for, by this thread."""
+        return [get_ident()] in self._queue.copy()
 
     def __enter__(self) -> None:
-        ticket = object()
+        ticket = [get_ident()]
         with self._changed:
             self._queue.append(ticket)
             try:

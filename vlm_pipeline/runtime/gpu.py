@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.errors import VlmError, as_flag, spell
+from vlm_pipeline.errors import GpuMemoryError, VlmError, as_flag, spell
 from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.graph import Graph
@@ -56,6 +56,8 @@ def passes(check: Callable[[], bool]) -> bool:
     """What a device cannot run at all fails too."""
     try:
         return check()
+    except GpuMemoryError:  # which says nothing of its arithmetic
+        raise
     except VlmError:
         return False
 

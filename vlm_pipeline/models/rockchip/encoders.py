@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -22,6 +23,7 @@ from vlm_pipeline.images import Rgb
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.options.rockchip import FamilyName
+from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 
 EXPORTED_ENCODER_OPTIONS = ("family", "encoder_input_shape", "img_start_token", "img_end_token")
 
@@ -198,7 +200,10 @@ def _open_onnx(path: Path, options: ModelOptions, family: ExportedFamily | None)
     threads = options.encoder_threads or options.threads
     is_wrong = provider in GPUS and not has_fused_attention(provider, 64, np.float32)
     try:
-        session = open_session(path, provider, threads, optimise=True, on_cpu="MultiHeadAttention" if is_wrong else "")
+        with GPU_LOCK if provider in GPUS else nullcontext():
+            session = open_session(
+                path, provider, threads, optimise=True, on_cpu="MultiHeadAttention" if is_wrong else ""
+            )
     except VlmError as error:
         raise ModelError(error.template) from error
     patch = family.cell // 2 if family and family.has_grid else None  # 2x2 patches make a token

@@ -39,17 +39,26 @@ class GpuPool:
         self.tensors, self.rows = self._allocate(rows), rows
         self._free = list(reversed(range(1, rows)))
 
-    def take(self, drop_kept: Callable[[], bool], may_grow: Callable[[int], None]) -> Row:
-        """What was only kept for later goes first. Then the pool doubles, which replaces its tensors."""
+    def take(self, drop_kept: Callable[[], bool], grant: Callable[[int, int], int]) -> Row:
+        """What was only kept for later goes first. Then the pool grows, which replaces its tensors.
+
+        `grant` is asked for as many rows again, and their size, and says how many it may have.
+        """
         while not self._free and drop_kept():
             pass
         if not self._free:
-            may_grow(self.rows * self.row_bytes)
-            old, self.tensors = self.tensors, self._allocate(2 * self.rows)
+            rows = self.rows + grant(self.rows, self.row_bytes)
+            old, self.tensors = self.tensors, self._allocate(rows)
             self._copy(old, np.arange(self.rows), np.arange(self.rows))
-            self._free += reversed(range(self.rows, 2 * self.rows))
-            self.rows *= 2
+            with GPU_LOCK:
+                old.clear()
+            self._free += reversed(range(self.rows, rows))
+            self.rows = rows
         return Row(self._free)
+
+    def close(self) -> None:
+        self.tensors = {}
+        vars(self).pop("_copier", None)
 
     def copy(self, pairs: Sequence[tuple[Row, Row]]) -> None:
         """Each source to its target, on the device."""

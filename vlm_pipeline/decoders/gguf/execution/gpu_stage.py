@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -87,13 +88,20 @@ class GpuStage:
         feeds = feeds | self._constants | self.attention.feeds(tables, kv.lengths[slots], tokens)
         feeds |= {ROWS: rows, STATE_SOURCES: sources, STATE_TARGETS: targets[:, None]}
         with GPU_LOCK, runtime_errors("decoding", self.provider):
+            if self._pool_rows != (pool_rows := (self.pages.rows, self.states.rows)):
+                self._pool_rows = pool_rows
+                self._forget_recordings()  # they hold the old tensors
             call, logits = (is_recorded and self._replay(shape, feeds)) or self._run(_Call(self, feeds, shape))
-            return self._fetch(call.outputs["hidden"]) if every else logits[..., :0], logits
+            hidden = self._fetch(call.outputs["hidden"]) if every else logits[..., :0]
+            del call  # its buffers are freed under the lock
+        return hidden, logits
 
     def close(self) -> None:
         with GPU_LOCK:
             self._recorded.clear()
-            self.pages.tensors, self.states.tensors, self.session = {}, {}, None
+            self.pages.close()
+            self.states.close()
+            self.session = None
 
     def _is_recorded(self, shape: tuple[int, ...]) -> bool:
         if not self._may_record or shape[0] * shape[2] > MAX_RECORDED_LOGITS:
@@ -105,10 +113,6 @@ class GpuStage:
 
     def _replay(self, shape: tuple[int, ...], feeds: Feeds) -> tuple[_Call, Floats] | None:
         """None if this GPU cannot. A recording is compared with a plain run when it first gets new inputs."""
-        if self._pool_rows != (rows := (self.pages.rows, self.states.rows)):  # recordings hold the old addresses
-            self._pool_rows = rows
-            while self._recorded:
-                self.session.release_captured_graph(self._recorded.popitem()[1].number)
         try:
             with runtime_errors("replaying a step", self.provider):
                 if shape not in self._recorded:
@@ -126,7 +130,13 @@ class GpuStage:
             cause = str(error)
         log.warning("Going on without CUDA graphs, which is slower: %s", cause)
         self._may_record = False
+        self._forget_recordings()
         return None
+
+    def _forget_recordings(self) -> None:
+        while self._recorded:
+            with suppress(Exception):  # one whose recording failed is unknown to the runtime
+                self.session.release_captured_graph(self._recorded.popitem()[1].number)
 
     def _run(self, call: _Call) -> tuple[_Call, Floats]:
         self.session.run_with_iobinding(call.binding, call.options)

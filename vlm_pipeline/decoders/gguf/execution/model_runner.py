@@ -1,5 +1,6 @@
 """Runs a decoder one step at a time: its first layers on the CPU, and its last on a GPU."""
 
+import gc
 import logging
 import math
 from contextlib import nullcontext
@@ -98,6 +99,7 @@ class ModelRunner:
         """Half of the GPU's, and again until the rest fit. The KV cache is then a new and empty one."""
         while self.gpu_layers:
             self.close()
+            gc.collect()  # a traceback may hold the old buffers
             self.gpu_layers //= 2
             if self._fits(progress):
                 break

@@ -49,7 +49,7 @@ class PagedKvCache(KvCache):
         if not self.gpu_states.row_bytes:
             return [0] * len(slots), [0] * len(slots)
         before = [self._state_rows[slot] for slot in slots]
-        after = [self.gpu_states.take(self.drop_state, self._spend) for _ in slots]
+        after = [self.gpu_states.take(self.drop_state, self._grant) for _ in slots]
         self._state_rows[slots.start : slots.stop] = after
         return [row.number if row else 0 for row in before], [row.number for row in after]
 
@@ -90,9 +90,11 @@ class PagedKvCache(KvCache):
             table[index].filled = min(stop - index * PAGE, PAGE)
 
     def _new_page(self) -> Row:
-        return self.pages.take(self.drop_block, self._spend)
+        return self.pages.take(self.drop_block, self._grant)
 
-    def _spend(self, size: int) -> None:
-        if size > self._spare_bytes:
+    def _grant(self, rows: int, row_bytes: int) -> int:
+        if self._spare_bytes < row_bytes:
             raise GpuMemoryError("The KV cache has outgrown [[gpu_memory]]. Raise it, or lower [[batch_size]].")
-        self._spare_bytes -= size
+        rows = int(min(rows, self._spare_bytes / row_bytes))
+        self._spare_bytes -= rows * row_bytes
+        return rows

@@ -15,6 +15,7 @@ from vlm_pipeline.decoders.gguf.execution.requests import Request
 from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.cores import on_fast_cores
+from vlm_pipeline.runtime.fair_lock import CPU_LOCK, GPU_LOCK
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
@@ -59,7 +60,8 @@ class Scheduler:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        if current_thread() is not self._thread:
+        # The garbage collector may call this on a thread that holds a lock which the scheduler needs.
+        if current_thread() is not self._thread and not (CPU_LOCK.is_held_here() or GPU_LOCK.is_held_here()):
             self._thread.join()
 
     def _serve(self) -> None:

@@ -1,5 +1,7 @@
 """A GGUF file's layers to an ONNX graph, cached on disk. A model that is split has one for each processor."""
 
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from vlm_pipeline.storage.cache import derived, derived_root, digest
 
 GRAPH_VERSION = 5  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
+KEPT_PARTS = 4  # free memory varies, and with it the split
 ROWS, ROWS_LEFT = "rows", "rows_left"  # the input, and the output of a graph that stops before the last layer
 
 
@@ -64,11 +67,13 @@ def _compile(
             _build(builder(graph), layers, progress)
         if adapter:
             adapter.check_all_applied(tuple(elsewhere))
+        for outdated in sorted(folder.parent.glob("decoder-*-part-*"), key=os.path.getmtime)[:-KEPT_PARTS]:
+            shutil.rmtree(outdated, ignore_errors=True)
 
     architecture_of(file)
     count = DecoderConfig.of(file).layers
     elsewhere = [f"blk.{layer}." for layer in range(count) if layer not in layers]
-    name += "-part" if elsewhere else ""
+    name += f"-part-{layers.start}-{layers.stop}" if elsewhere else ""
     name += f"-{digest(adapter.file.path.resolve())}" if adapter else ""
     elsewhere += ["output."] if layers.stop < count else []
     sources = (file.identity, adapter and adapter.file.identity)
