@@ -92,7 +92,10 @@ def test_recorded_steps_are_used_only_if_they_follow_their_inputs(pair, monkeypa
     stage = pair[0].runner.gpu
     stage._may_record = True
     if is_stale:
-        monkeypatch.setattr(gpu_stage._Call, "update", lambda *_: None)
+        update = gpu_stage._Call.update
+        monkeypatch.setattr(
+            gpu_stage._Call, "update", lambda call, new: update(call, new | {"rows": call.feeds["rows"]})
+        )
     assert_same_answer(*(generate(engine) for engine in pair))
     assert bool(stage._recorded) == stage._may_record != is_stale and ("without CUDA graphs" in caplog.text) == is_stale
 
