@@ -32,12 +32,12 @@ def scan_of(pdf, folder):
     return path
 
 
-def read_with_vlm(files, folder, *flags):
+def read_with_vlm(files, folder):
     """The whole command, loading included."""
     output = tempfile.mkdtemp(dir=folder)
     command = [sys.executable, "-m", "vlm_pipeline.ui.cli", "read", *files, "-o", output, "--threads", str(THREADS)]
     started = perf_counter()
-    peak = os.wait4(subprocess.Popen([*command, *flags]).pid, 0)[2].ru_maxrss * 1024 / 1e6
+    peak = os.wait4(subprocess.Popen(command).pid, 0)[2].ru_maxrss * 1024 / 1e6
     return perf_counter() - started, peak, [Path(output, f"{file.stem}.md").read_text("utf-8") for file in files]
 
 
@@ -58,7 +58,7 @@ def read_with_peer(name, settings, files):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", nargs="+", default=["all", "peers"], choices=["all", "merging", "peers"])
+    parser.add_argument("--parts", nargs="+", default=["all", "peers"], choices=["all", "peers"])
     parser.add_argument("--every", type=int, default=6, metavar="N", help="the peers read every Nth page")
     parser.add_argument("--peers", type=json.loads, default=PEERS, help="the settings that benchmarks.peers chose")
     arguments = parser.parse_args()
@@ -83,9 +83,6 @@ def main():
         if "all" in arguments.parts:
             record("vlm, PDFs", pdfs, *read_with_vlm(pdfs, folder))
             record("vlm, scans", scans, *read_with_vlm(scans, folder))
-        if "merging" in arguments.parts:
-            read_with_vlm(scans[:1], folder, "--merge-blank")  # which compiles its encoder
-            record("vlm, scans, --merge-blank", scans, *read_with_vlm(scans, folder, "--merge-blank"))
         if "peers" in arguments.parts:
             prepare_peer_files(DOCLING)
             some = scans[arguments.every - 1 :: arguments.every]

@@ -135,7 +135,9 @@ def _load_vision(
     if family is None:
         _refuse(options.changed().keys() & ENCODER_OPTIONS, "a vision model")
         return None
-    _refuse({"merge_blank"} if options.merge_blank and not family.can_merge else set(), "SmolVLM and Granite-Docling")
+    # Granite-Docling has SmolVLM's encoder, but fails its self-check with merged patches.
+    if options.merge_blank and (not family.can_merge or (engine and engine().writes_doctags)):
+        _refuse({"merge_blank"}, "SmolVLM")
     family.merges_blank = options.merge_blank
     provider = start_provider(options.encoder_provider or options.device)
     # GPUs lack the int8 graph's operators, and are fast without them.

@@ -24,7 +24,7 @@ class ModelOptions(Options):
     quant: Quant | None = option(None, "Decoder weights of a converted checkpoint. Default: q8_0, or the one pulled.")
     vision_encoder: Path | None = option(None, "An mmproj .gguf, .onnx or .rknn encoder.")
     precision: Precision | None = option(None, "Arithmetic of the encoder. Default: int8, or fp16 on a GPU.")
-    merge_blank: bool = option(False, "Encode blank areas at a quarter of the cost. For SmolVLM and Granite-Docling.")
+    merge_blank: bool = option(False, "Encode blank areas at a quarter of the cost. For SmolVLM.")
     max_context_len: int | None = option(
         None, "Tokens of prompt and answer together. Default: the model's, up to 8192.", low=16
     )
