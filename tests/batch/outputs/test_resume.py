@@ -122,6 +122,7 @@ def test_an_edited_table_is_set_aside(vlm):
     assert (Path("out.csv").read_bytes(), Path("out.old1.csv").read_bytes()) == (written, b"edited")
 
 
+@pytest.mark.posix
 def test_files_that_are_not_this_runs_are_left_alone(vlm):
     expected = write_questions(2)
     vlm(*BATCH)

@@ -58,7 +58,7 @@ def test_a_sidecar_that_cannot_be_parsed_is_left_alone_and_reported(vlm, damaged
     write_pictures("in", 2)
     Path("in/00.png.xmp").write_text(damaged, "utf-8")
     assert "Cannot read in/00.png.xmp" in caption(vlm, "A cat.", status=1).stderr
-    assert (Path("in/00.png.xmp").read_text(), said("in/01.png.xmp")) == (damaged, ["A cat."])
+    assert (Path("in/00.png.xmp").read_text("utf-8"), said("in/01.png.xmp")) == (damaged, ["A cat."])
 
 
 @pytest.mark.full
