@@ -24,10 +24,11 @@ def candidates() -> list[InstructionSet]:
 def lacking(instructions: InstructionSet) -> list[str]:
     # NumPy has asked the processor itself, whereas /proc/cpuinfo describes an emulator's host.
     features = import_module("numpy._core._multiarray_umath").__cpu_features__
-    others = {"AVXVNNI": lambda: features.get("AVX2") and _has_avx_vnni(), "I8MM": _has_i8mm}
-    return [
-        name for name in instructions.cpu_features if not (others[name]() if name in others else features.get(name))
-    ]
+    is_present = features | {
+        "AVXVNNI": features.get("AVX2") and _has_avx_vnni(),
+        "I8MM": features.get("ASIMD") and _has_i8mm(),
+    }
+    return [name for name in instructions.cpu_features if not is_present.get(name)]
 
 
 @cache
