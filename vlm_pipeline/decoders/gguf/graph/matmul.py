@@ -51,7 +51,7 @@ def repack(tensor: Tensor, raw: Bytes) -> Blocks:
 
 FLOAT_TYPES = (Type.F32, *HALF_TYPES)
 # A larger matrix is cut by rows, which bounds what compiling and loading hold at once.
-PIECE_WEIGHTS = 32 << 20  # in float32, the most that every Vulkan device can bind
+PIECE_WEIGHTS = 26 << 20  # a 2B model's feed-forward stays whole, and every Vulkan device can bind it in float32
 # The portable graph widens 16-bit weights at every step; small pieces stay in cache meanwhile.
 HALF_PIECE_WEIGHTS = 1 << 19
 INT8_ACTIVATIONS = 4
