@@ -24,6 +24,15 @@ Arrays = Mapping[str, NDArray[Any]]
 log = logging.getLogger("vlm")
 
 
+def fits_gpu_memory(work: Callable[[], None]) -> bool:
+    """Do `work`, and say whether the GPU had the memory for it."""
+    try:
+        work()
+    except GpuMemoryError:
+        return False
+    return True
+
+
 def start_provider(device: str) -> str:
     """A GPU that does not work is an error if it was asked for. For `auto`, the CPU takes its place."""
     provider = choose_provider(device)

@@ -1,7 +1,6 @@
 """Writes an ONNX graph, streaming its weights to a side file so that one tensor is held at a time."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +23,7 @@ class Graph:
     def __init__(self, path: Path, *, opset: int = OPSET, single_file: bool = False) -> None:
         import onnx  # slow to import, and only compiling needs it
 
-        self.scope = ""  # prefix of the names of new nodes; device placement goes by it
+        self.scope = ""  # prefix of the names of new nodes
         self._onnx = onnx
         self._path = path
         self._data_path = path.with_suffix(".data")
@@ -43,12 +42,6 @@ class Graph:
             for domain in sorted({node.domain for node in self._graph.node} - {""}):
                 self._model.opset_import.append(self._onnx.helper.make_opsetid(domain, 1))
             self._path.write_bytes(self._model.SerializeToString())
-
-    @contextmanager
-    def scoped(self, scope: str) -> Iterator[None]:
-        outer, self.scope = self.scope, scope
-        yield
-        self.scope = outer
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Value:
         self._graph.input.append(self._describe(name, dtype, shape))

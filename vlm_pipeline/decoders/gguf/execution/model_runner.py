@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,12 @@ from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.paged_attention import Feeds
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, gpu_layer_count, gpu_target, layer_bytes
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
-from vlm_pipeline.errors import GpuMemoryError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
-from vlm_pipeline.runtime.gpu import start_provider
+from vlm_pipeline.runtime.gpu import fits_gpu_memory, start_provider
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.runtime.sessions import Session
 
@@ -46,7 +46,7 @@ class ModelRunner:
         self.cpu: CpuStage | None = None
         self.gpu: GpuStage | None = None
         self.kv = KvCache(0, slots, 0, 0, 0, {})
-        if not self._fits(progress):
+        if not fits_gpu_memory(partial(self._open, progress)):
             self.move_layers_to_cpu(progress)
         # With a GPU, the CPU's lock is held only while its own layers run.
         self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
@@ -101,7 +101,7 @@ class ModelRunner:
             self.close()
             gc.collect()  # a traceback may hold the old buffers
             self.gpu_layers //= 2
-            if self._fits(progress):
+            if fits_gpu_memory(partial(self._open, progress)):
                 break
         message = "The GPU ran out of memory. %d of the decoder's %d layers now run on the CPU, which is slower."
         log.warning(message, self.config.layers - self.gpu_layers, self.config.layers)
@@ -111,13 +111,6 @@ class ModelRunner:
             stage.close()
         self.cpu = self.gpu = None
         self.kv.close()
-
-    def _fits(self, progress: Progress) -> bool:
-        try:
-            self._open(progress)
-        except GpuMemoryError:
-            return False
-        return True
 
     def _open(self, progress: Progress) -> None:
         config, file, options, provider = self.config, self._file, self._options, self._provider
@@ -134,7 +127,9 @@ class ModelRunner:
         caches, states, kind = (self.cpu.caches, self.cpu.states, self.cpu.cache_type) if self.cpu else ((), {}, float)
         sizes = (len(caches), self._slots, config.kv_heads, self._context, config.head_size, states, kind)
         if self.gpu:
-            spare = (options.gpu_memory or math.inf) * GIB - sum(layer_bytes(file, self._context, provider)[on_cpu:])
+            spare = math.inf
+            if options.gpu_memory:
+                spare = options.gpu_memory * GIB - sum(layer_bytes(file, self._context, provider)[on_cpu:])
             self.kv = PagedKvCache(self.gpu.pages, self.gpu.states, spare, *sizes)
         else:
             self.kv = KvCache(*sizes)

@@ -12,10 +12,11 @@ from vlm_pipeline.decoders.gguf.execution.kv_cache import BLOCK
 from vlm_pipeline.decoders.gguf.execution.model_runner import ModelRunner
 from vlm_pipeline.decoders.gguf.execution.prefix_cache import PREFIX_BYTES, PrefixCache
 from vlm_pipeline.decoders.gguf.execution.requests import Request
-from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError
+from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.cores import on_fast_cores
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK, GPU_LOCK
+from vlm_pipeline.runtime.gpu import fits_gpu_memory
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
@@ -146,7 +147,7 @@ class Scheduler:
 
     def _step(self, run: Callable[[list[_Sequence]], None], sequences: list[_Sequence]) -> None:
         try:
-            while sequences and not _fits(partial(run, sequences)):
+            while sequences and not fits_gpu_memory(partial(run, sequences)):
                 self._move_layers_to_cpu()
         except _StoppedError:
             raise
@@ -168,7 +169,7 @@ class Scheduler:
                 self._runner.move_layers_to_cpu()
                 self._kv = self._runner.kv
                 self.prefixes = PrefixCache(self._kv, self.prefixes.capacity)
-                fits = _fits(partial(self._read_again, lengths))
+                fits = fits_gpu_memory(partial(self._read_again, lengths))
         except Exception as error:
             raise _StoppedError(str(error)) from error
 
@@ -226,14 +227,6 @@ class Scheduler:
                 self._waiting.appendleft(request)
         elif all(each is not request for each, _ in self._running):
             request.end()
-
-
-def _fits(work: Callable[[], None]) -> bool:
-    try:
-        work()
-    except GpuMemoryError:
-        return False
-    return True
 
 
 def _snapshot_stop(history: list[int], start: int, stop: int) -> int:
