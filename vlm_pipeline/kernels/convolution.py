@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import Value, Variable
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.vectors import exponential, multiply_add
+from vlm_pipeline.kernels.jit.vectors import multiply_add, silu
 
 STRIP_BYTES = 2048
 
@@ -41,7 +41,7 @@ def _write_strip(module: Any) -> Any:
         with code.loop(0, kept + 1) as tap:
             weight = (weights + tap * row_bytes + at).load(wide.floats)
             total.value = multiply_add((row(token + tap) + at).load(wide.floats), weight, total.value)
-        (y + (sequence * tokens + token) * row_bytes + at).store(total.value / (exponential(total.value * -1.0) + 1.0))
+        (y + (sequence * tokens + token) * row_bytes + at).store(silu(total.value))
     with code.loop(0, kept) as index, code.loop(start, stop, wide.bytes) as at:
         (state + index * row_bytes + at).store((row(tokens + index) + at).load(wide.floats))
     return code.finish()

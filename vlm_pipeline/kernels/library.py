@@ -3,7 +3,6 @@
 import logging
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -20,7 +19,7 @@ from vlm_pipeline.kernels.jit.operators import operator_library
 from vlm_pipeline.kernels.operators import OPERATORS
 from vlm_pipeline.kernels.processor import candidates, lacking
 from vlm_pipeline.runtime.sessions import OperatorLibrary
-from vlm_pipeline.storage.cache import derived, digest
+from vlm_pipeline.storage.cache import derived, digest, discard_oldest
 from vlm_pipeline.storage.paths import vlm_home
 
 SETTING = "VLM_KERNELS"
@@ -121,8 +120,7 @@ def _machine_code(instructions: InstructionSet) -> bytes:
 
     def build(folder: Path) -> None:
         (folder / CODE).write_bytes(checked())
-        for outdated in sorted(folder.parent.glob("kernels-*"), key=os.path.getmtime)[: 1 - KEPT_VERSIONS]:
-            shutil.rmtree(outdated, ignore_errors=True)
+        discard_oldest(folder.parent, "kernels-*", KEPT_VERSIONS - 1)
 
     # Named by all that it depends on, so that versions of vlm and systems can share a store.
     key = digest(source_digest(), sys.platform, onnxruntime.__version__)

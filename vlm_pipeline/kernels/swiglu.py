@@ -4,7 +4,7 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import FLOATS, VECTOR_BYTES
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
-from vlm_pipeline.kernels.jit.vectors import exponential
+from vlm_pipeline.kernels.jit.vectors import silu
 
 
 def write_swiglu(module: Any) -> Any:
@@ -14,7 +14,7 @@ def write_swiglu(module: Any) -> Any:
     gates = source + half_bytes * 2 * task.index
     with task.loop(0, half_bytes, VECTOR_BYTES) as at:
         gate, up = (gates + at).load(FLOATS), (gates + half_bytes + at).load(FLOATS)
-        (target + half_bytes * task.index + at).store(gate / (exponential(gate * -1.0) + 1.0) * up)
+        (target + half_bytes * task.index + at).store(silu(gate) * up)
 
     code = Compute(module, "gate")
     both = code.input(0, 3)

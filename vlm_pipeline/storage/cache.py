@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -101,6 +102,11 @@ def derived(folder: Path, key: str, build: Build) -> Path:
             if getattr(second.__cause__, "errno", None) in READ_ONLY:
                 raise error from None
             raise
+
+
+def discard_oldest(root: Path, pattern: str, kept: int) -> None:
+    for folder in sorted(root.glob(pattern), key=os.path.getmtime)[:-kept]:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def discard_damaged(root: Path) -> None:

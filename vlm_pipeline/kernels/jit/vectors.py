@@ -77,6 +77,10 @@ def exponential(floats: Value) -> Value:
     return x.like(0.0).only_if(floats.compare("<", -LARGEST_EXPONENT), result)
 
 
+def silu(floats: Value) -> Value:
+    return floats / (exponential(floats * -1.0) + 1.0)
+
+
 def width_of(values: Value) -> Vectors:
     kind = values.ir.type
     return Vectors(kind.count // 2 if kind.element == I16 else kind.count)

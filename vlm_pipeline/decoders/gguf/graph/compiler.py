@@ -1,7 +1,5 @@
 """A GGUF file's layers to an ONNX graph, cached on disk. A model that is split has one for each processor."""
 
-import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.kernels.library import own_kernels, source_digest
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
-from vlm_pipeline.storage.cache import derived, derived_root, digest
+from vlm_pipeline.storage.cache import derived, derived_root, digest, discard_oldest
 
 GRAPH_VERSION = 5  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
@@ -67,8 +65,7 @@ def _compile(
             _build(builder(graph), layers, progress)
         if adapter:
             adapter.check_all_applied(tuple(elsewhere))
-        for outdated in sorted(folder.parent.glob("decoder-*-part-*"), key=os.path.getmtime)[:-KEPT_PARTS]:
-            shutil.rmtree(outdated, ignore_errors=True)
+        discard_oldest(folder.parent, "decoder-*-part-*", KEPT_PARTS)
 
     architecture_of(file)
     count = DecoderConfig.of(file).layers
