@@ -13,11 +13,11 @@ from tests.tiny_gguf import VOCABULARY, alone_and_batched, relative_error, stepw
 from vlm_pipeline.decoders.gguf.execution import attention_check, gpu_pool, gpu_stage, model_runner
 from vlm_pipeline.decoders.gguf.graph.paged_attention import PAGE, PlainAttention
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, layer_bytes
-from vlm_pipeline.errors import GpuMemoryError
+from vlm_pipeline.errors import GpuMemoryError, VlmError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
-from vlm_pipeline.runtime.gpu import nodes_on_cpu
+from vlm_pipeline.runtime.gpu import nodes_on_cpu, start_provider
 
 pytestmark = pytest.mark.gpu
 PROMPT = tuple(range(40, 110))
@@ -154,6 +154,37 @@ def test_a_draft_is_kept_as_far_as_it_is_right(device, load, tmp_path):
 def test_the_gpu_works_while_the_cpu_is_taken(pair):
     with CPU_LOCK, ThreadPoolExecutor(1) as pool:
         assert pool.submit(generate, pair[0]).result(timeout=120).completion_tokens == 12
+
+
+@pytest.fixture
+def auto_takes_the_gpu(device, monkeypatch):
+    """It would pass over a software one."""
+    monkeypatch.setattr(model_runner, "start_provider", lambda name: start_provider(name.replace("auto", device)))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_the_trial_step_leaves_nothing_behind(auto_takes_the_gpu, load, tmp_path, architecture):
+    path = tiny_gguf(tmp_path / "model.gguf", architecture, layers=4)
+    engine = load(path, device="auto")
+    assert engine.runner.gpu_layers == 4 and engine.runner.kv.used_bytes == 0
+    assert_same_answer(generate(engine), generate(load(path, device="cpu")))
+
+
+@pytest.mark.parametrize("failing", ["__init__", "_fetch"])
+def test_a_failing_gpu_gives_way_unless_it_was_asked_for(
+    auto_takes_the_gpu, device, load, tmp_path, monkeypatch, caplog, failing
+):
+    def fail(*_):
+        raise VlmError("no such kernel")
+
+    monkeypatch.setattr(gpu_stage.GpuStage, failing, fail)
+    path = tiny_gguf(tmp_path / "model.gguf")
+    engine = load(path, device="auto")
+    assert engine.runner.gpu_layers == 0 and "failed on the GPU: no such kernel" in caplog.text
+    assert_same_answer(generate(engine), generate(load(path, device="cpu")))
+    for asked in ({"device": device}, {"device": "auto", "gpu_layers": 1}):
+        with pytest.raises(VlmError, match="no such kernel"):
+            generate(load(path, **asked))
 
 
 def test_a_model_too_large_to_load_is_split(device, load, tmp_path, monkeypatch, caplog):

@@ -24,7 +24,7 @@ Arrays = Mapping[str, NDArray[Any]]
 log = logging.getLogger("vlm")
 
 
-def fits_gpu_memory(work: Callable[[], None]) -> bool:
+def fits_gpu_memory(work: Callable[[], object]) -> bool:
     """Do `work`, and say whether the GPU had the memory for it."""
     try:
         work()

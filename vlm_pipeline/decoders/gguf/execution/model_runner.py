@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.paged_attention import Feeds
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, gpu_layer_count, gpu_target, layer_bytes
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
+from vlm_pipeline.errors import VlmError, as_flag, spell
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
@@ -38,6 +39,9 @@ log = logging.getLogger("vlm")
 class ModelRunner:
     """For one thread at a time, except `embed`. Hold `turn` around a few steps."""
 
+    turn: AbstractContextManager[Any]
+    _cpu_turn: AbstractContextManager[Any]
+
     def __init__(self, file: GgufFile, options: ModelOptions, slots: int, context: int, progress: Progress) -> None:
         self.config = DecoderConfig.of(file)
         self._file, self._options, self._slots, self._context = file, options, slots, context
@@ -46,11 +50,10 @@ class ModelRunner:
         self.cpu: CpuStage | None = None
         self.gpu: GpuStage | None = None
         self.kv = KvCache(0, slots, 0, 0, 0, {})
-        if not fits_gpu_memory(partial(self._open, progress)):
-            self.move_layers_to_cpu(progress)
-        # With a GPU, the CPU's lock is held only while its own layers run.
-        self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
-        self.rope = Rope(file, self.config, context)  # only now have its sizes met the tensors'
+        if self.gpu_layers and options.device == "auto" and not (options.gpu_layers or options.gpu_memory):
+            self._start_where_it_works(progress)
+        else:
+            self._start(progress)
         self.table = EmbeddingTable(file.tensor("token_embd.weight", None, self.config.width))
 
     @property
@@ -111,6 +114,26 @@ class ModelRunner:
             stage.close()
         self.cpu = self.gpu = None
         self.kv.close()
+
+    def _start(self, progress: Progress) -> None:
+        if not fits_gpu_memory(partial(self._open, progress)):
+            self.move_layers_to_cpu(progress)
+        # With a GPU, the CPU's lock is held only while its own layers run.
+        self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
+        self.rope = Rope(self._file, self.config, self._context)  # only now have its sizes met the tensors'
+
+    def _start_where_it_works(self, progress: Progress) -> None:
+        """Nobody asked for the GPU, so one that cannot load this model or take a step of it must cost no answer."""
+        try:
+            self._start(progress)
+            rows = np.ones((1, 1, self.config.row_width), np.float32)
+            fits_gpu_memory(partial(self.step, 0, rows, np.zeros((1, 1, 3), np.int64)))
+            self.kv.release(0)
+        except VlmError as error:
+            self.close()
+            self.gpu_layers = 0
+            self._start(progress)  # a fault of the model's own is raised here
+            log.warning("The decoder runs on the CPU, because it failed on the GPU: %s", spell(error, as_flag))
 
     def _open(self, progress: Progress) -> None:
         config, file, options, provider = self.config, self._file, self._options, self._provider
