@@ -5,13 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from vlm_pipeline.encoders.vision_tower.quantised import QuantisedLayers
+from vlm_pipeline.encoders.vision_tower.quantised import GELU_FLOOR, QuantisedLayers
 from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, TransformerBlock
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.kernels.jit.operators import Operator
 from vlm_pipeline.kernels.library import domain
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE, VISION_ATTENTION, VISION_FEED_FORWARD, VISION_LINEAR
-from vlm_pipeline.kernels.vision.packing import INNER_CHUNK, PANEL_COLUMNS, TILE_ROWS, pack_feed_forward, pack_linear
+from vlm_pipeline.kernels.vision.packing import (
+    INNER_CHUNK,
+    PANEL_COLUMNS,
+    QUAD,
+    SUMMED_CODES,
+    SUMMED_QUADS,
+    TILE_ROWS,
+    pack_feed_forward,
+    pack_linear,
+)
 from vlm_pipeline.runtime.graph import Operand, Value
 
 # GELU is x * sigmoid(x * (a + b * x**2 + c * x**4)): exactly for the tanh form, and within 0.00003 for the other.
@@ -40,18 +49,21 @@ class FusedLayers(QuantisedLayers):
         return self._linear(x, None, layer, np.zeros((1, len(layer.bias)), np.float32))
 
     def add_feed_forward(self, x: Value, block: TransformerBlock, *, tanh: bool) -> Value:
-        (centre, scale), down = self._smoothing(block.up), block.down
-        mean, width = self._ranges[down.name].mean, down.weight.shape[1]
+        (centre, scale), seen = self._smoothing(block.up), self._ranges[block.down.name]
+        # A token has few large inner features, so half as much smoothing as elsewhere serves best.
+        spans = (seen.high - seen.low).clip(GELU_FLOOR)
+        inner_scale = (spans / np.linalg.norm(block.down.weight, axis=0).clip(1e-5)) ** 0.25
+        down, mean = replace(block.down, weight=block.down.weight * inner_scale), seen.mean / inner_scale
         chunks = [
             self._quantised(
                 replace(down, weight=down.weight[:, at : at + INNER_CHUNK], bias=down.bias * (at == 0)),
                 mean[at : at + INNER_CHUNK],
             )
-            for at in range(0, width, INNER_CHUNK)
+            for at in range(0, len(mean), INNER_CHUNK)
         ]
         weights = pack_feed_forward(self._smoothed(block.up, centre, scale), chunks)
         norm = _norm_operands(block.feed_forward_norm, centre, scale, TANH_GELU if tanh else EXACT_GELU)
-        return self._own(VISION_FEED_FORWARD, x, *norm, weights, _count(width))
+        return self._own(VISION_FEED_FORWARD, x, *norm, weights, inner_scale)
 
     def attend(self, joined: Value, qkv: Linear, heads: int) -> Value:
         return self._own(VISION_ATTENTION, joined, _count(heads))
@@ -66,6 +78,13 @@ class FusedLayers(QuantisedLayers):
         centre, scale = self._smoothing(layer)
         weights = pack_linear(self._smoothed(layer, centre, scale))
         return self._own(VISION_LINEAR, x, *_norm_operands(norm, centre, scale), weights, addend)
+
+    def _saturating_steps(self, weight: Floats) -> Floats:
+        halves = weight.reshape(len(weight), -1, SUMMED_QUADS, 2, QUAD // 2)
+        terms = [halves[:, :, quad, :, at] for quad, at in np.ndindex(SUMMED_QUADS, QUAD // 2)]
+        of_one_sign = (sum(map(np.abs, terms)) + np.abs(sum(terms))) / 2
+        # Rounding adds up to a half to each.
+        return np.asarray(of_one_sign.max(axis=(1, 2)) / (SUMMED_CODES - SUMMED_QUADS))
 
     def _own(self, operator: Operator, *operands: Operand) -> Value:
         return self.graph.op(operator.name, *operands, domain=domain())

@@ -8,14 +8,13 @@ import numpy as np
 
 from vlm_pipeline.encoders.vision_tower.calibration import output_of
 from vlm_pipeline.encoders.vision_tower.layers import Rotary, Windows
-from vlm_pipeline.encoders.vision_tower.quantised import SMALLEST_STEP, QuantisedLayers
+from vlm_pipeline.encoders.vision_tower.quantised import GELU_FLOOR, SMALLEST_STEP, QuantisedLayers
 from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, TransformerBlock
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.graph import Graph, Value
 from vlm_pipeline.runtime.sessions import open_session
 from vlm_pipeline.storage.cache import derived
 
-GELU_FLOOR = 0.17  # GELU is never below minus this
 GELU_ZERO = 32  # codes kept for its negative values
 ZERO = np.int8(0)
 
@@ -53,6 +52,10 @@ class Int8Layers(QuantisedLayers):
         if self._saturates or rotary:
             return super().add_attention(x, block, heads, rotary, windows)
         return self.graph.op("Add", x, self._self_attention(x, block.attention_norm, block.qkv, block.out, heads))
+
+    def _saturating_steps(self, weight: Floats) -> Floats:
+        """255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit."""
+        return np.asarray(np.abs(weight[:, :-1:2] + weight[:, 1::2]).max(axis=1, initial=0) / 127)
 
     def _self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
         seen = self._ranges[output_of(qkv)]

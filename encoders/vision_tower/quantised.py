@@ -5,6 +5,7 @@ away. So, as in SmoothQuant, each channel is first centred and scaled by its mea
 weights absorb the change. Activations are still quantised dynamically, so an unusual image is never clipped.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,11 +18,12 @@ from vlm_pipeline.kernels.vision.packing import Int8Weights
 from vlm_pipeline.runtime.graph import Graph
 
 SMALLEST_STEP = 1e-20
+GELU_FLOOR = 0.17  # GELU is never below minus this
 
 
-class QuantisedLayers(Layers):
+class QuantisedLayers(Layers, ABC):
     def __init__(self, graph: Graph, ranges: Mapping[str, Range], saturates: bool) -> None:
-        """A CPU that `saturates` adds each two neighbouring products in 16 bits."""
+        """A CPU that `saturates` adds neighbouring products in 16 bits."""
         super().__init__(graph)
         self._ranges = ranges
         self._saturates = saturates
@@ -37,12 +39,13 @@ class QuantisedLayers(Layers):
 
     def _quantised(self, layer: Linear, mean_input: Floats) -> Int8Weights:
         """The bias cancels the rounding's average effect."""
-        reach = np.abs(layer.weight).max(axis=1)
+        steps = np.abs(layer.weight).max(axis=1).clip(SMALLEST_STEP) / 127
         if self._saturates:
-            # 255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit.
-            pairs = layer.weight[:, :-1:2] + layer.weight[:, 1::2]
-            reach = np.maximum(reach, np.abs(pairs).max(axis=1, initial=0))
-        steps = np.maximum(reach, SMALLEST_STEP) / 127
+            steps = np.maximum(steps, self._saturating_steps(layer.weight))
         codes = np.rint(layer.weight / steps[:, None])
         bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
         return Int8Weights(codes.T.astype(np.int8), steps, bias)
+
+    @abstractmethod
+    def _saturating_steps(self, weight: Floats) -> Floats:
+        """For each output, the finest step at which no 16-bit sum overflows."""

@@ -127,7 +127,7 @@ def run_vision(runtime):
         for rows in (1, tokens):
             runtime.run(VISION_LINEAR, *start, pack_linear(weights(width, 64)), ones(rows, 64))
         packed = pack_feed_forward(weights(width, INNER_CHUNK + 32), [weights(INNER_CHUNK, width), weights(32, width)])
-        runtime.run(VISION_FEED_FORWARD, *start, packed, ones(INNER_CHUNK + 32, 0))
+        runtime.run(VISION_FEED_FORWARD, *start, packed, ones(INNER_CHUNK + 32))
         for size in (8, 72, 128):
             runtime.run(VISION_ATTENTION, ones(tokens, 6 * size), ones(2, 0))
 

@@ -57,10 +57,10 @@ def _cases() -> Iterator[Case]:
         yield ATTENTIONS[Element.FLOAT16], [joined[None, :tokens], *caches, *settings], expected[None]
     yield VISION_ATTENTION, [joined, np.empty((1, 0), np.float32)], reference_attention(*parts, causal=False)
 
-    codes = random.integers(-63, 64, (WIDTH, WIDTH), np.int8)
+    codes = random.integers(-32, 33, (WIDTH, WIDTH), np.int8)
     layer = Int8Weights(codes, np.full(WIDTH, 0.004, np.float32), np.zeros(WIDTH, np.float32))
     inner, norm = x @ codes * 0.004, np.array([[1] * WIDTH, [0] * WIDTH], np.float32)
-    inputs = [x, norm, np.array([0, 0, 1, 1.7, 0, 0], np.float32), pack_feed_forward(layer, [layer]), weights[:, :0]]
+    inputs = [x, norm, np.array([0, 0, 1, 1.7, 0, 0], np.float32), pack_feed_forward(layer, [layer]), norm[0]]
     yield VISION_FEED_FORWARD, inputs, x + (inner / (1 + np.exp(-1.7 * inner))) @ codes * 0.004
 
 

@@ -1,5 +1,8 @@
 """Integer products with AVX2 and AVX-512."""
 
+from collections.abc import Sequence
+from functools import reduce
+
 from vlm_pipeline.kernels.jit.code import I8, I32, INTS, LANES, SHORTS, Value, vector
 from vlm_pipeline.kernels.jit.vectors import width_of
 
@@ -11,13 +14,18 @@ def multiply_pairs(first: Value, second: Value) -> Value:
     return first.code.intrinsic(name, width.ints, first.viewed_as(width.shorts), second.viewed_as(width.shorts))
 
 
-def add_quad_products(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds four products of bytes to each lane. Without VNNI, each two neighbours' must fit 16 bits together."""
+def add_quad_products(total: Value, factors: Sequence[Sequence[Value]]) -> Value:
+    """Adds to each lane four products of bytes for each unsigned and signed vector.
+
+    Without VNNI, those in each half of a lane must fit 16 bits together.
+    """
     code, width = total.code, width_of(total)
     if not code.instructions.saturates:
-        return code.intrinsic(f"x86.avx512.vpdpbusd.{8 * width.bytes}", width.ints, total, unsigned, signed)
-    octets = (each.viewed_as(vector(I8, width.bytes)) for each in (unsigned, signed))
-    pairs = code.intrinsic("x86.avx2.pmadd.ub.sw", width.shorts, *octets)
+        for each in factors:
+            total = code.intrinsic(f"x86.avx512.vpdpbusd.{8 * width.bytes}", width.ints, total, *each)
+        return total
+    octets = [[operand.viewed_as(vector(I8, width.bytes)) for operand in each] for each in factors]
+    pairs = reduce(Value.__add__, [code.intrinsic("x86.avx2.pmadd.ub.sw", width.shorts, *each) for each in octets])
     return total + multiply_pairs(pairs, pairs.like(1))
 
 

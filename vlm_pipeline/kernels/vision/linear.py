@@ -1,4 +1,4 @@
-"""y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) @ D + b.
+"""y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) / s @ D + b.
 
 A task takes up to 64 tokens through all of it. Each token is quantised as `low + step * code`, with codes from 0 to
 255 (on ARM, 128 less) and its own low and step, so that
@@ -24,6 +24,7 @@ from vlm_pipeline.kernels.vision.packing import (
     PANEL_ROW,
     RUN,
     STEPS,
+    SUMMED_QUADS,
     TILE_ROWS,
     WEIGHT_SUMS,
 )
@@ -58,7 +59,7 @@ def write_linear(module: Any) -> Any:
     addend, which has a row for each token or one for all."""
     task = TokenTask(module, "linear_tokens", 3)
     panels, addend, addend_stride = task.own
-    stride, rows = panels * PANEL_ROW, (task.tiles, task.ranges, task.count, task.width)
+    stride, rows = panels * PANEL_ROW, (task.tiles, task.ranges, task.count, task.width, task.settings)
     result = (task.output + task.first * stride, stride, addend + task.first * addend_stride, addend_stride)
     task.call(_write_multiply(module, _add), *rows, task.weights, panels, *result)
 
@@ -69,24 +70,26 @@ def write_linear(module: Any) -> Any:
 
 
 def write_feed_forward(module: Any) -> Any:
-    """Takes the same but for the addend. In its place is an empty tensor with a row for each inner feature."""
-    task = TokenTask(module, "feed_forward_tokens", 1)
-    (inner_width,), width = task.own, task.width
+    """Takes the same but for the addend. In its place are the inner features' scales, `s`."""
+    task = TokenTask(module, "feed_forward_tokens", 2)
+    (inner_width, scales), width = task.own, task.width
     inner, tiles = task.scratch(TASK_TOKENS * INNER_CHUNK * 4), task.scratch(TASK_TOKENS * INNER_CHUNK)
     ranges, output = task.scratch(TASK_TOKENS * RANGE_BYTES), task.output + task.first * width * 4
     weights, addend = Variable(task.weights), Variable(task.x)
     with task.loop(0, inner_width, INNER_CHUNK) as first:
         size = (inner_width - first).at_most(INNER_CHUNK)
-        rows, result = (task.tiles, task.ranges, task.count, width), (inner, size * 4, task.settings, task.value(0))
+        rows = (task.tiles, task.ranges, task.count, width, task.settings)
+        result = (inner, size * 4, scales + first * 4, task.value(0))
         weights.value = task.call(_write_multiply(module, _gelu), *rows, weights.value, size // PANEL_COLUMNS, *result)
         with task.loop(0, task.count) as token:
             task.call(_write_quantising(module), inner + token * size * 4, size, token, tiles, ranges)
-        rows, result = (tiles, ranges, task.count, size), (output, width * 4, addend.value, width * 4)
+        rows, result = (tiles, ranges, task.count, size, task.settings), (output, width * 4, addend.value, width * 4)
         weights.value = task.call(_write_multiply(module, _add), *rows, weights.value, width // PANEL_COLUMNS, *result)
         addend.value = output
 
     code = Compute(module, "vision_feed_forward")
-    return _run(code, task, code.input(0, 2).shape[1], [code.input(4, 1).shape[0]])
+    given = code.input(4, 1)
+    return _run(code, task, code.input(0, 2).shape[1], [given.shape[0], given.data])
 
 
 def _run(code: Compute, task: TokenTask, outputs: Value, own: list[Value]) -> Any:
@@ -154,24 +157,24 @@ def _write_quantising(module: Any) -> Any:
     return code.finish()
 
 
-def _add(y: Value, extra: Value, place: Value) -> Value:
-    return y + (extra + place).load(RUN_FLOATS)
+def _add(y: Value, addend: Value, _: Value) -> Value:
+    return y + addend
 
 
-def _gelu(y: Value, settings: Value, _: Value) -> Value:
+def _gelu(y: Value, scales: Value, settings: Value) -> Value:
     """y * sigmoid(y * (a + b * y**2 + c * y**4)): both the exact GELU and the tanh one, by their coefficients."""
     x = y.at_most(GELU_REACH).at_least(-GELU_REACH)
     a, b, c = (_setting(settings, GELU_SERIES + power) for power in range(3))
     slope = multiply_add(multiply_add(c, x * x, b), x * x, a)
-    return y / (power_of_two(x * -math.log2(math.e) * slope) + 1.0)
+    return y / multiply_add(power_of_two(x * -math.log2(math.e) * slope), scales, scales)
 
 
 @shared
 def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value]) -> Any:
-    """`finish` takes a result, `extra`, and the result's offset by `extra_stride`. Returns the end of the weights."""
-    product = write_product(module, signed_tile=False)
-    code = Code(module, f"multiply{finish.__name__}", 10)
-    tiles, ranges, count, width, weights, panels, target, stride, extra, extra_stride = code.arguments
+    """`finish` takes a result, the floats at its place in `extra`, and the settings. Returns the end of the weights."""
+    product = write_product(module, signed_tile=False, quads=SUMMED_QUADS)
+    code = Code(module, f"multiply{finish.__name__}", 11)
+    tiles, ranges, count, width, settings, weights, panels, target, stride, extra, extra_stride = code.arguments
     sums, panel_bytes = code.scratch(TILE_ROWS * PANEL_ROW), width * PANEL_COLUMNS + CODES
     with code.loop(0, panels) as number:
         panel, column = weights + number * panel_bytes, number * PANEL_ROW
@@ -191,7 +194,6 @@ def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value])
                     )
                     whole = (sums + row * PANEL_ROW + half).load(RUN_INTS).to_float()
                     y = multiply_add(whole, steps * step, multiply_add(low, weight_sums, biases))
-                    (target + token * stride + column + half).store(
-                        finish(y, extra, token * extra_stride + column + half)
-                    )
+                    extras = (extra + token * extra_stride + column + half).load(RUN_FLOATS)
+                    (target + token * stride + column + half).store(finish(y, extras, settings))
     return code.finish(weights + panels * panel_bytes)

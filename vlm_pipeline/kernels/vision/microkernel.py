@@ -1,7 +1,8 @@
 """sums[r, c] = sum over k of tile[r, k] * panel[k, c], for 8 rows and 32 columns of bytes, in exact integers.
 
 A block of rows and two vectors of columns keep their sums in registers. Each quad of a row is broadcast to all columns.
-On x86 one operand is unsigned. On ARM both are signed.
+On x86 one operand is unsigned. On ARM both are signed. AVX2 takes a second multiplication to widen its 16-bit sums.
+Where the codes are small enough, two `quads` share that one, in a block of all rows and one vector of columns.
 """
 
 from functools import partial
@@ -15,10 +16,11 @@ from vlm_pipeline.kernels.vision.packing import PANEL_ROW, QUAD, RUN, TILE_ROWS
 
 
 @shared
-def write_product(module: Any, *, signed_tile: bool) -> Any:
+def write_product(module: Any, *, signed_tile: bool, quads: int = 1) -> Any:
     """It fetches a line of `upcoming` for each run of inputs."""
-    code = Code(module, f"product_{signed_tile}", 5)
-    (_on_arm if code.instructions.is_arm else partial(_on_x86, signed_tile=signed_tile))(code, *code.arguments)
+    code = Code(module, f"product_{signed_tile}_{quads}", 5)
+    on_x86 = partial(_on_x86, signed_tile=signed_tile, quads=quads if code.instructions.saturates else 1)
+    (_on_arm if code.instructions.is_arm else on_x86)(code, *code.arguments)
     return code.finish()
 
 
@@ -38,23 +40,28 @@ def _on_arm(code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upc
 
 
 def _on_x86(
-    code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value, signed_tile: bool
+    code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value, signed_tile: bool, quads: int
 ) -> None:
-    wide = code.wide
-    height = wide.lanes // 2  # so that the sums take half of the registers
-    for top, left in product(range(0, TILE_ROWS, height), range(0, PANEL_ROW, 2 * wide.bytes)):
-        rows, offsets = range(top, top + height), (left, left + wide.bytes)
+    wide, vectors = code.wide, 2 // quads
+    height = wide.lanes // vectors  # so that the sums take half of the registers
+    for top, left in product(range(0, TILE_ROWS, height), range(0, PANEL_ROW, vectors * wide.bytes)):
+        rows, offsets = range(top, top + height), range(left, left + vectors * wide.bytes, wide.bytes)
         totals = {place: Variable(code.value(0, wide.ints)) for place in product(rows, offsets)}
         with code.loop(0, runs) as run:
             if not top and not left:
                 (upcoming + run * CACHE_LINE).prefetch()
             tile_run, panel_run = tile + run * (TILE_ROWS * RUN), panel + run * (RUN // QUAD * PANEL_ROW)
-            for quad in range(RUN // QUAD):
-                columns = {offset: (panel_run + (quad * PANEL_ROW + offset)).load(wide.ints) for offset in offsets}
+            for first in range(0, RUN // QUAD, quads):
+                together = range(first, first + quads)
+                columns = {
+                    offset: [(panel_run + (quad * PANEL_ROW + offset)).load(wide.ints) for quad in together]
+                    for offset in offsets
+                }
                 for row in rows:
-                    inputs = (tile_run + (row * RUN + quad * QUAD)).load(I32).spread_wide()
+                    inputs = [(tile_run + (row * RUN + quad * QUAD)).load(I32).spread_wide() for quad in together]
                     for offset, column in columns.items():
                         unsigned, signed = (column, inputs) if signed_tile else (inputs, column)
-                        totals[row, offset].value = add_quad_products(totals[row, offset].value, unsigned, signed)
+                        total = totals[row, offset]
+                        total.value = add_quad_products(total.value, list(zip(unsigned, signed, strict=True)))
         for (row, offset), total in totals.items():
             (sums + (row * PANEL_ROW + offset)).store(total.value)
