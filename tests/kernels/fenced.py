@@ -9,6 +9,7 @@ import mmap
 import sys
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from tests.tiny_gguf import random_tensor
 from vlm_pipeline.gguf_format.blocks import FORMATS, unpack
@@ -25,10 +26,10 @@ from vlm_pipeline.kernels.operators import (
     MATMULS,
     OPERATORS,
     PREFILL_TOKENS,
-    SWIGLU,
     VISION_ATTENTION,
     VISION_FEED_FORWARD,
     VISION_LINEAR,
+    Prologue,
 )
 from vlm_pipeline.kernels.vision.packing import INNER_CHUNK, Int8Weights, pack_feed_forward, pack_linear
 
@@ -99,14 +100,20 @@ def ones(*shape):
 
 
 def run_products(runtime):
+    plain = np.float32([Prologue.NONE]), ones(0)
     for (kind, format), rows in itertools.product(FORMATS.items(), (1, 33)):
         for columns in (format.group, 1024 + format.group):
             groups = unpack(*random_tensor(kind, rows, columns))
             weights = packing.pack(format, groups, rows), packing.units(format, groups, rows)
             for tokens in TOKENS:
-                runtime.run(MATMULS[format], ones(1, tokens, columns), *weights)
+                runtime.run(MATMULS[format], ones(1, tokens, columns), *plain, *weights)
     for operator, columns, tokens in itertools.product(FLOAT16_MATMULS.values(), (1, 33), (1, 7)):
-        runtime.run(operator, ones(1, tokens, columns), packing.pack_halves(np.zeros((3, 2 * columns), np.uint8)))
+        runtime.run(
+            operator, ones(1, tokens, columns), *plain, packing.pack_halves(np.zeros((3, 2 * columns), np.uint8))
+        )
+    for prologue, columns in (([Prologue.RMS_NORM, *ones(1 + 24)], 24), ([Prologue.SWIGLU], 48)):
+        weights = packing.pack_halves(np.zeros((32, 2 * 24), np.uint8))
+        runtime.run(FLOAT16_MATMULS[Type.F16], ones(2, 3, columns), np.float32(prologue), ones(2, 3, 32), weights)
 
 
 def run_attention(runtime):
@@ -143,5 +150,4 @@ if __name__ == "__main__":
     runtime.run(DELTA_NET, ones(2, 3, 2 * 32 + 2 * 48), ones(2, 2, 48, 32), ones(2, 3, 2), ones(2, 3, 2))
     for tokens in (1, 5):
         runtime.run(CONVOLUTION, ones(2, tokens, 528), ones(2, 3, 528), ones(4, 528))
-    runtime.run(SWIGLU, ones(2, 3, 16))
     print(runtime.runs)

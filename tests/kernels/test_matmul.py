@@ -1,4 +1,4 @@
-"""The product and gate kernels beside NumPy in float64."""
+"""The matmul kernels beside NumPy in float64."""
 
 from pathlib import Path
 
@@ -8,12 +8,11 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from tests.kernels.processor import HAS_AVX512, IS_ARM
-from tests.tiny_gguf import random_tensor, relative_error
-from vlm_pipeline.decoders.gguf.graph.matmul import _packed_matmul
+from tests.tiny_gguf import random_tensor, relative_error, write_gguf
+from vlm_pipeline.decoders.gguf.graph.matmul import _packed_matmul, fused_matmul
 from vlm_pipeline.gguf_format.blocks import FORMATS, HALF_TYPES
-from vlm_pipeline.gguf_format.reader import Tensor
-from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import PREFILL_TOKENS, SWIGLU
+from vlm_pipeline.gguf_format.reader import GgufFile, Tensor
+from vlm_pipeline.kernels.operators import PREFILL_TOKENS, Prologue
 
 pytestmark = pytest.mark.usefixtures("each_own_kernels")
 
@@ -139,10 +138,49 @@ def test_16_bit_weights_are_exact_whatever_the_neighbours(product, kind, rows, c
         np.testing.assert_array_equal(run(x[1:, 3 : 3 + tokens]), whole[1:, 3 : 3 + tokens])
 
 
-def test_the_gate(compiled):
-    run = compiled(lambda graph, x: graph.op(SWIGLU.name, x, domain=domain()))
-    x = normal(2, 3, 48) * 8
-    x[0, 0, :7] = [0, 88, -88, 1e30, -1e4, 100, np.nan]
+@pytest.fixture
+def without_product(compiled):
+    """What an operator does around its product, seen through an identity matrix."""
+
+    def make(prologue, adds_input=False):
+        tensor, raw = quantised(np.eye(32), Type.F16)
+        return compiled(
+            lambda graph, x: _packed_matmul(graph, x, tensor, raw.view(np.uint8), prologue, x if adds_input else None)
+        )
+
+    return make
+
+
+def test_swiglu(without_product):
+    x = normal(2, 3, 64) * 8
+    x[0, 0, :6], x[1, 2, 0] = [0, 88, -88, 1e30, -1e4, 100], np.nan
     gate, up = np.split(x.astype(np.float64), 2, axis=-1)
     expected = gate * np.exp(-np.logaddexp(0, -np.nan_to_num(gate))) * up
-    np.testing.assert_allclose(run(x), expected, rtol=2e-6, atol=1e-20)
+    np.testing.assert_allclose(without_product([Prologue.SWIGLU])(x), expected @ np.eye(32), rtol=2e-6, atol=1e-20)
+
+
+@pytest.mark.parametrize("adds_input", [False, True])
+def test_the_norm_and_the_residual(without_product, adds_input):
+    x, weights = normal(2, 4, 32) * np.float32([0, 1e-3, 1, 1e6])[:, None], normal(32)
+    expected = x / np.sqrt(np.mean(np.float64(x) ** 2, axis=2, keepdims=True) + 1e-5) * weights + adds_input * x
+    run = without_product([Prologue.RMS_NORM, 1e-5, *weights], adds_input)
+    np.testing.assert_allclose(run(x), expected, rtol=1e-6, atol=1e-6)
+
+
+@every_kernel
+@pytest.mark.parametrize("kinds", [[Type.Q8_0], [Type.Q4_0, Type.Q8_0]], ids=["one type", "two"])
+@pytest.mark.parametrize("rows", [32, 40])
+def test_a_residual_is_added_once_however_the_weights_are_cut(compiled, tmp_path, tokens, kinds, rows):
+    weights, x = normal(rows, 64) / 8, normal(1, tokens, 64)
+    files = [
+        GgufFile(write_gguf(tmp_path / f"{kind}.gguf", "llama", {}, {"w.weight": weights}, kind)) for kind in kinds
+    ]
+    tensors = [file.tensors["w.weight"] for file in files]
+    residual = normal(1, tokens, rows * len(kinds))
+
+    def build(graph, x):
+        return fused_matmul(graph, x, tensors, [Prologue.RMS_NORM, 0, *np.ones(64)], graph.op("Identity", residual))
+
+    normed = x / np.sqrt(np.mean(x * x, axis=2, keepdims=True))
+    expected = residual + normed @ np.vstack([each.floats() for each in tensors]).T
+    assert relative_error(compiled(build)(x), expected) < bound(tokens)

@@ -24,9 +24,9 @@ from vlm_pipeline.kernels.operators import (
     MATMULS,
     OPERATORS,
     PREFILL_TOKENS,
-    SWIGLU,
     VISION_ATTENTION,
     VISION_FEED_FORWARD,
+    Prologue,
 )
 from vlm_pipeline.kernels.vision.packing import Int8Weights, pack_feed_forward
 from vlm_pipeline.runtime.gpu import reference_attention
@@ -40,13 +40,19 @@ Case = tuple[Operator, list[Any], NDArray[Any]]  # its inputs, and the first out
 def _cases() -> Iterator[Case]:
     random = np.random.default_rng(0)
     x, weights = (random.standard_normal((rows, WIDTH), np.float32) for rows in (TOKENS, WIDTH))
+    one, few, many = x[None, :1], x[None, :7], x[None]
+    prologues: list[tuple[list[float], NDArray[Any], NDArray[Any]]] = [
+        ([Prologue.NONE], one, one),
+        ([Prologue.RMS_NORM, 1, *[2] * WIDTH], few, 2 * few / np.sqrt(1 + (few * few).mean(axis=2, keepdims=True))),
+        ([Prologue.SWIGLU], np.dstack([many, -many]), -many * many / (1 + np.exp(-many))),
+    ]
     for kind in (Type.Q8_0, Type.Q4_0):
         raw, format = quants.quantize(weights, kind), FORMATS[kind]
         groups = unpack(Tensor("", kind, weights.shape, Path(), 0), raw)
         packed: list[Any] = [packing.pack(format, groups, WIDTH), packing.units(format, groups, WIDTH)]
-        for rows in (x[None, :1], x[None, :7], x[None]):
-            yield MATMULS[format], [rows, *packed], rows @ quants.dequantize(raw, kind).T
-    yield SWIGLU, [x[None]], (x[:, :32] / (1 + np.exp(-x[:, :32])) * x[:, 32:])[None]
+        for prologue, given, prepared in prologues:
+            expected = given[..., :WIDTH] + prepared @ quants.dequantize(raw, kind).T
+            yield MATMULS[format], [given, np.array(prologue, np.float32), given[..., :WIDTH].copy(), *packed], expected
 
     parts = random.standard_normal((3, TOKENS, 1, WIDTH), np.float32)
     joined, ones = np.concatenate(parts, axis=2)[:, 0], np.ones((TOKENS, WIDTH // 2), np.float32)

@@ -19,12 +19,10 @@ from vlm_pipeline.kernels.operators import (
     FLOAT16_MATMULS,
     MATMULS,
     OPERATORS,
-    SWIGLU,
     VISION_ATTENTION,
     VISION_FEED_FORWARD,
     VISION_LINEAR,
 )
-from vlm_pipeline.kernels.swiglu import write_swiglu
 from vlm_pipeline.kernels.vision.attention import write_vision_attention
 from vlm_pipeline.kernels.vision.linear import write_feed_forward, write_linear
 
@@ -35,7 +33,7 @@ def write_operators(module: Any) -> list[Any]:
     functions |= {operator: write_float16_matmul(module, kind) for kind, operator in FLOAT16_MATMULS.items()}
     functions |= {operator: write_attention(module, cache) for cache, operator in ATTENTIONS.items()}
     functions |= {VISION_LINEAR: write_linear(module), VISION_FEED_FORWARD: write_feed_forward(module)}
-    functions |= {VISION_ATTENTION: write_vision_attention(module), SWIGLU: write_swiglu(module)}
+    functions |= {VISION_ATTENTION: write_vision_attention(module)}
     functions |= {DELTA_NET: write_delta_net(module), CONVOLUTION: write_convolution(module)}
     return [functions[operator] for operator in OPERATORS]
 

@@ -5,23 +5,21 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from vlm_pipeline.kernels.jit.code import F16, F32, I16, Value, Variable, vector
-from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
+from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.vectors import multiply_add
+from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
 from vlm_pipeline.kernels.matmul.microkernel import TILE_ROWS
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS
-from vlm_pipeline.kernels.matmul.weights import AHEAD, PANEL_ROW, in_rows, parts
+from vlm_pipeline.kernels.matmul.weights import AHEAD, in_rows, parts
 
 INPUT_BYTES = 2 * OUTPUTS  # of a panel
 
 
 def write_float16_matmul(module: Any, kind: Type) -> Any:
-    """Takes (batch, tokens, inputs) floats and (panels, bytes) weights."""
     task = _panel_task(module, kind)
-    code = Compute(module, f"matmul_{kind.name}")
-    x, weights = code.input(0, 3), code.input(1, 2)
-    (batch, length, width), panels = x.shape, weights.shape[0]
-    output = code.output(0, [batch, length, panels * OUTPUTS])
-    code.in_parallel(task, panels, [x.data, width, batch * length, weights.data, output, panels * PANEL_ROW])
+    code = MatMulCompute(module, f"matmul_{kind.name}")
+    with code.product() as x:
+        code.in_parallel(task, code.panels, [x, code.width, code.tokens, code.weights, code.result, code.stride])
     return code.finish()
 
 

@@ -9,14 +9,15 @@ from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import F32, Variable
-from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
+from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2
 from vlm_pipeline.kernels.jit.vectors import multiply_add
 from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
 from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
 from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes, write_rounding
+from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
 from vlm_pipeline.kernels.matmul.microkernel import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
-from vlm_pipeline.kernels.matmul.packing import OUTPUTS, TOGETHER
+from vlm_pipeline.kernels.matmul.packing import TOGETHER
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, each_block, group_at, in_rows, parts
 from vlm_pipeline.kernels.operators import PREFILL_TOKENS
 
@@ -25,7 +26,7 @@ SHARED = 7  # values that both kinds of task are given
 
 
 def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
-    """Each takes (batch, tokens, inputs) floats, (panels, bytes) weights and their rows' units."""
+    """Each one's last input is the units of the weights' rows."""
     round_row = write_rounding(module, finest_unit)
     prefill = (
         prefill_avx2.Avx2Prefill(module)
@@ -40,21 +41,19 @@ def _matmul(
 ) -> Any:
     one_token, few_tokens = _one_token(module, format), _few_tokens(module, format)
     prefill_task = prefill.write_task(format)
-    code = Compute(module, f"matmul_{format.name}")
-    x, weights, units = code.input(0, 3), code.input(1, 2), code.input(2, 0)
-    (batch, length, width), (panels, panel_bytes) = x.shape, weights.shape
-    tokens, output_stride = batch * length, panels * PANEL_ROW
-    output = code.output(0, [batch, length, panels * OUTPUTS])
-    with code.when(tokens.compare("<", PREFILL_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
-        code.in_parallel(round_row, tokens, [x.data, rows, width])
-        shared = [rows, width, tokens, weights.data, panel_bytes, output, output_stride]
-        with code.when(tokens.compare("==", 1)):
-            code.in_parallel(one_token, panels, shared)
-        with code.when(tokens.compare(">", 1)):
-            code.in_parallel(few_tokens, panels, shared)
-    with code.when(tokens.compare(">=", PREFILL_TOKENS)), prefill.inputs(code, x.data, width, tokens) as start:
-        shared = [weights.data, panel_bytes, units.data, output, output_stride, start, width, tokens]
-        code.in_parallel(prefill_task, panels // TOGETHER, shared)
+    code = MatMulCompute(module, f"matmul_{format.name}")
+    tokens, width, units = code.tokens, code.width, code.input(4, 0)
+    with code.product() as x:
+        with code.when(tokens.compare("<", PREFILL_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
+            code.in_parallel(round_row, tokens, [x, rows, width])
+            shared = [rows, width, tokens, code.weights, code.panel_bytes, code.result, code.stride]
+            with code.when(tokens.compare("==", 1)):
+                code.in_parallel(one_token, code.panels, shared)
+            with code.when(tokens.compare(">", 1)):
+                code.in_parallel(few_tokens, code.panels, shared)
+        with code.when(tokens.compare(">=", PREFILL_TOKENS)), prefill.inputs(code, x, width, tokens) as start:
+            shared = [code.weights, code.panel_bytes, units.data, code.result, code.stride, start, width, tokens]
+            code.in_parallel(prefill_task, code.panels // TOGETHER, shared)
     return code.finish()
 
 

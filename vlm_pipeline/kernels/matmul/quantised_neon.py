@@ -14,11 +14,12 @@ from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
 from vlm_pipeline.kernels.jit.code import F32, FLOATS, I8, LANES, Code, Operand, Value, Variable, shared, vector
-from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
+from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.neon import BYTES, REGISTER, products_for
 from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add, rounded
 from vlm_pipeline.kernels.matmul.activations import SMALLEST_RANGE, STEP
-from vlm_pipeline.kernels.matmul.packing import OUTPUTS, WORD_BYTES, Offsets
+from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
+from vlm_pipeline.kernels.matmul.packing import WORD_BYTES, Offsets
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, each_block, in_rows, parts
 
 CHUNK = 1024  # inputs whose unpacked weights stay in the first-level cache
@@ -31,24 +32,21 @@ BYTE_ORDER, NIBBLE_ORDER = (0, 2, 1, 3, 4, 6, 5, 7), (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def write_neon_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
-    """Each takes (batch, tokens, inputs) floats and (panels, bytes) weights."""
     return [_matmul(module, format) for format in formats]
 
 
 def _matmul(module: Any, format: Format) -> Any:
     round_row = _write_rounding(module, NIBBLE_ORDER if format.bits == 4 else BYTE_ORDER)
     one_token, many_tokens = _one_token(module, format), _many_tokens(module, format)
-    code = Compute(module, f"matmul_{format.name}")
-    x, weights = code.input(0, 3), code.input(1, 2)
-    (batch, length, width), (panels, panel_bytes) = x.shape, weights.shape
-    tokens, output = batch * length, code.output(0, [batch, length, panels * OUTPUTS])
-    with code.working_space(tokens * _row_bytes(width)) as rows:
-        code.in_parallel(round_row, tokens, [x.data, rows, width])
-        given = [rows, width, tokens, weights.data, panel_bytes, output, panels * PANEL_ROW]
+    code = MatMulCompute(module, f"matmul_{format.name}")
+    tokens, width = code.tokens, code.width
+    with code.product() as x, code.working_space(tokens * _row_bytes(width)) as rows:
+        code.in_parallel(round_row, tokens, [x, rows, width])
+        given = [rows, width, tokens, code.weights, code.panel_bytes, code.result, code.stride]
         with code.when(tokens.compare("==", 1)):
-            code.in_parallel(one_token, panels, given)
+            code.in_parallel(one_token, code.panels, given)
         with code.when(tokens.compare(">", 1)):
-            code.in_parallel(many_tokens, panels, given)
+            code.in_parallel(many_tokens, code.panels, given)
     return code.finish()
 
 

@@ -54,13 +54,22 @@ class GraphBuilder(ABC):
         weight = self.tensor(f"{name}.weight", width or self.config.width).floats()
         return self.graph.op("SimplifiedLayerNormalization", x, weight, axis=-1, epsilon=self.config.epsilon)
 
-    def linear(self, x: Value, inputs: int, outputs: dict[str, int]) -> Value:
-        """The named layers of these sizes, joined on the last axis: one matmul where their types agree."""
+    def linear(
+        self,
+        x: Value,
+        inputs: int,
+        outputs: dict[str, int],
+        *,
+        norm: str | None = None,
+        swiglu: bool = False,
+        residual: Value | None = None,
+    ) -> Value:
+        """The named layers of these sizes, joined on the last axis: one matmul where their types agree.
+
+        `x` first passes the named `norm`, or else `swiglu`.
+        """
         weights = [self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        if self._adapter and any(map(self._adapter.covers, weights)):
-            y = join(self.graph, [self._adapted(x, weight, self._adapter) for weight in weights])
-        else:
-            y = self._matmul(x, weights)
+        y = self._product(x, weights, norm, swiglu, residual)
         if not any(f"{name}.bias" in self.file.tensors for name in outputs):
             return y
         return self.graph.op("Add", y, np.concatenate([self._bias(name, size) for name, size in outputs.items()]))
@@ -82,10 +91,23 @@ class GraphBuilder(ABC):
     @abstractmethod
     def next_state(self, state: Value, value: Value, *dimensions: int) -> None: ...
 
-    def feed_forward(self, x: Value, block: str) -> Value:
+    def add_feed_forward(self, x: Value, block: str, norm: str) -> Value:
         width, inner = self.config.width, self.tensor(f"{block}.ffn_up.weight", None, None).shape[0]
-        both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner})
-        return self.linear(self._swiglu(both, inner), inner, {f"{block}.ffn_down": width})
+        both = self.linear(x, width, {f"{block}.ffn_gate": inner, f"{block}.ffn_up": inner}, norm=f"{block}.{norm}")
+        return self.linear(both, inner, {f"{block}.ffn_down": width}, swiglu=True, residual=x)
+
+    def _product(
+        self, x: Value, weights: list[Tensor], norm: str | None, swiglu: bool, residual: Value | None
+    ) -> Value:
+        x = self.norm(x, norm) if norm else self._swiglu(x, weights[0].shape[1]) if swiglu else x
+        if self._adapter and self._is_adapted(weights):
+            y = join(self.graph, [self._adapted(x, weight, self._adapter) for weight in weights])
+        else:
+            y = self._matmul(x, weights)
+        return self.graph.op("Add", residual, y) if residual else y
+
+    def _is_adapted(self, weights: list[Tensor]) -> bool:
+        return self._adapter is not None and any(map(self._adapter.covers, weights))
 
     def _swiglu(self, both: Value, inner: int) -> Value:
         gate, up = self.split(both, [inner, inner])

@@ -21,7 +21,7 @@ from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import derived, derived_root, digest, discard_oldest
 
-GRAPH_VERSION = 5  # raise when the graph changes, so that cached ones are rebuilt
+GRAPH_VERSION = 6  # raise when the graph changes, so that cached ones are rebuilt
 GRAPH = "decoder.onnx"
 KEPT_PARTS = 4  # free memory varies, and with it the split
 ROWS, ROWS_LEFT = "rows", "rows_left"  # the input, and the output of a graph that stops before the last layer
@@ -88,11 +88,11 @@ def _build(net: GraphBuilder, layers: range, progress: Progress) -> None:
     for layer in layers:
         progress("Compiling the decoder", layer / config.layers)
         block, graph.scope = f"blk.{layer}", f"blk.{layer}/"
-        x = graph.op("Add", x, architecture.mixer(net, net.norm(x, f"{block}.attn_norm"), block))
+        x = architecture.mixer(net, x, block)
         if layer == config.layers - 1:
             # Tokens no longer mix, so the rest is only computed where logits are wanted.
             x, *deepstack = [graph.op("Gather", value, wanted, axis=1) for value in (x, *deepstack[:1])]
-        x = graph.op("Add", x, net.feed_forward(net.norm(x, f"{block}.{architecture.feed_forward_norm}"), block))
+        x = net.add_feed_forward(x, block, architecture.feed_forward_norm)
         if deepstack:
             x = graph.op("Add", x, deepstack.pop(0))
         net.check_all_used(f"{block}.")

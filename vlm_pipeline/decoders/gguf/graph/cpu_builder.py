@@ -1,14 +1,15 @@
 """Layers for the CPU, whose caches have a slot for each sequence."""
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from vlm_pipeline.decoders.gguf.graph.builder import KV, NEXT, STATE, GraphBuilder
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
-from vlm_pipeline.decoders.gguf.graph.matmul import FLOAT_TYPES, Target
-from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.decoders.gguf.graph.matmul import FLOAT_TYPES, Target, fused_matmul
+from vlm_pipeline.gguf_format.reader import GgufFile, Tensor
 from vlm_pipeline.kernels.jit.abi import Element
 from vlm_pipeline.kernels.library import domain
-from vlm_pipeline.kernels.operators import ATTENTIONS, MAX_HEAD_SIZE, SWIGLU, SWIGLU_MULTIPLE
+from vlm_pipeline.kernels.operators import ATTENTIONS, MAX_HEAD_SIZE, PROLOGUE_MULTIPLE, Prologue
 from vlm_pipeline.runtime.graph import CONTRIB, Graph, Operand, Value
 
 
@@ -37,10 +38,17 @@ class CpuBuilder(GraphBuilder):
     def next_state(self, state: Value, value: Value, *dimensions: int) -> None:
         self.graph.output(value, NEXT + state, ["batch", *dimensions])
 
-    def _swiglu(self, both: Value, inner: int) -> Value:
-        if self.target == Target.OWN and inner % SWIGLU_MULTIPLE == 0:
-            return self.graph.op(SWIGLU.name, both, domain=domain())
-        return super()._swiglu(both, inner)
+    def _product(
+        self, x: Value, weights: list[Tensor], norm: str | None, swiglu: bool, residual: Value | None
+    ) -> Value:
+        inputs = weights[0].shape[1]
+        is_own = self.target == Target.OWN and all(each.type != Type.F32 for each in weights)
+        if not is_own or inputs % PROLOGUE_MULTIPLE or self._is_adapted(weights):
+            return super()._product(x, weights, norm, swiglu, residual)
+        prologue: list[float] = [Prologue.SWIGLU if swiglu else Prologue.NONE]
+        if norm:
+            prologue = [Prologue.RMS_NORM, self.config.epsilon, *self.tensor(f"{norm}.weight", inputs).floats()]
+        return fused_matmul(self.graph, x, weights, prologue, residual)
 
     def _attention(self, qkv: Value, caches: list[Value], norms_of: str | None, interleaved: bool) -> list[Value]:
         parts = self._heads_apart(qkv, norms_of) if norms_of else [qkv, "", ""]

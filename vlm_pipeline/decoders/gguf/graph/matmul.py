@@ -14,8 +14,8 @@ from vlm_pipeline.gguf_format.blocks import HALF_TYPES, Bytes, format_of, stacke
 from vlm_pipeline.gguf_format.reader import Tensor
 from vlm_pipeline.kernels.library import domain
 from vlm_pipeline.kernels.matmul import packing
-from vlm_pipeline.kernels.operators import FLOAT16_MATMULS, MATMULS
-from vlm_pipeline.runtime.graph import Graph, Value
+from vlm_pipeline.kernels.operators import FLOAT16_MATMULS, MATMULS, Prologue
+from vlm_pipeline.runtime.graph import Graph, Operand, Value
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,19 @@ class Target(Enum):
 
 def matmul(graph: Graph, x: Value, tensors: Sequence[Tensor], target: Target) -> Value:
     """x (B, S, inputs) times each (outputs, inputs) tensor, joined on the last axis."""
-    products = [
-        _matmul(graph, x, like, raw, target)
-        for _, run in groupby(tensors, key=lambda tensor: tensor.type)
-        for like, raw in _pieces(list(run), target)
-    ]
-    return join(graph, products)
+    return join(graph, [_matmul(graph, x, like, raw, target) for like, raw in _pieces(tensors, target)])
+
+
+def fused_matmul(
+    graph: Graph, x: Value, tensors: Sequence[Tensor], prologue: Sequence[float], residual: Value | None
+) -> Value:
+    """The same within vlm's own operators, with their prologue and a residual. None of the tensors is F32."""
+    rows, products = sum(tensor.shape[0] for tensor in tensors), []
+    for like, raw in _pieces(tensors, Target.OWN):
+        if len(raw) == rows and not rows % (packing.TOGETHER * packing.OUTPUTS):  # its output has the residual's shape
+            return _packed_matmul(graph, x, like, raw, prologue, residual)
+        products.append(_packed_matmul(graph, x, like, raw, prologue))
+    return graph.op("Add", residual, join(graph, products)) if residual else join(graph, products)
 
 
 def gpu_bytes(tensor: Tensor, target: Target) -> int:
@@ -98,7 +105,12 @@ def join(graph: Graph, values: Sequence[Value]) -> Value:
     return values[0] if len(values) == 1 else graph.op("Concat", *values, axis=-1)
 
 
-def _pieces(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
+def _pieces(tensors: Sequence[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
+    for _, run in groupby(tensors, key=lambda tensor: tensor.type):
+        yield from _pieces_of_one_type(list(run), target)
+
+
+def _pieces_of_one_type(tensors: list[Tensor], target: Target) -> Iterator[tuple[Tensor, Bytes]]:
     like = tensors[0]
     limit = HALF_PIECE_WEIGHTS if like.type in HALF_TYPES and target == Target.PORTABLE else PIECE_WEIGHTS
     step = max(limit // like.shape[1] // 64, 1) * 64
@@ -123,15 +135,23 @@ def _matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes, target: Target) ->
     return graph.contrib("FusedMatMul", x, graph.cast(weights, np.float32), transB=1)
 
 
-def _packed_matmul(graph: Graph, x: Value, like: Tensor, raw: Bytes) -> Value:
+def _packed_matmul(
+    graph: Graph,
+    x: Value,
+    like: Tensor,
+    raw: Bytes,
+    prologue: Sequence[float] = (Prologue.NONE,),
+    residual: Value | None = None,
+) -> Value:
     rows = len(raw)
+    inputs: list[Operand] = [x, np.array(prologue, np.float32), residual or np.empty(0, np.float32)]
     if like.type in HALF_TYPES:
         weights = packing.pack_halves(raw)
-        product = graph.op(FLOAT16_MATMULS[like.type].name, x, weights, domain=domain())
+        product = graph.op(FLOAT16_MATMULS[like.type].name, *inputs, weights, domain=domain())
     else:
         format, groups = format_of(like), unpack(like, raw)
         weights = packing.pack(format, groups, rows)
-        product = graph.op(MATMULS[format].name, x, weights, packing.units(format, groups, rows), domain=domain())
+        product = graph.op(MATMULS[format].name, *inputs, weights, packing.units(format, groups, rows), domain=domain())
     return graph.op("Slice", product, [0], [rows], [-1]) if rows < len(weights) * packing.OUTPUTS else product
 
 

@@ -10,7 +10,7 @@ from vlm_pipeline.runtime.graph import Value
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    # Mixes tokens: takes the normalised input and the layer's prefix, such as "blk.3".
+    # Mixes tokens, and adds that to its input. It also takes the layer's prefix, such as "blk.3".
     mixer: Callable[[GraphBuilder, Value, str], Value]
     feed_forward_norm: str = "ffn_norm"
     # How M-RoPE deals its frequencies to time, height and width.
@@ -19,16 +19,17 @@ class Architecture:
 
 def attention(net: GraphBuilder, x: Value, block: str, *, interleaved: bool = False, qk_norm: bool = False) -> Value:
     attended = net.attend(project_qkv(net, x, block), interleaved=interleaved, norms_of=block if qk_norm else None)
-    return project_out(net, attended, block)
+    return project_out(net, attended, block, x)
 
 
 def project_qkv(net: GraphBuilder, x: Value, block: str, query_size: int | None = None) -> Value:
-    """Queries, keys and values, joined on the last axis."""
+    """Queries, keys and values of the normalised input, joined on the last axis."""
     config = net.config
     queries, keys = query_size or config.heads * config.head_size, config.kv_heads * config.head_size
     layers = {f"{block}.attn_q": queries, f"{block}.attn_k": keys, f"{block}.attn_v": keys}
-    return net.linear(x, config.width, net.stored_as(f"{block}.attn_qkv", layers))
+    return net.linear(x, config.width, net.stored_as(f"{block}.attn_qkv", layers), norm=f"{block}.attn_norm")
 
 
-def project_out(net: GraphBuilder, attended: Value, block: str) -> Value:
-    return net.linear(attended, net.config.heads * net.config.head_size, {f"{block}.attn_output": net.config.width})
+def project_out(net: GraphBuilder, attended: Value, block: str, residual: Value) -> Value:
+    inputs = net.config.heads * net.config.head_size
+    return net.linear(attended, inputs, {f"{block}.attn_output": net.config.width}, residual=residual)

@@ -25,7 +25,7 @@ def _attention(net: GraphBuilder, x: Value, block: str) -> Value:
     halves = net.split(graph.op("Reshape", paired, [0, 0, config.heads, -1]), [config.head_size] * 2)
     queries, gates = (graph.op("Reshape", half, [0, 0, -1]) for half in halves)
     attended = net.attend(graph.op("Concat", queries, keys_and_values, axis=-1), norms_of=block)
-    return project_out(net, graph.op("Mul", attended, graph.op("Sigmoid", gates)), block)
+    return project_out(net, graph.op("Mul", attended, graph.op("Sigmoid", gates)), block, x)
 
 
 def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
@@ -37,7 +37,8 @@ def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
     sizes = [key_heads * key_size, key_heads * key_size, inner]
     layers = net.stored_as(f"{block}.attn_qkv_gate", {f"{block}.attn_qkv": sum(sizes), f"{block}.attn_gate": inner})
     layers |= net.stored_as(f"{block}.ssm_beta_alpha", {f"{block}.ssm_beta": heads, f"{block}.ssm_alpha": heads})
-    qkv, gates, beta, alpha = net.split(net.linear(x, width, layers), [sum(sizes), inner, heads, heads])
+    joined = net.linear(x, width, layers, norm=f"{block}.attn_norm")
+    qkv, gates, beta, alpha = net.split(joined, [sum(sizes), inner, heads, heads])
     shape = (heads, inner // heads, key_size)
     is_own = net.target == Target.OWN and not any(each % DELTA_STRIP for each in shape[1:])
     convolved = _convolve(net, qkv, sum(sizes), block, is_own)
@@ -46,7 +47,7 @@ def _delta_net(net: GraphBuilder, x: Value, block: str) -> Value:
     # The runtime's GatedRMSNorm is one operator, but takes ten times as long on a CPU.
     normed = net.norm(graph.op("Reshape", mixed, [0, 0, heads, -1]), f"{block}.ssm_norm", inner // heads)
     gated = graph.op("Mul", graph.op("Reshape", normed, [0, 0, -1]), graph.contrib("QuickGelu", gates, alpha=1.0))
-    return net.linear(gated, inner, {f"{block}.ssm_out": width})
+    return net.linear(gated, inner, {f"{block}.ssm_out": width}, residual=x)
 
 
 def _convolve(net: GraphBuilder, x: Value, channels: int, block: str, is_own: bool) -> Value:
