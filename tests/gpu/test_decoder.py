@@ -187,6 +187,17 @@ def test_a_failing_gpu_gives_way_unless_it_was_asked_for(
             generate(load(path, **asked))
 
 
+@pytest.mark.parametrize("in_prompts", [True, False])
+def test_a_gpu_that_overflows_gives_way(auto_takes_the_gpu, load, tmp_path, monkeypatch, caplog, in_prompts):
+    def step(self, kv, slots, rows, *others, step=gpu_stage.GpuStage.step):
+        hidden, logits = step(self, kv, slots, rows, *others)
+        return hidden, logits * (np.nan if (rows.shape[1] > 1) == in_prompts else 1)
+
+    monkeypatch.setattr(gpu_stage.GpuStage, "step", step)
+    assert load(tiny_gguf(tmp_path / "model.gguf"), device="auto").runner.gpu_layers == 0
+    assert "failed on the GPU: Its logits are not finite" in caplog.text
+
+
 def test_a_model_too_large_to_load_is_split(device, load, tmp_path, monkeypatch, caplog):
     def allocate(self, rows, allocate=gpu_pool.GpuPool._allocate):
         if len(self._shapes) > 2:

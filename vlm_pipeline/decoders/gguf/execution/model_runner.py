@@ -29,7 +29,7 @@ from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
-from vlm_pipeline.runtime.gpu import fits_gpu_memory, start_provider
+from vlm_pipeline.runtime.gpu import CHECKED_TOKENS, fits_gpu_memory, start_provider
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.runtime.sessions import Session
 
@@ -126,14 +126,21 @@ class ModelRunner:
         """Nobody asked for the GPU, so one that cannot load this model or take a step of it must cost no answer."""
         try:
             self._start(progress)
-            rows = np.ones((1, 1, self.config.row_width), np.float32)
-            fits_gpu_memory(partial(self.step, 0, rows, np.zeros((1, 1, 3), np.int64)))
+            fits_gpu_memory(self._take_trial_steps)
             self.kv.release(0)
         except VlmError as error:
             self.close()
             self.gpu_layers = 0
             self._start(progress)  # a fault of the model's own is raised here
             log.warning("The decoder runs on the CPU, because it failed on the GPU: %s", spell(error, as_flag))
+
+    def _take_trial_steps(self) -> None:
+        """Prompts and single tokens have different kernels."""
+        for count in (min(CHECKED_TOKENS, self._context), 1):
+            self.kv.release(0)
+            rows = np.ones((1, count, self.config.row_width), np.float32)
+            if not np.isfinite(self.step(0, rows, np.zeros((1, count, 3), np.int64))[1]).all():
+                raise VlmError("Its logits are not finite numbers.")
 
     def _open(self, progress: Progress) -> None:
         config, file, options, provider = self.config, self._file, self._options, self._provider
