@@ -1,11 +1,14 @@
 """Every family's encoder on the GPU, beside float32 on the CPU."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from tests.models.families.references import BUILDERS
 from tests.models.families.tiny import tiny_pair
 from tests.tiny_gguf import relative_error
+from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision_tower import compiler
 from vlm_pipeline.errors import GpuMemoryError
 from vlm_pipeline.images.reading import read_image
@@ -14,6 +17,7 @@ from vlm_pipeline.models.convert.conversion import convert
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.gpu import nodes_on_cpu, start_provider
 from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.runtime.sessions import open_session
@@ -56,12 +60,21 @@ def test_an_encoder_that_overflows_in_fp16_runs_in_fp32(device, tmp_path, monkey
     assert "not accurate in fp16" in caplog.text
 
 
-def test_an_encoder_that_does_not_fit_runs_on_the_cpu(device, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("when", ["loading", "encoding"])
+def test_an_encoder_that_does_not_fit_runs_on_the_cpu(device, tmp_path, monkeypatch, caplog, when):
     def full(*_):
         raise GpuMemoryError("full")
 
-    monkeypatch.setattr(loading, "compile_for_gpu", full)
-    pipeline = Pipeline.load(ModelOptions(model=str(tiny_pair(tmp_path)[0]), device=device))
-    assert np.isfinite(pipeline.embed(pipeline.prepare(SAMPLES / "chelsea.png", ImageOptions(detail="low")))).all()
+    def rows_on(device):
+        options = ModelOptions(model=str(decoder), device=device)
+        with closing(Pipeline.load(options)) as pipeline:
+            return pipeline.embed(pipeline.prepare(SAMPLES / "chelsea.png", ImageOptions(detail="low")))
+
+    decoder, run = tiny_pair(tmp_path)[0], OnnxEncoder._run_graph
+    if when == "loading":
+        monkeypatch.setattr(loading, "compile_for_gpu", full)
+    monkeypatch.setattr(
+        OnnxEncoder, "_run_graph", lambda self, *given: (run if self._provider == CPU else full)(self, *given)
+    )
+    np.testing.assert_array_equal(rows_on(device), rows_on("cpu"))
     assert "encoder now runs on the CPU" in caplog.text
-    pipeline.close()

@@ -1,10 +1,9 @@
 """From a model's name to its decoder and encoder."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from vlm_pipeline.decoders import text_tower
@@ -13,6 +12,8 @@ from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.decoders.gguf.graph.architectures import architecture_of
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder
+from vlm_pipeline.encoders.base import Encoder
+from vlm_pipeline.encoders.cpu_fallback import CpuFallback
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.encoders.vision_tower.compiler import (
@@ -21,7 +22,7 @@ from vlm_pipeline.encoders.vision_tower.compiler import (
     encoder_operators,
     write_portable,
 )
-from vlm_pipeline.errors import ContextOverflowError, GpuMemoryError, InputError, ModelError
+from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
@@ -35,10 +36,8 @@ from vlm_pipeline.models.templates import correct_template
 from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions, Precision
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.gpu import GPUS, start_provider
-from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import CHECKSUMS, derived_root, discard_damaged
-
-log = logging.getLogger("vlm")
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
@@ -146,24 +145,26 @@ def _load_vision(
     if provider not in GPUS and options.precision == "fp16":
         raise InputError("The fp16 encoder needs a GPU, and none is in use. Set [[device]], or drop [[precision]].")
     threads = options.encoder_threads or options.threads
-    if provider in GPUS:
-        try:
+
+    def encoder_on(provider: str, progress: Progress) -> Encoder:
+        if provider in GPUS:
             graph = compile_for_gpu(family, options.precision or "fp16", provider, progress)
-            return Vision(family, OnnxEncoder(graph, provider, threads, family.feeds))
-        except GpuMemoryError:
-            log.warning("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
-            provider = CPU
-    precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
+            return OnnxEncoder(graph, provider, threads, family.feeds)
+        precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
 
-    def vision_of(graph: Path) -> Vision:
-        return Vision(family, OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision)))
+        def encoder_of(graph: Path) -> Encoder:
+            return OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision))
 
-    def answers_well(graph: Path) -> bool:
-        with closing((vision := vision_of(graph)).encoder), suppress(ContextOverflowError):
-            return engine is not None and not ask_samples(engine(), vision, progress).misses
-        return False
+        def answers_well(graph: Path) -> bool:
+            with closing(encoder_of(graph)) as encoder, suppress(ContextOverflowError):
+                return engine is not None and not ask_samples(engine(), Vision(family, encoder), progress).misses
+            return False
 
-    return vision_of(compile_encoder(family, precision, progress, answers_well))
+        return encoder_of(compile_encoder(family, precision, progress, answers_well))
+
+    if provider in GPUS:
+        return Vision(family, CpuFallback(partial(encoder_on, provider, progress), partial(encoder_on, CPU, silent)))
+    return Vision(family, encoder_on(provider, progress))
 
 
 def _refuse(names: set[str], needed: str) -> None:

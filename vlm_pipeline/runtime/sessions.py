@@ -24,6 +24,9 @@ OUT_OF_MEMORY = re.compile(r"out.of.(device.)?memory|ALLOC_FAILED|Failed to allo
 CUDA_OPTIONS = {
     "arena_extend_strategy": "kSameAsRequested",  # doubling would waste a small card's memory
     "cudnn_conv_algo_search": "HEURISTIC",  # an encoder has one convolution, and timing every way to run it takes long
+    # Flash (1), memory-efficient (2) and plain (16). From Hopper on the default is cuDNN's, which builds a plan for
+    # each shape, and batches and images come in many.
+    "sdpa_kernel": "19",
     "use_tf32": "0",  # what is in float32 is so for its precision
 }
 

@@ -10,6 +10,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.gguf.graph.builder import NEXT
+from vlm_pipeline.runtime.devices import CUDA
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.gpu import GPUS, open_small_graph
 from vlm_pipeline.runtime.graph import Graph
@@ -72,11 +73,12 @@ class GpuPool:
 
     def _allocate(self, rows: int) -> dict[str, Any]:
         """Zeroed, because even a key that is masked would spread a stray NaN."""
-        with GPU_LOCK, runtime_errors("making room for the KV cache", self._provider):
-            return {
-                name: on_gpu(self._provider, np.zeros((rows, *shape), self._dtype))
-                for name, shape in self._shapes.items()
-            }
+        shapes = {name: [rows, *shape] for name, shape in self._shapes.items()}
+        with runtime_errors("making room for the KV cache", self._provider):
+            if self._provider == CUDA and shapes:
+                return _cuda_zeros(shapes, self._dtype)
+            with GPU_LOCK:
+                return {name: on_gpu(self._provider, np.zeros(shape, self._dtype)) for name, shape in shapes.items()}
 
     def _copy(self, tensors: Mapping[str, Any], sources: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
         if not tensors:
@@ -101,6 +103,27 @@ class GpuPool:
                 graph.output(written, NEXT + name, ["rows", *shape], self._dtype)
 
         return open_small_graph(self._provider, build)
+
+
+def _cuda_zeros(shapes: Mapping[str, list[int]], dtype: type) -> dict[str, Any]:
+    """The outputs of a session of their own, whose memory goes back to the card with them.
+
+    `allocate` draws on the process's arena, which rounds up to a power of two and never gives anything back.
+    """
+
+    def build(graph: Graph) -> None:
+        zero = graph.input("zero", dtype, [1])
+        for name, shape in shapes.items():
+            graph.output(graph.op("Expand", zero, shape), name, shape, dtype)
+
+    session = open_small_graph(CUDA, build)
+    with GPU_LOCK:
+        binding = session.io_binding()
+        binding.bind_cpu_input("zero", np.zeros(1, dtype))
+        for name in shapes:
+            binding.bind_output(name, GPUS[CUDA])
+        session.run_with_iobinding(binding)
+        return dict(zip(shapes, binding.get_outputs(), strict=True))
 
 
 def allocate(provider: str, shape: Sequence[int], dtype: type) -> Any:
