@@ -39,7 +39,7 @@ class ModelResponse(Response):
             failure = RequestError(503, "shutting_down", "The server is shutting down. Try again later.")
         except Exception as error:
             failure = RequestError.of(error)
-            error.__traceback__ = None  # a cycle through these frames would keep the body in memory
+            _drop_tracebacks(error)
         status, seconds = failure.status if failure else 200, perf_counter() - started
         self._service.metrics.requests.labels(path, status).inc()
         self._service.metrics.seconds.observe(seconds)
@@ -73,6 +73,12 @@ class ModelResponse(Response):
             await response.stream_response(send)  # calling it would add a second listener for the client leaving
         else:
             await response(request.scope, request.receive, send)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A cycle through their frames would keep the body in memory. In Python 3.12, `numbered` makes one."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 async def _disconnection(receive: Receive) -> None:

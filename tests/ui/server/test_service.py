@@ -21,8 +21,10 @@ from tests.ui.server.serving import (
     text_of,
     wait_until,
 )
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server import app, lifecycle, service
+from vlm_pipeline.ui.server.fitting import RequestImages
 
 ENDLESS = 10**9
 
@@ -117,8 +119,16 @@ def test_requests_share_a_budget_of_bytes(server, monkeypatch):
     assert text_of(server.chat("hi", padding=padding)) == "hi"
 
 
-def test_no_request_waits_for_the_garbage_collector(single):
+def test_no_request_waits_for_the_garbage_collector(single, monkeypatch):
     """It counts objects, not bytes, so bodies caught in cycles could pile up."""
+
+    def reworded(images, *_):
+        try:
+            raise ValueError("held by the frame that it holds")
+        except ValueError as error:
+            cause = error
+            raise InputError(str(cause)) from None
+
     with ExitStack() as stack:
         gc.collect()
         gc.disable()
@@ -131,6 +141,8 @@ def test_no_request_waits_for_the_garbage_collector(single):
         error_of(single.chat(image(b"damaged")))
         error_of(single.chat("hi", n="two"))
         error_of(single.chat("hi", seed="two"))
+        monkeypatch.setattr(RequestImages, "fit", reworded)
+        error_of(single.chat("hi"))
         wait_until(lambda: not any(type(each) is service.AdmittedRequest for each in gc.get_objects()))
 
 
