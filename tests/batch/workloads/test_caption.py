@@ -165,7 +165,8 @@ def test_bad_usage_is_refused_before_the_model_is_asked(vlm, arguments, cause):
 def test_the_python_iterator_gives_the_rows_of_the_command(vlm):
     write_pictures("in", 9)
     model = vp.Model(scripted_pipeline())
-    assert list(model.caption("in", style="tags")) == vlm("caption", "in", "--style", "tags").rows
+    rows = [row | {"path": row["path"].replace(os.sep, "/")} for row in model.caption("in", style="tags")]
+    assert rows == vlm("caption", "in", "--style", "tags").rows
     with pytest.raises(vp.InputError, match="No file or folder"):
         model.caption("missing")
 

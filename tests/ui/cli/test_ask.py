@@ -89,7 +89,8 @@ def test_bad_input_gets_one_line_and_status_2(run_vlm, bad_files, arguments, cau
 
 
 def test_help_imports_nothing_heavy():
-    result = subprocess.run([sys.executable, "-X", "importtime", *VLM[1:], "--help"], capture_output=True, text=True)
+    command = [sys.executable, "-X", "importtime", *VLM[1:], "--help"]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "typer" in imported

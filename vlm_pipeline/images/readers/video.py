@@ -1,7 +1,9 @@
 """Frames sampled evenly from a video file. Loads OpenCV, so import it only when there is a video."""
 
+import ctypes
 import math
 import os
+import sys
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -26,6 +28,7 @@ MAX_FRAMES = 256
 _SEEK_BEYOND_SECONDS = 4  # a nearer frame is reached sooner by decoding up to it
 _TOLERANCE_SECONDS = 0.001
 _MAX_HIDDEN_FRAMES = 300  # more than the usual distance between key frames
+_FFMPEG_LOG_LEVEL = "OPENCV_FFMPEG_LOGLEVEL"  # OpenCV's only switch, read at first use
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +160,9 @@ def _seconds(capture: cv2.VideoCapture) -> float:
 
 @contextmanager
 def _capture(location: str, name: str) -> Iterator[cv2.VideoCapture]:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # quiet; OpenCV's only switch, read at first use
+    ffmpeg_level = os.environ.setdefault(_FFMPEG_LOG_LEVEL, "-8")  # quiet
+    if sys.platform == "win32":  # there FFmpeg has another C runtime than Python, with its own copy of the environment
+        ctypes.cdll.msvcrt._wputenv_s(_FFMPEG_LOG_LEVEL, ffmpeg_level)
     level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     try:
         capture = cv2.VideoCapture(location, cv2.CAP_FFMPEG)
