@@ -145,26 +145,36 @@ def _load_vision(
     if provider not in GPUS and options.precision == "fp16":
         raise InputError("The fp16 encoder needs a GPU, and none is in use. Set [[device]], or drop [[precision]].")
     threads = options.encoder_threads or options.threads
+    if provider not in GPUS:
+        return Vision(family, _open_encoder(family, options, provider, threads, engine, progress))
 
-    def encoder_on(provider: str, progress: Progress) -> Encoder:
-        if provider in GPUS:
-            graph = compile_for_gpu(family, options.precision or "fp16", provider, progress)
-            return OnnxEncoder(graph, provider, threads, family.feeds)
-        precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
+    def on_gpu() -> Encoder:
+        graph = compile_for_gpu(family, options.precision or "fp16", provider, progress)
+        return OnnxEncoder(graph, provider, threads, family.feeds)
 
-        def encoder_of(graph: Path) -> Encoder:
-            return OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision))
+    return Vision(family, CpuFallback(on_gpu, partial(_open_encoder, family, options, CPU, threads, engine, silent)))
 
-        def answers_well(graph: Path) -> bool:
-            with closing(encoder_of(graph)) as encoder, suppress(ContextOverflowError):
-                return engine is not None and not ask_samples(engine(), Vision(family, encoder), progress).misses
-            return False
 
-        return encoder_of(compile_encoder(family, precision, progress, answers_well))
+def _open_encoder(
+    family: Family,
+    options: ModelOptions,
+    provider: str,
+    threads: int | None,
+    engine: Callable[[], GgufEngine] | None,
+    progress: Progress,
+) -> Encoder:
+    """On any provider but a GPU's."""
+    precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
 
-    if provider in GPUS:
-        return Vision(family, CpuFallback(partial(encoder_on, provider, progress), partial(encoder_on, CPU, silent)))
-    return Vision(family, encoder_on(provider, progress))
+    def encoder_of(graph: Path) -> Encoder:
+        return OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision))
+
+    def answers_well(graph: Path) -> bool:
+        with closing(encoder_of(graph)) as encoder, suppress(ContextOverflowError):
+            return engine is not None and not ask_samples(engine(), Vision(family, encoder), progress).misses
+        return False
+
+    return encoder_of(compile_encoder(family, precision, progress, answers_well))
 
 
 def _refuse(names: set[str], needed: str) -> None:
