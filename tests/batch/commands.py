@@ -39,7 +39,10 @@ def write_records(path, records):
 
 
 def parse_rows(data):
-    rows = [json.loads(line) for line in data.split(b"\n")[:-1]]
+    return with_slashes(json.loads(line) for line in data.split(b"\n")[:-1])
+
+
+def with_slashes(rows):
     return [
         row | {"path": row["path"].replace(os.sep, "/")} if isinstance(row.get("path"), str) else row for row in rows
     ]

@@ -97,7 +97,7 @@ def test_ffmpeg_keeps_quiet(tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, stderr=subprocess.STDOUT
     )
-    assert output.splitlines() == [b"refused"]
+    assert output == f"refused{os.linesep}".encode()
 
 
 def test_clip_trimmed_without_re_encoding(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
-from tests.batch.commands import read_rows, write_pictures
+from tests.batch.commands import read_rows, with_slashes, write_pictures
 from tests.scripted import scripted_pipeline
 from vlm_pipeline.metadata.sidecar_names import SidecarNames
 
@@ -165,8 +165,7 @@ def test_bad_usage_is_refused_before_the_model_is_asked(vlm, arguments, cause):
 def test_the_python_iterator_gives_the_rows_of_the_command(vlm):
     write_pictures("in", 9)
     model = vp.Model(scripted_pipeline())
-    rows = [row | {"path": row["path"].replace(os.sep, "/")} for row in model.caption("in", style="tags")]
-    assert rows == vlm("caption", "in", "--style", "tags").rows
+    assert with_slashes(model.caption("in", style="tags")) == vlm("caption", "in", "--style", "tags").rows
     with pytest.raises(vp.InputError, match="No file or folder"):
         model.caption("missing")
 
