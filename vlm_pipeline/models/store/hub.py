@@ -3,20 +3,23 @@
 import errno
 import hashlib
 import io
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, list_repo_tree, model_info, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from vlm_pipeline.errors import ModelError, VlmError, template_of
 from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.storage.cache import log
+from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.cache import digest, log
+from vlm_pipeline.storage.paths import vlm_home
 
 WEIGHTS = "model*.safetensors"
 CHECKPOINT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model", WEIGHTS]
@@ -62,9 +65,11 @@ def _names(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def _mend(repo: str, folder: Path, names: Iterable[str], progress: Progress, online: bool) -> None:
-    for name in names:
-        if _is_sound(path := folder / name):
+def _mend(repo: str, folder: Path, names: list[str], progress: Progress, online: bool) -> None:
+    hashes = _published_hashes(repo, folder.name, online) if names else {}
+    for name in filter(hashes.__contains__, names):
+        path, expected = folder / name, hashes[name]
+        if _has_hash(path, expected):
             continue
         if not online:
             raise ModelError(f"The download {path} is damaged. Run `vlm pull` with the model's name.")
@@ -75,21 +80,41 @@ def _mend(repo: str, folder: Path, names: Iterable[str], progress: Progress, onl
                 hf_hub_download(repo, name, revision=folder.name, force_download=True, tqdm_class=bar)
         except VlmError as error:
             raise VlmError(f"The download {path} is damaged. {template_of(error)}") from error
-        # A mirror may make up the names of small files, but a large one's is its SHA-256 everywhere.
-        if len(path.resolve().name) == SHA256_DIGITS and not _is_sound(path):
+        # A mirror may make up the Git ids of small files, but a large one's SHA-256 is the same everywhere.
+        if len(expected) == SHA256_DIGITS and not _has_hash(path, expected):
             raise VlmError(f"{path} arrives damaged. Check the network and any mirror or proxy, and try again.")
 
 
-def _is_sound(path: Path) -> bool:
-    """The cache links each file to a blob that is named by its hash. Without links, the hash is not known."""
-    blob = path.resolve()
-    if not path.is_symlink() or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
-        return True
+def _published_hashes(repo: str, commit: str, online: bool) -> dict[str, str]:
+    """The hub's hash of each file: a large file's SHA-256, or a small file's Git id.
+
+    A commit never changes, so the answer is kept for checks without a network. It is empty if it was never had.
+    """
+    kept = vlm_home() / "cache" / "hub" / f"{digest(repo, commit)}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(kept.read_bytes()))
+    if not online:
+        return {}
     try:
-        as_git = hashlib.sha1(b"blob %d\0" % blob.stat().st_size, usedforsecurity=False)
-        state = hashlib.sha256() if len(blob.name) == SHA256_DIGITS else as_git
-        with blob.open("rb") as file:
-            return hashlib.file_digest(file, lambda: state).hexdigest() == blob.name
+        list_files(repo, commit)  # This fails at once without a network, where the next call would keep trying.
+    except VlmError:
+        return {}
+    with hub_errors(repo):
+        files = [each for each in list_repo_tree(repo, recursive=True, revision=commit) if isinstance(each, RepoFile)]
+    hashes = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+    with suppress(OSError, VlmError):  # The store may be read-only.
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(kept) as file:
+            file.write(json.dumps(hashes).encode())
+    return hashes
+
+
+def _has_hash(path: Path, expected: str) -> bool:
+    try:
+        as_git = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+        state = hashlib.sha256() if len(expected) == SHA256_DIGITS else as_git
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, lambda: state).hexdigest() == expected
     except OSError:
         return False
 
