@@ -21,7 +21,7 @@ from PIL import Image
 
 from benchmarks.contenders import THREADS, TOKENS
 from benchmarks.report import machine, resident_megabytes, table
-from tests.batch.commands import MODEL, ROOT, command
+from tests.runs.commands import MODEL, ROOT, command
 from vlm_pipeline.samples import SAMPLES
 
 MAX_MEMORY_GROWTH = 0.10

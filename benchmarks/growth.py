@@ -20,8 +20,8 @@ import vlm_pipeline as vp
 from benchmarks.contenders import THREADS
 from benchmarks.report import machine, resident_megabytes, table
 from tests.ui.server.serving import image, picture, running, text_of
-from vlm_pipeline.batch.inputs.jsonl import read_records
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.runs.inputs.jsonl import read_records
 from vlm_pipeline.samples import SAMPLES
 
 BRIEF = {"max_new_tokens": 1}

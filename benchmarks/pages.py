@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.contenders import DOCLING, THREADS, prepare_peer_files
 from benchmarks.peers import timed_answers, worker
 from benchmarks.report import machine, resident_megabytes, table
-from vlm_pipeline.documents.page_model import PAGE_PROMPT
+from vlm_pipeline.tasks.read.page_model import PAGE_PROMPT
 
 PEERS = {"transformers": {"dtype": "bfloat16"}, "llama.cpp": {"encoder": "f16", "flash": True}}
 PEER_TOKENS = 2500

@@ -17,7 +17,7 @@ import vlm_pipeline as vp
 from benchmarks.accuracy import TOKENS, is_right
 from benchmarks.report import machine, table
 from vlm_pipeline.options.model import DEFAULT_MODEL
-from vlm_pipeline.strategies.styles import STYLES
+from vlm_pipeline.tasks.caption.styles import STYLES
 
 FILLER = re.compile(r"\b(this|the) (image|picture|photo)\b|\b(we|i) can see\b|^there (is|are)\b", re.IGNORECASE)
 

@@ -19,7 +19,7 @@ import vlm_pipeline as vp
 from benchmarks.quality import items_of
 from benchmarks.report import machine, table
 from vlm_pipeline.models.catalogue import ALIASES
-from vlm_pipeline.search.index_file import IndexFile
+from vlm_pipeline.tasks.search.index_file import IndexFile
 
 PHOTOS, LARGE_PHOTOS, MANY, BATCH = 120, 32, 500_000, 8
 # Prints a warm search's seconds and the peak memory, and then one bare pass over as many float32 vectors.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vlm_pipeline.api import Model, load
     from vlm_pipeline.images.readers.video import read_video
     from vlm_pipeline.images.reading import read_image
-    from vlm_pipeline.library import Index
+    from vlm_pipeline.index import Index
 
 # Otherwise ONNX Runtime reports its start to Microsoft, before any call can tell it not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -34,7 +34,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without numpy or ONNX Runtime.
 _LAZY = {
-    "Index": "library",
+    "Index": "index",
     "Model": "api",
     "load": "api",
     "read_image": "images.reading",

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation, Sources
-from vlm_pipeline.documents.transcript import Transcript
 from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import terminal_progress
+from vlm_pipeline.tasks.read.transcript import Transcript
 
 if TYPE_CHECKING:
-    from vlm_pipeline.batch.inputs.paths import Paths
     from vlm_pipeline.images.reading import ImageSource
+    from vlm_pipeline.runs.inputs.paths import Paths
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
@@ -48,7 +48,7 @@ class Model:
 
     def caption(self, paths: "Paths", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
         """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
-        from vlm_pipeline.batch.workloads.captions import caption_rows
+        from vlm_pipeline.tasks.caption.task import caption_rows
 
         return caption_rows(self.pipeline, paths, options)
 
@@ -61,7 +61,7 @@ class Model:
         prompt: str | None = None,
     ) -> Transcript:
         """What `vlm read` makes of one file or image. Load "granite-docling" for it, and look at `problems`."""
-        from vlm_pipeline.batch.workloads.reading import transcribe
+        from vlm_pipeline.tasks.read.task import transcribe
 
         (options,) = from_keywords({"pages": pages, "text_layer": text_layer, "prompt": prompt}, ReadOptions)
         return transcribe(self.pipeline, source, options)

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from vlm_pipeline.answers import Answer, Chunk, Stream
+from vlm_pipeline.decoders.asker import Asker
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.decoders.text_tower import TextTower
 from vlm_pipeline.encoders.base import Embeddings
@@ -29,9 +30,8 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import Progress, silent, terminal_progress
-from vlm_pipeline.strategies.base import Asker
-from vlm_pipeline.strategies.extraction import extract
-from vlm_pipeline.strategies.styles import caption
+from vlm_pipeline.tasks.caption.styles import caption
+from vlm_pipeline.tasks.extract.questions import extract
 
 
 class Pipeline:

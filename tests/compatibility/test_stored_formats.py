@@ -10,8 +10,8 @@ import pytest
 from gguf import quants
 
 import vlm_pipeline as vp
-from tests.batch.commands import read_rows
-from tests.batch.conftest import vlm  # noqa: F401
+from tests.runs.commands import read_rows
+from tests.runs.conftest import vlm  # noqa: F401
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.model import ModelOptions

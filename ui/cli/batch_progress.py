@@ -12,7 +12,7 @@ from vlm_pipeline.errors import Spelling, as_flag
 from vlm_pipeline.ui.cli.console import say
 
 if TYPE_CHECKING:
-    from vlm_pipeline.batch.tasks import Outcome
+    from vlm_pipeline.tasks.base import Outcome
 
 MAX_SHOWN_ERRORS = 20
 MAX_SHOWN_NOTES = 20

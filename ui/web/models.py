@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from threading import Condition, Event, Thread
 
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.library import Index
+from vlm_pipeline.index import Index
 from vlm_pipeline.models.catalogue import CATALOGUE
 from vlm_pipeline.models.resolver import alias_of
 from vlm_pipeline.models.store import checkpoints

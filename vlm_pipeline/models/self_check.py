@@ -9,6 +9,7 @@ from threading import Event
 
 from PIL import Image, ImageDraw
 
+from vlm_pipeline.decoders.asker import Asker
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.vision import Vision, fingerprint
@@ -22,7 +23,6 @@ from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest, log
-from vlm_pipeline.strategies.base import Asker
 
 VERSION = 1  # raise when the questions change
 RECORD = "answers.json"

@@ -1,6 +1,6 @@
 import base64
 
-from tests.documents.pages import JOINED, MORE, PROSE, pdf, scripted_reader, tagged, text
+from tests.tasks.read.pages import JOINED, MORE, PROSE, pdf, scripted_reader, tagged, text
 from tests.ui.server.serving import error_of
 
 FILE = base64.b64encode(pdf(text(MORE, 200), text(PROSE, 200))).decode()

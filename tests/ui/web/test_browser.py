@@ -15,8 +15,8 @@ from zipfile import ZipFile
 import pytest
 from PIL import Image
 
-from tests.documents import pages
 from tests.images.test_video import film
+from tests.tasks.read import pages
 from tests.ui.web.served import BLUE, GREEN, RED, Models, Relay, document, picture, serving
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions

@@ -19,8 +19,8 @@ from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
-    from vlm_pipeline.batch.outputs.base import Output
-    from vlm_pipeline.batch.tasks import Task, Workload
+    from vlm_pipeline.runs.export.base import Output
+    from vlm_pipeline.tasks.base import Task, Workload
 
 app = typer.Typer()
 
@@ -59,12 +59,12 @@ def caption(
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
-    from vlm_pipeline.batch.inputs.lists import ListFile
-    from vlm_pipeline.batch.inputs.paths import is_list
-    from vlm_pipeline.batch.outputs.report import Report
-    from vlm_pipeline.batch.outputs.sidecars import Sidecars
-    from vlm_pipeline.batch.outputs.xmp_sidecars import XmpSidecars
-    from vlm_pipeline.batch.workloads.captions import Captioning
+    from vlm_pipeline.runs.export.report import Report
+    from vlm_pipeline.runs.export.sidecars import Sidecars
+    from vlm_pipeline.runs.export.xmp_sidecars import XmpSidecars
+    from vlm_pipeline.runs.inputs.lists import ListFile
+    from vlm_pipeline.runs.inputs.paths import is_list
+    from vlm_pipeline.tasks.caption.task import Captioning
 
     work = Captioning(
         replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
@@ -93,8 +93,8 @@ def batch(
     generation: OutputTokenOptions,
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
-    from vlm_pipeline.batch.inputs.lists import ListFile
-    from vlm_pipeline.batch.workloads.records import Answering
+    from vlm_pipeline.runs.inputs.lists import ListFile
+    from vlm_pipeline.tasks.records import Answering
 
     work, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
@@ -102,8 +102,8 @@ def batch(
 
 
 def _row_outputs(run: BatchOptions) -> "list[Output]":
-    from vlm_pipeline.batch.outputs.row_file import RowFile
-    from vlm_pipeline.batch.outputs.stdout import Stdout
+    from vlm_pipeline.runs.export.row_file import RowFile
+    from vlm_pipeline.runs.export.stdout import Stdout
 
     if run.output_file is None or str(run.output_file) in ("-", "/dev/stdout"):
         return [Stdout()]
@@ -118,9 +118,9 @@ def _run(
     run: BatchOptions,
     inputs: list[Path],
 ) -> None:
-    from vlm_pipeline.batch.job import run_job
-    from vlm_pipeline.batch.outputs.stdout import Stdout
-    from vlm_pipeline.batch.runners.dispatch import Dispatcher
+    from vlm_pipeline.runs.executors.dispatch import Dispatcher
+    from vlm_pipeline.runs.export.stdout import Stdout
+    from vlm_pipeline.runs.job import run_job
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with BatchProgress(prints_rows=isinstance(outputs[0], Stdout)) as progress:

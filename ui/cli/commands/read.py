@@ -42,11 +42,11 @@ def read(
     ] = False,
 ) -> None:
     """Turn scans, photographed pages and PDFs into Markdown."""
-    from vlm_pipeline.batch.inputs.pages import page_tasks
-    from vlm_pipeline.batch.job import run_job
-    from vlm_pipeline.batch.outputs.transcripts import PrintedTranscripts, TranscriptFiles
-    from vlm_pipeline.batch.runners.dispatch import Dispatcher
-    from vlm_pipeline.batch.workloads.reading import Reading
+    from vlm_pipeline.runs.executors.dispatch import Dispatcher
+    from vlm_pipeline.runs.export.transcripts import PrintedTranscripts, TranscriptFiles
+    from vlm_pipeline.runs.inputs.pages import page_tasks
+    from vlm_pipeline.runs.job import run_job
+    from vlm_pipeline.tasks.read.task import Reading
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     if overwrite and not output_dir:

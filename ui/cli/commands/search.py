@@ -40,10 +40,10 @@ def index(
     device: Annotated[Device, typer.Option(help="Where the model runs.")] = "auto",
 ) -> None:
     """Make photos searchable. The same command brings the index up to date."""
-    from vlm_pipeline.batch.outputs.index import update_index
-    from vlm_pipeline.batch.runners.dispatch import Dispatcher
-    from vlm_pipeline.library import search_model
-    from vlm_pipeline.search.index_file import IndexFile, default_index
+    from vlm_pipeline.index import search_model
+    from vlm_pipeline.runs.executors.dispatch import Dispatcher
+    from vlm_pipeline.runs.export.index import update_index
+    from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with closing(IndexFile(expand_home(file) if file else default_index(), create=True)) as opened:
@@ -70,7 +70,7 @@ def search(
     threads: Threads = None,
 ) -> None:
     """List the indexed photos that match best."""
-    from vlm_pipeline.library import Index
+    from vlm_pipeline.index import Index
 
     with Index(file, threads=threads) as opened:
         hits = opened.search(" ".join(words or ()), like=like, limit=limit)

@@ -66,7 +66,7 @@ def ui(
 ) -> None:
     """Chat, caption, read and search in a web page. Image and generation flags become its initial settings."""
     login = None if auth is None else _login(auth)
-    from vlm_pipeline.library import Index
+    from vlm_pipeline.index import Index
     from vlm_pipeline.ui.server.app import is_loopback, url_of
     from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer

@@ -8,9 +8,9 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.batch.tasks import Row, T, Task
-from vlm_pipeline.documents.transcript import Format, Transcript
 from vlm_pipeline.options.batch import ReadOptions
+from vlm_pipeline.tasks.base import Row, T, Task
+from vlm_pipeline.tasks.read.transcript import Format, Transcript
 from vlm_pipeline.ui.server.failures import Json, in_request_terms, json_response
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, load_files
@@ -41,7 +41,7 @@ def routes(service: Service) -> APIRouter:
 
 
 async def _read(admitted: AdmittedRequest, body: Json) -> Response:
-    from vlm_pipeline.batch.workloads.reading import Reading  # loads OpenCV
+    from vlm_pipeline.tasks.read.task import Reading  # loads OpenCV
 
     notes, service = (request := ReadRequest.read(body)).notes(), admitted.service
     (file,) = (await load_files([Picture(request.file)], admitted)).values()

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import ClassVar, cast
 from zipfile import ZIP_DEFLATED, ZipFile
 
-from vlm_pipeline.batch.outputs.sidecars import sidecar_of
-from vlm_pipeline.batch.tasks import ASSESSMENTS, Row, Task, encode_row
-from vlm_pipeline.batch.workloads.captions import Captioning
 from vlm_pipeline.options.batch import CaptionOptions
+from vlm_pipeline.runs.export.sidecars import sidecar_of
+from vlm_pipeline.tasks.base import ASSESSMENTS, Row, Task, encode_row
+from vlm_pipeline.tasks.caption.task import Captioning
 from vlm_pipeline.ui.web.settings import number
 from vlm_pipeline.ui.web.tabs.runs import Card, RunPlan, RunTab
 from vlm_pipeline.ui.web.uploads import Upload, pages_of

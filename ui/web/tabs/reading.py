@@ -4,13 +4,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import ClassVar
 
-from vlm_pipeline.batch.inputs.pages import file_tasks
-from vlm_pipeline.batch.tasks import Task
-from vlm_pipeline.batch.workloads.reading import Reading
-from vlm_pipeline.documents.transcript import SUFFIXES, Transcript, page_html, page_of
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.model import READING_MODEL
+from vlm_pipeline.runs.inputs.pages import file_tasks
+from vlm_pipeline.tasks.base import Task
+from vlm_pipeline.tasks.read.task import Reading
+from vlm_pipeline.tasks.read.transcript import SUFFIXES, Transcript, page_html, page_of
 from vlm_pipeline.ui.web.tabs.captions import archive
 from vlm_pipeline.ui.web.tabs.runs import Card, RunPlan, RunTab
 from vlm_pipeline.ui.web.uploads import Upload, pages_of

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from vlm_pipeline.batch.job import run_job
-from vlm_pipeline.batch.outputs.base import Output
-from vlm_pipeline.batch.runners.local import run_local
-from vlm_pipeline.batch.state import RunSettings
-from vlm_pipeline.batch.tasks import Numbered, Outcome, Row, Task, Workload
 from vlm_pipeline.errors import InputError, Spelling
+from vlm_pipeline.runs.executors.local import run_local
+from vlm_pipeline.runs.export.base import Output
+from vlm_pipeline.runs.job import run_job
+from vlm_pipeline.runs.state import RunSettings
+from vlm_pipeline.tasks.base import Numbered, Outcome, Row, Task, Workload
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.rendering import as_control, for_page
 from vlm_pipeline.ui.web.tabs.base import Tab

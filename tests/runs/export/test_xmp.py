@@ -1,0 +1,80 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.runs.commands import write_pictures
+from vlm_pipeline.metadata.xmp import DESCRIPTION, SUBJECT, Xmp
+
+HISTORY = '<darktable:history><rdf:Seq><rdf:li darktable:operation="exposure"/></rdf:Seq></darktable:history>'
+OWNERS = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
+<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">
+<rdf:Description rdf:about="" xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmlns:darktable="http://darktable.sf.net/"
+ xmlns:dc="http://purl.org/dc/elements/1.1/" xmp:Rating="4">{HISTORY}
+<dc:description><rdf:Alt><rdf:li xml:lang="x-default">Größe</rdf:li></rdf:Alt></dc:description>
+<dc:subject><rdf:Bag><rdf:li>Anna</rdf:li></rdf:Bag></dc:subject>
+</rdf:Description></rdf:RDF></x:xmpmeta><?xpacket end="w"?>"""
+
+
+def caption(vlm, text, *flags, **keywords):
+    return vlm("caption", "in", "--xmp", *flags, script=lambda *_: [text], **keywords)
+
+
+def said(path, name=DESCRIPTION):
+    return Xmp(Path(path).read_bytes()).texts(name)
+
+
+def test_only_vlms_own_text_is_ever_replaced(vlm):
+    write_pictures("in", 3)
+    Path("in/00.png.xmp").write_text(OWNERS, "utf-16")
+    Image.new("RGB", (8, 8)).save("in/inside.jpg", xmp=OWNERS.encode())
+    originals = {path: path.read_bytes() for path in Path("in").glob("*g")}
+    assert "were kept: 2" in caption(vlm, "A <b> & \x01c.").stderr
+    assert caption(vlm, "Other.").asked == 0 and said("in/01.png.xmp") == ["A <b> & c."]
+    Path("in/02.png.xmp").write_text(Path("in/02.png.xmp").read_text().replace("c.<", "corrected<"))
+    caption(vlm, "New.", "--overwrite")
+    assert [said(f"in/0{at}.png.xmp") for at in range(3)] == [["Größe"], ["New."], ["A <b> & corrected"]]
+    caption(vlm, "anna, cat, rug", "--style", "tags")
+    caption(vlm, "cat, bowl, mat", "--style", "tags", "--overwrite")
+    assert said("in/00.png.xmp", SUBJECT) == said("in/inside.jpg.xmp", SUBJECT) == ["Anna", "cat", "bowl", "mat"]
+    assert HISTORY in Path("in/00.png.xmp").read_text() and all(
+        path.read_bytes() == data for path, data in originals.items()
+    )
+
+
+def test_the_librarys_habit_is_followed_and_a_raw_twin_gets_it_too(vlm):
+    write_pictures("in", 2)
+    Path("in/00.xmp").write_text(OWNERS, "utf-8")
+    Image.new("RGB", (8, 8)).save("in/pair.jpg")
+    Path("in/pair.nef").touch()
+    caption(vlm, "A cat.")
+    assert sorted(path.name for path in Path("in").glob("*.xmp")) == ["00.xmp", "01.xmp", "pair.xmp"]
+
+
+@pytest.mark.parametrize("damaged", [OWNERS[:300], "<html/>", '<!DOCTYPE a [<!ENTITY b "c">]>' + OWNERS])
+def test_a_sidecar_that_cannot_be_parsed_is_left_alone_and_reported(vlm, damaged):
+    write_pictures("in", 2)
+    Path("in/00.png.xmp").write_text(damaged, "utf-8")
+    assert "Cannot read in/00.png.xmp" in caption(vlm, "A cat.", status=1).stderr
+    assert (Path("in/00.png.xmp").read_text("utf-8"), said("in/01.png.xmp")) == (damaged, ["A cat."])
+
+
+@pytest.mark.full
+def test_exiftool_reads_what_was_merged(vlm):
+    write_pictures("in", 2)
+    Path("in/00.png.xmp").write_text(OWNERS, "utf-8")
+    fields = {"caption": "A cat.", "alt_text": "A tabby.", "keywords": ["cat", "rug"]}
+    caption(vlm, json.dumps(fields), "--schema", "caption, alt_text, keywords list")
+    merged, new = json.loads(
+        subprocess.check_output(["exiftool", "-j", "-validate", "-all", "in/00.png.xmp", "in/01.png.xmp"])
+    )
+    assert (merged["Rating"], merged["Description"], new["Description"], new["Validate"]) == (
+        4,
+        "Größe",
+        "A cat.",
+        "OK",
+    )
+    assert merged["Subject"] == merged["HierarchicalSubject"] == merged["TagsList"] == ["Anna", "cat", "rug"]
+    assert merged["AltTextAccessibility"] == "A tabby."

@@ -1,0 +1,111 @@
+"""`vlm read`, on pages that mostly need no model."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.runs.commands import MODEL, command
+from tests.tasks.read.pages import JOINED, PROSE, pdf, scan, scripted_reader, text
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.tasks.read.page_reader import PageReader
+from vlm_pipeline.ui.cli.app import main
+
+
+@pytest.fixture
+def read(vlm, monkeypatch, capsysbinary):
+    """Gives stdout and stderr. `read.pages` lists the pages that were worked on."""
+
+    def read(*arguments, status=0):
+        read.pages.clear()
+        monkeypatch.setattr(Pipeline, "load", lambda *_: scripted_reader().pipeline)
+        monkeypatch.setattr(sys, "argv", ["vlm", "read", *map(str, arguments), "--model", MODEL])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = (each.decode() for each in capsysbinary.readouterr())
+        assert ended.value.code == status, err
+        return out, err
+
+    read.pages, real = [], PageReader.read
+    monkeypatch.setattr(PageReader, "read", lambda self, number: read.pages.append(number) or real(self, number))
+    return read
+
+
+def book(name, *words):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(pdf(*(text(f"This page is about {word}.", 200) for word in words)))
+
+
+def said(*words):
+    return "\n".join(f"This page is about {word}.\n" for word in words)
+
+
+def test_pages_are_printed_in_order(read):
+    book("a.pdf", "one", "two", "three")
+    assert read("a.pdf")[0] == said("one", "two", "three")
+    blocks = json.loads(read("a.pdf", "--pages", "3,1", "--format", "json")[0])["blocks"]
+    assert [(each["page"], each["kind"], len(each["box"])) for each in blocks] == [(3, "text", 4), (1, "text", 4)]
+
+
+def test_a_second_run_reads_only_what_is_new_or_changed(read):
+    book("in/a.pdf", "one", "two")
+    read("in", "--output-dir", "out", "--pages", "1")
+    read("in", "--output-dir", "out")
+    assert (read.pages, Path("out/a.md").read_text()) == ([2], said("one", "two"))
+    read("in", "--output-dir", "out", "--format", "html")
+    assert read.pages == [] and "about two." in Path("out/a.html").read_text()
+    assert "only the chosen --pages" in read("out/../in/a.pdf", "--output-dir", "out", "--pages", "2")[1]
+    book("in/a.pdf", "eleven")
+    read("in", "--output-dir", "out")
+    assert Path("out/a.md").read_text() == said("eleven")
+
+
+def test_a_killed_run_resumes(read, start):
+    book("a.pdf", *map(str, range(40)))
+    process = start(
+        command("read", "a.pdf", "-o", "out"), lambda: len(list(Path().glob("out/.vlm-read/*/*.json"))) >= 3
+    )
+    process.kill()
+    process.wait()
+    read("a.pdf", "-o", "out")
+    assert 0 < len(read.pages) <= 37 and Path("out/a.md").read_text() == said(*range(40))
+
+
+def test_no_text_of_the_users_is_replaced_unasked(read):
+    book("a.pdf", "one")
+    book("b.pdf", "two")
+    book("other/a.pdf", "three")
+    Path("b.md").write_text("mine")
+    assert "b.md exists" in read("a.pdf", "b.pdf", "-o", ".", status=1)[1]
+    assert "a.md exists" in read("other/a.pdf", "-o", ".", status=1)[1]
+    Path("a.md").write_text("edited")
+    assert "was edited" in read("a.pdf", "-o", ".")[1]
+    assert [Path(name).read_text() for name in ("a.md", "b.md")] == ["edited", "mine"]
+    read("b.pdf", "-o", ".", "--overwrite")
+    assert Path("b.md").read_text() == said("two")
+
+
+def test_files_with_one_name_get_a_file_each(read):
+    book("x/a.pdf", "one")
+    book("y/a.pdf", "two")
+    read("x", "y", "-o", "out")
+    assert [Path(f"out/{folder}/a.pdf.md").read_text() for folder in "xy"] == [said("one"), said("two")]
+
+
+def test_an_unread_page_and_a_bad_file_fail_the_run_but_not_the_rest(read):
+    Image.fromarray(scan(text(PROSE, 200))).save("scan.png")
+    Path("good.pdf").write_bytes(pdf(text(PROSE, 200)))
+    Path("bad.pdf").write_text("nothing")
+    assert "scan.png was not read whole" in read("scan.png", "good.pdf", "bad.pdf", "-o", "out", status=1)[1]
+    assert "not read whole" in Path("out/scan.md").read_text() and Path("out/good.md").read_text() == f"{JOINED}\n"
+    assert not Path("out/bad.md").exists()
+    assert "earlier run" in read("scan.png", "-o", "out", status=1)[1]
+
+
+def test_a_newer_state_is_refused(read):
+    book("a.pdf", "one")
+    read("a.pdf", "-o", "out")
+    next(Path().glob("out/.vlm-read/*/1.json")).write_text('{"format_version": 2}')
+    assert "Upgrade vlm" in read("a.pdf", "-o", "out", status=2)[1]

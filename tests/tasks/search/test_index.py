@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import vlm_pipeline as vp
+from tests.tasks.search.colours import colour_pipeline
+from vlm_pipeline.pipeline import Pipeline
+
+COLOURS = {"red": (250, 9, 9), "green": (9, 250, 9), "blue": (9, 9, 250)}
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch, own_home):
+    monkeypatch.chdir(tmp_path)
+    Path("photos/trip").mkdir(parents=True)
+    for name, colour in COLOURS.items():
+        Image.new("RGB", (8, 8), colour).save(f"photos/{'trip/' * (name == 'blue')}{name}.png")
+    Path("model.rkllm").write_bytes(b"weights")  # such a file is told by its bytes alone
+    pipeline = colour_pipeline()
+    monkeypatch.setattr(Pipeline, "load", lambda *_: pipeline)
+    with vp.Index("photos.sqlite", model="model.rkllm") as index:
+        assert index.update("photos") == {"indexed": 3}
+        index.encoder = pipeline.vision.encoder
+        yield index
+
+
+def found(index, *text, **keywords):
+    return [os.path.relpath(hit["path"], "photos").replace(os.sep, "/") for hit in index.search(*text, **keywords)]
+
+
+def test_by_words_and_by_picture(index):
+    assert found(index, "a blue thing", limit=1) == ["trip/blue.png"]
+    best, *others = index.search(like=Image.new("RGB", (8, 8), COLOURS["green"]))
+    assert (Path(best["path"]).name, best["score"], len(others)) == ("green.png", pytest.approx(1, abs=1e-3), 2)
+    with pytest.raises(vp.InputError, match="nothing to search"):
+        index.search(" ")
+
+
+def test_only_what_is_new_or_changed_is_decoded(index, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Image.Image, "load", lambda _: pytest.fail("decoded"))
+        assert index.update("photos") == {"unchanged": 3}
+        Path("photos/red.png").rename("photos/trip/moved.png")
+        os.utime("photos/green.png", (5, 5))
+        assert index.update("photos") == {"unchanged": 2, "moved": 1, "removed": 1}
+    assert found(index, "red", limit=1) == ["trip/moved.png"]
+    Image.new("RGB", (9, 9), (255, 0, 0)).save("photos/green.png")
+    Path("photos/trip/moved.png").unlink()
+    assert index.update("photos") == {"indexed": 1, "unchanged": 1, "removed": 1}
+    assert found(index, "red") == ["green.png", "trip/blue.png"]
+
+
+@pytest.mark.parametrize("place", ["photos", "photos/trip"])
+def test_an_unplugged_drive_does_not_empty_it(index, place):
+    shutil.move(place, "elsewhere")
+    Path(place).mkdir()
+    assert "removed" not in index.update("photos")
+    Path(place).rmdir() if place == "photos" else None
+    assert "removed" not in index.update("photos") and index.search("blue")[0]["missing"]
+    assert index.update("photos", prune=True)["removed"] == (3 if place == "photos" else 1)
+
+
+def test_a_bad_file_is_reported_once_and_a_document_has_a_hit_for_each_page(index):
+    Path("photos/bad.jpg").write_text("no")
+    Image.new("RGB", (8, 8), "red").save(
+        "photos/doc.pdf", save_all=True, append_images=[Image.new("RGB", (8, 8), "blue")]
+    )
+    with pytest.warns(UserWarning, match="bad.jpg"):
+        assert index.update("photos") == {"indexed": 1, "failed": 1, "unchanged": 3}
+    assert index.update("photos") == {"unchanged": 5}
+    assert [hit["page"] for hit in index.search("blue") if "page" in hit] == [2, 1]
+
+
+def test_an_interrupted_run_keeps_its_rows_and_can_be_searched_meanwhile(index, monkeypatch):
+    from vlm_pipeline.runs.export.index import _IndexUpdate
+
+    def write_one(update, outcome, write=_IndexUpdate.write):
+        write(update, outcome)
+        assert len(index.search("red")) == 4
+        raise KeyboardInterrupt
+
+    for shade in range(3):
+        Image.new("RGB", (8, 8), (shade, 99, 99)).save(f"photos/{shade}.png")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_IndexUpdate, "write", write_one)
+        index.update("photos")
+    assert index.update("photos") == {"indexed": 2, "unchanged": 4}
+
+
+def test_captions_and_keywords_that_exist_are_searched(index):
+    xmp = (
+        '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description '
+        'xmlns:dc="http://purl.org/dc/elements/1.1/" dc:description="{}"/></rdf:RDF>'
+    )
+    Image.new("RGB", (8, 8), COLOURS["red"]).save("photos/inside.jpg", xmp=xmp.format("Zürich trams").encode())
+    Path("photos/green.png.xmp").write_text(xmp.format("Total 26.75"))
+    Path("photos/trip/blue.txt").write_text("Maple Market")
+    Path("rows.jsonl").write_text(json.dumps({"path": "photos/red.png", "caption": "A", "keywords": ["otter"]}))
+    index.update("photos", captions="rows.jsonl")
+    queries = {
+        "zurich tram": "inside.jpg",
+        "26.75": "green.png",
+        '"maple" AND (*': "trip/blue.png",
+        "otters": "red.png",
+    }
+    assert {text: found(index, text)[0] for text in queries} == queries
+    Path("photos/trip/blue.txt").unlink()
+    index.update("photos")
+    assert not any("Maple" in hit.get("text", "") for hit in index.search("maple"))
+
+
+def test_another_model_a_newer_format_and_a_foreign_file_are_refused(index):
+    Path("model.rkllm").write_bytes(b"others")
+    with pytest.raises(vp.InputError, match="was made with"):
+        index.update("photos")
+    with sqlite3.connect("photos.sqlite") as sql:
+        sql.execute("PRAGMA user_version = 99")
+    with pytest.raises(vp.InputError, match=r"version 99.*Upgrade"):
+        index.search("red")
+    before = Path("photos/red.png").read_bytes()
+    with pytest.raises(vp.InputError, match="is no index"):
+        vp.Index("photos/red.png").update("photos")
+    assert Path("photos/red.png").read_bytes() == before

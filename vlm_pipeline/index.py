@@ -1,0 +1,104 @@
+"""The Python interface to a search index."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from threading import Lock
+from typing import Any, Self
+
+from vlm_pipeline.errors import InputError, Spelling, as_keyword, warn
+from vlm_pipeline.images.reading import ImageSource
+from vlm_pipeline.models.resolver import absolute_name
+from vlm_pipeline.options.batch import RunnerOptions
+from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.runs.executors.dispatch import Dispatcher
+from vlm_pipeline.runs.export.index import update_index
+from vlm_pipeline.runs.inputs.paths import Paths
+from vlm_pipeline.runs.job import ProgressReporter
+from vlm_pipeline.runs.state import model_settings
+from vlm_pipeline.runtime.progress import silent, terminal_progress
+from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.tasks.base import Outcome
+from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
+from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, Searcher
+
+
+class Index:
+    """A search index, which the first `update` creates. Safe to share between threads."""
+
+    def __init__(
+        self, file: str | os.PathLike[str] | None = None, *, model: str | None = None, threads: int | None = None
+    ) -> None:
+        self._path = expand_home(file) if file else default_index()
+        self._model, self._threads, self._lock = model, threads, Lock()
+        self._open: tuple[Searcher, Pipeline] | None = None
+
+    def update(
+        self, paths: Paths, *, captions: Sequence[str | os.PathLike[str]] = (), prune: bool = False
+    ) -> dict[str, int]:
+        """Index what is new or changed, and forget what was deleted. Counts the files of each kind."""
+        listings = [captions] if isinstance(captions, str | os.PathLike) else captions
+        file = IndexFile(self._path, create=True)
+        try:
+            options = search_model(file, self._model, ModelOptions(threads=self._threads))
+            runner = Dispatcher(options, RunnerOptions(), warn)
+            return dict(
+                +update_index(file, paths, options.model, runner, _Warnings(), warn, list(map(Path, listings)), prune)
+            )
+        finally:
+            file.close()
+
+    def search(
+        self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT
+    ) -> list[dict[str, Any]]:
+        """The rows of `vlm search`, best first."""
+        with self._lock:
+            searcher, pipeline = self._open = self._open or self._load()
+        return searcher.search(pipeline, text, like, limit)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._open:
+                self._open[0].file.close()
+                self._open[1].close()
+            self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _load(self) -> tuple[Searcher, Pipeline]:
+        file = IndexFile(self._path)
+        options = search_model(file, self._model, ModelOptions(threads=self._threads))
+        with terminal_progress() as progress:
+            pipeline = Pipeline.load(options, progress)
+        if (made_with := file.settings.get("weights")) not in (
+            None,
+            weights := model_settings(options, silent)["model"],
+        ):
+            pipeline.close()
+            raise InputError(
+                f"{file.path} was made with {made_with}, and this is {weights}. Index the photos into a new file."
+            )
+        return Searcher(file), pipeline
+
+
+def search_model(file: IndexFile, named: str | None, options: ModelOptions) -> ModelOptions:
+    """The one that is named, or else the index's own."""
+    return replace(options, model=absolute_name(named or file.settings.get("model", SEARCH_MODEL)))
+
+
+class _Warnings(ProgressReporter):
+    def __init__(self) -> None:
+        self.spelling: Spelling = as_keyword
+
+    def begin(self, total: int, finished: int) -> None:
+        pass
+
+    def advance(self, outcome: Outcome) -> None:
+        if "error" in outcome.row:
+            warn(outcome.row["error"])

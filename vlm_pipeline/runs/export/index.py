@@ -1,0 +1,233 @@
+"""Brings a search index up to date with its folders."""
+
+import hashlib
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.sources import is_url
+from vlm_pipeline.metadata.reading import sidecar_names, words_of
+from vlm_pipeline.runs.export.base import Output
+from vlm_pipeline.runs.export.stamps import stamp_of
+from vlm_pipeline.runs.inputs.jsonl import json_records
+from vlm_pipeline.runs.inputs.lists import ListFile
+from vlm_pipeline.runs.inputs.pages import file_tasks
+from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
+from vlm_pipeline.runs.job import ProgressReporter, Runner, run_job
+from vlm_pipeline.storage.atomic import claimed
+from vlm_pipeline.storage.cache import digest
+from vlm_pipeline.storage.paths import as_path, expand_home, vlm_home
+from vlm_pipeline.tasks.base import Outcome, Task
+from vlm_pipeline.tasks.search.index_file import IndexFile
+from vlm_pipeline.tasks.search.task import Indexing
+
+_AT_ONCE = 1000  # files in one transaction
+
+
+def update_index(
+    file: IndexFile,
+    paths: Paths,
+    model: str,
+    runner: Runner,
+    reporter: ProgressReporter,
+    note: Callable[[str], None],
+    captions: Sequence[Path] = (),
+    prune: bool = False,
+) -> Counter[str]:
+    """Counts of the files that were `indexed`, `failed`, `unchanged`, `moved`, `removed` and `unreachable`."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if link := next(filter(is_url, given), None):
+        raise InputError(f"{link} is a URL, and an index holds files. Download it first.")
+    with claimed(vlm_home() / "runs" / digest(str(file.path.resolve())), file.path):
+        update = _IndexUpdate(file)
+        roots = [_absolute(expand_home(each)) for each in given]
+        # A folder that the index knows may be empty or away without being a mistake.
+        pictures = find_pictures(
+            [each for each, root in zip(given, roots, strict=True) if os.path.lexists(root) or not update.knows(root)],
+            note,
+            may_be_empty=any(map(update.knows, roots)),
+        )
+        update.check_model(model, str(runner.settings()["model"]))
+        pictures = list(dict.fromkeys(map(_absolute, pictures)))
+        tasks = update.plan(pictures)
+        for root in roots:
+            update.remove_missing(root, prune)
+        update.read_words(pictures, captions, note)
+        if tasks:
+            run_job(Indexing(), tasks, [update], runner, reporter)
+        return update.counts
+
+
+class _IndexUpdate(Output):
+    def __init__(self, file: IndexFile) -> None:
+        self.counts: Counter[str] = Counter()
+        self._file = file
+        self._left: Counter[str] = Counter()  # pages, by path
+        self._mount_of = lru_cache(256)(_mount_point)
+
+    def knows(self, root: str) -> bool:
+        with self._file.transaction() as sql:
+            return _under(sql, root).fetchone() is not None
+
+    def check_model(self, model: str, weights: str) -> None:
+        before = self._file.settings
+        with self._file.transaction() as sql:
+            if before.get("weights", weights) != weights and sql.execute("SELECT 1 FROM vectors").fetchone():
+                raise InputError(
+                    f"{self._file.path} was made with {before['weights']}. Use that model, or another [[index]]."
+                )
+            sql.executemany("REPLACE INTO settings VALUES (?, ?)", (("model", model), ("weights", weights)))
+
+    def plan(self, pictures: Iterable[str]) -> list[Task]:
+        """A file that only moved, or was copied or touched, takes its vectors along."""
+        tasks = []
+        for group in _groups(pictures):
+            with self._file.transaction() as sql:
+                tasks += [task for path in group for task in self._tasks_of(sql, path)]
+        return tasks
+
+    def remove_missing(self, root: str, prune: bool) -> None:
+        with self._file.transaction() as sql:
+            missing = [row for row in _under(sql, root) if not os.path.lexists(row[1])]
+            is_reachable = lru_cache(None)(partial(_is_reachable, root=os.fsencode(root)))
+            places = ((id, os.path.dirname(path), mount) for id, path, mount in missing)  # noqa: PTH120
+            gone = [(id,) for id, folder, mount in places if prune or is_reachable(folder, mount)]
+            sql.executemany("DELETE FROM files WHERE id = ?", gone)
+        self.counts += Counter(removed=len(gone), unreachable=len(missing) - len(gone))
+
+    def read_words(self, pictures: Iterable[str], captions: Sequence[Path], note: Callable[[str], None]) -> None:
+        for group in _groups(pictures):
+            with self._file.transaction() as sql:
+                for path in group:
+                    known = sql.execute(
+                        "SELECT id, words_stamp FROM files WHERE path = ?", (os.fsencode(path),)
+                    ).fetchone()
+                    if known and known[1] != (stamp := stamp_of((path, *sidecar_names(path)))):
+                        _set_words(sql, known[0], "own", words_of(path, note))
+                        sql.execute("UPDATE files SET words_stamp = ? WHERE id = ?", (stamp, known[0]))
+        for listing in captions:
+            self._read_captions(listing, note)
+
+    def write(self, outcome: Outcome) -> None:
+        row, path = outcome.row, as_path(outcome.row["path"])
+        self._left[path] -= 1
+        with self._file.transaction() as sql:
+            if not (
+                known := sql.execute("SELECT id, error FROM files WHERE path = ?", (os.fsencode(path),)).fetchone()
+            ):
+                self.counts["failed"] += 1
+                return
+            if "vector" in row:
+                sql.execute("REPLACE INTO vectors VALUES (?, ?, ?, ?)", (known[0], row.get("page", 0), *row["vector"]))
+            error, is_done = row.get("error") or known[1], not self._left[path]
+            content = _digest(path) if is_done else None
+            sql.execute(
+                "UPDATE files SET error = ?, digest = ? WHERE id = ?", (error and _storable(error), content, known[0])
+            )
+        self.counts["failed" if error else "indexed"] += is_done
+
+    def _tasks_of(self, sql: sqlite3.Connection, path: str) -> list[Task]:
+        name = os.fsencode(path)
+        with suppress(OSError):  # then its task fails, and says why
+            status = os.stat(path)  # noqa: PTH116
+            known = sql.execute("SELECT size, time, digest FROM files WHERE path = ?", (name,)).fetchone()
+            if known and known[:2] == (status.st_size, status.st_mtime_ns) and known[2]:
+                self.counts["unchanged"] += 1
+                return []
+            alike = dict(
+                sql.execute(
+                    "SELECT digest, id FROM files WHERE size = ? AND digest NOT NULL AND error IS NULL",
+                    (status.st_size,),
+                )
+            )
+            content = _digest(path) if alike else None
+            vectors = sql.execute(
+                "SELECT page, step, codes FROM vectors WHERE file = ?", (alike.get(content),)
+            ).fetchall()
+            given = sql.execute("SELECT given FROM words WHERE rowid = ?", (alike.get(content),)).fetchone()
+            mount = os.fsencode(self._mount_of(os.path.dirname(path)))  # noqa: PTH120
+            (id,) = sql.execute(
+                "INSERT INTO files (path, mount, size, time, digest) VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path) "
+                "DO UPDATE SET mount = ?2, size = ?3, time = ?4, digest = ?5, error = NULL RETURNING id",
+                (name, mount, status.st_size, status.st_mtime_ns, content if vectors else None),
+            ).fetchone()
+            sql.execute("DELETE FROM vectors WHERE file = ?", (id,))
+            if vectors:
+                sql.executemany("INSERT INTO vectors VALUES (?, ?, ?, ?)", ((id, *each) for each in vectors))
+                _set_words(sql, id, "given", given[0] if given else "")
+                self.counts["unchanged" if known else "moved"] += 1
+                return []
+        self._left[path] = len(tasks := file_tasks(path))
+        return tasks
+
+    def _read_captions(self, listing: Path, note: Callable[[str], None]) -> None:
+        texts: dict[str, list[str]] = {}
+        with ListFile(listing).open() as source:
+            for _, row in json_records(source):
+                if isinstance(row, InputError):
+                    raise InputError(f"Cannot use {listing}. {row.template}")
+                keywords = row.get("keywords")
+                said = [row.get("caption"), *(keywords if isinstance(keywords, list) else ())]
+                texts.setdefault(str(row.get("path")), []).extend(each for each in said if isinstance(each, str))
+        matched = 0
+        with self._file.transaction() as sql:
+            for path, lines in texts.items():
+                # Its paths start from where it was made, which is usually here or beside it.
+                names = [os.fsencode(_absolute(Path(folder, as_path(path)))) for folder in (".", listing.parent)]
+                if known := sql.execute("SELECT id FROM files WHERE path IN (?, ?)", names).fetchone():
+                    _set_words(sql, known[0], "given", "\n".join(lines))
+                    matched += 1
+        if matched < len(texts):
+            note(f"Pictures in {listing} that are not in the index: {len(texts) - matched:,} of {len(texts):,}.")
+
+
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(path)  # noqa: PTH100 (links stay, as the user knows them)
+
+
+def _groups(items: Iterable[str]) -> Iterator[list[str]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, _AT_ONCE)), [])
+
+
+def _under(sql: sqlite3.Connection, root: str) -> sqlite3.Cursor:
+    prefix = os.fsencode(os.path.join(root, ""))  # noqa: PTH118
+    bounds = os.fsencode(root), prefix, prefix[:-1] + bytes([prefix[-1] + 1])
+    return sql.execute("SELECT id, path, mount FROM files WHERE path = ? OR (path > ? AND path < ?)", bounds)
+
+
+def _mount_point(folder: str) -> str:
+    place = Path(folder).resolve()
+    return str(next(each for each in (place, *place.parents) if os.path.ismount(each)))
+
+
+def _is_reachable(folder: bytes, mount: bytes, root: bytes) -> bool:
+    """Whether a missing file was deleted. An unplugged drive leaves no folder at its place, or an empty one."""
+    while not os.path.lexists(folder) and len(folder) > len(root):
+        folder = os.path.dirname(folder)  # noqa: PTH120
+    with suppress(OSError), closing(os.scandir(folder)) as entries:
+        return os.path.ismount(mount) and any(entries)
+    return False
+
+
+def _digest(path: str) -> str | None:
+    with suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
+        return str(hashlib.file_digest(file, xxh3_128).hexdigest())
+    return None
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _set_words(sql: sqlite3.Connection, file: int, column: str, text: str) -> None:
+    if not sql.execute(f"UPDATE words SET {column} = ? WHERE rowid = ?", (_storable(text), file)).rowcount and text:
+        sql.execute(f"INSERT INTO words (rowid, {column}) VALUES (?, ?)", (file, _storable(text)))

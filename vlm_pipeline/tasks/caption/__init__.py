@@ -1,0 +1,1 @@
+"""Captions, tags and keywords for pictures."""

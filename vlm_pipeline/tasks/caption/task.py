@@ -1,0 +1,118 @@
+"""Captioning: a task for each picture or page."""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlm_pipeline.answers import Answer
+from vlm_pipeline.conversation import chat_prompt
+from vlm_pipeline.errors import InputError, VlmError, warn
+from vlm_pipeline.messages import Message, Prompt, PromptImage
+from vlm_pipeline.options.batch import CaptionOptions, Style
+from vlm_pipeline.options.fields import from_keywords
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.runs.executors.local import rows_in_order
+from vlm_pipeline.runs.inputs.pages import file_tasks, page_tasks, read_item
+from vlm_pipeline.runs.inputs.paths import Paths
+from vlm_pipeline.storage.paths import as_text
+from vlm_pipeline.storage.text import as_typed
+from vlm_pipeline.tasks.base import Requests, Row, Task, TaskResult, assessment, check_options
+from vlm_pipeline.tasks.caption.keywords import tagger_for
+from vlm_pipeline.tasks.caption.sentences import whole_sentences
+from vlm_pipeline.tasks.caption.styles import STYLES, affixed
+from vlm_pipeline.tasks.caption.vocabulary import Vocabulary, read_vocabulary
+
+_PLACEHOLDER = re.compile(r"\{(name|folder)\}")
+
+
+@dataclass(frozen=True)
+class Captioning:
+    options: CaptionOptions
+    image_options: ImageOptions
+    generation: GenerationOptions
+    vocabulary: Vocabulary = ()  # of `options.keywords`, read once for all workers
+
+    def __post_init__(self) -> None:
+        if self.options.keywords is not None and not self.vocabulary:
+            object.__setattr__(self, "vocabulary", read_vocabulary(self.options.keywords))
+        if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
+            raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
+
+    def tasks(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Task]:
+        """The paths are checked at the call."""
+        return map(self._asked, page_tasks(paths, self.options.pages, note))
+
+    def tasks_of(self, file: Path) -> list[Task]:
+        return list(map(self._asked, file_tasks(file, self.options.pages)))
+
+    def check(self, pipeline: Pipeline, task: Task) -> None:
+        check_options(pipeline, task, self.image_options, self._prompt("Hi"), self.generation)
+        if self.vocabulary:
+            tagger_for(pipeline, self.vocabulary)
+
+    def perform(self, task: Task, requests: Requests) -> TaskResult:
+        pipeline = requests.pipeline
+        tagger = tagger_for(pipeline, self.vocabulary) if self.vocabulary else None
+
+        def read() -> tuple[PromptImage, PromptImage | None]:
+            page = read_item(task)
+            return pipeline.prepare(page, self.image_options), tagger.prepare(page.rgb) if tagger else None
+
+        image, view = requests.read(read)
+        answer = requests.collect(pipeline.respond(self._prompt(image, task.prompt), self.generation, self.style))
+        row = self._row(answer)
+        if tagger and view:
+            row |= tagger.fields(view, image, pipeline, requests.collect)
+        return TaskResult(row, answer.notes, answer.finish_reason != "stop")
+
+    def _prompt(self, *parts: str | PromptImage) -> Prompt:
+        return chat_prompt(self.options.system, (), Message("user", parts))
+
+    def _row(self, answer: Answer) -> Row:
+        row: Row
+        if self.generation.schema is not None:
+            row = {"caption": answer.text, "fields": json.loads(answer.text)}
+        else:
+            prefix, suffix = as_typed(self.options.prefix), as_typed(self.options.suffix)
+            row = {"caption": affixed(self._caption(answer), prefix, suffix, self.style == "tags")}
+        if answer.probability is not None:
+            row["probability"] = answer.probability
+        counts = {name: getattr(answer, name) for name in ("finish_reason", "prompt_tokens", "completion_tokens")}
+        return row | counts | assessment(answer, self.options.review_below)
+
+    def identity(self, row: Row) -> object:
+        return row.get("path"), row.get("page")
+
+    @property
+    def style(self) -> Style | None:
+        if self.generation.is_constrained:
+            return None
+        return self.options.style or (None if self.options.prompt else "short")
+
+    def _caption(self, answer: Answer) -> str:
+        if self.generation.choices:
+            return answer.text
+        text = answer.text if self.style else whole_sentences(answer.text.strip(), answer.finish_reason != "stop")
+        if not any(map(str.isalnum, text)):
+            raise VlmError(
+                "The model gave an empty caption. Try another [[style]] or [[prompt]], or more [[max_new_tokens]]."
+            )
+        return text
+
+    def _asked(self, task: Task) -> Task:
+        prompt = as_typed(self.options.prompt or "") or STYLES[self.options.style or "short"].prompt
+        if "{" in prompt:
+            file = Path(as_text(task.images[0]))
+            prompt = _PLACEHOLDER.sub(lambda found: file.stem if found[1] == "name" else file.parent.name, prompt)
+        return Task(task.fields, prompt, task.images, task.result)
+
+
+def caption_rows(pipeline: Pipeline, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
+    """Rows in input order. The paths and options are checked at the call."""
+    work = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
+    return rows_in_order(pipeline, work, work.tasks(paths, warn))
