@@ -1,99 +1,16 @@
-"""Questions, the files that come with them, and the history that they follow."""
+"""A chat: each question follows those before it."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
-from time import perf_counter
-from typing import Unpack, cast
-
-import numpy as np
+from typing import Unpack
 
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.errors import ContextOverflowError, InputError
-from vlm_pipeline.images.reading import ImageSource, choose_pages, read_pages
-from vlm_pipeline.messages import Message, PromptImage
+from vlm_pipeline.messages import Message
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import DEFAULT_FRAMES, AttachmentOptions, ImageOptions
+from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.options.keywords import AskKeywords
 from vlm_pipeline.pipeline import Pipeline
-
-Part = str | PromptImage
-Sources = ImageSource | Iterable[ImageSource]
-
-
-class _TooManyImagesError(ContextOverflowError):
-    @property
-    def template(self) -> str:
-        return (
-            f"The images take more than the context's {self.context_length} tokens. "
-            "Send fewer images, [[pages]] or [[frames]], use [[detail=low]], or raise [[max_context_len]]."
-        )
-
-
-def user_message(
-    pipeline: Pipeline, text: str, images: Sources, attached: AttachmentOptions, options: ImageOptions
-) -> Message:
-    """Every page of each image in order, then a video's frames, then the text."""
-    if not isinstance(text, str):
-        raise InputError(f"The question must be text, not {type(text).__name__}. Pass pictures as images=[...].")
-    sources = _listed(images)
-    if attached.pages and not sources:
-        raise InputError("[[pages]] chooses from a document, and none was given. Add [[images]].")
-    parts: list[Part] = []
-    tokens = 0
-    for part in chain(_pages(pipeline, sources, attached, options), _frames(pipeline, attached, options)):
-        parts.append(part)
-        tokens += 0 if isinstance(part, str) else part.views.tokens
-        # Stop reading as soon as it is hopeless: a long document would fill the memory first.
-        if tokens >= pipeline.decoder.context_length:
-            raise _TooManyImagesError(tokens, pipeline.decoder.context_length)
-    if not parts and not text.strip():
-        raise InputError("The question is empty. Give some text or an image.")
-    return Message("user", (*parts, text))
-
-
-def _listed(images: Sources) -> list[ImageSource]:
-    is_one = isinstance(images, (str, bytes, bytearray, np.ndarray)) or not isinstance(images, Iterable)
-    return cast(list[ImageSource], [images] if is_one else list(cast(Iterable[object], images)))
-
-
-def _pages(
-    pipeline: Pipeline, sources: list[ImageSource], attached: AttachmentOptions, options: ImageOptions
-) -> Iterator[Part]:
-    longest = 1
-    for source in sources:
-        started = perf_counter()
-        for page in read_pages(source, attached.pages, spare_pictures=len(sources) > 1):
-            longest = max(longest, page.count)
-            yield pipeline.prepare(page, options, started)
-            started = perf_counter()
-    choose_pages(attached.pages, longest, "every file given")
-
-
-def _frames(pipeline: Pipeline, attached: AttachmentOptions, options: ImageOptions) -> Iterator[Part]:
-    if attached.video is None:
-        return
-    from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
-
-    # Frames are many and alike, so they are only tiled on request.
-    options = replace(options, detail="low") if options.detail == "auto" else options
-    for frame in read_frames(attached.video, attached.frames or DEFAULT_FRAMES):
-        yield f"\nFrame at {frame.seconds:.1f} s:"
-        yield pipeline.prepare(frame.rgb, options)
-    yield "\n\n"
-
-
-@dataclass
-class Turn:
-    question: Message
-    reply: str | None  # None if it was not answered
-
-
-def chat_prompt(system: str | None, earlier: Iterable[Turn], question: Message) -> list[Message]:
-    """A turn without a reply is left out, with its images."""
-    pairs = ((turn.question, Message("assistant", (turn.reply,))) for turn in earlier if turn.reply is not None)
-    return [*([Message("system", (system,))] if system else []), *chain.from_iterable(pairs), question]
+from vlm_pipeline.prompts import Sources, Turn, chat_prompt, user_message
+from vlm_pipeline.tasks.ask import stream_answer
 
 
 class Conversation:
@@ -113,6 +30,6 @@ class Conversation:
         if self._last and (answer := self._last[1].answer) and answer.finish_reason != "cancelled":
             self._turns.append(Turn(self._last[0], answer.text))
         self._last = None
-        stream = self._pipeline.respond(chat_prompt(self._system, self._turns, question), generation)
+        stream = stream_answer(self._pipeline, chat_prompt(self._system, self._turns, question), generation)
         self._last = question, stream
         return stream

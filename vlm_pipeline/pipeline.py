@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from vlm_pipeline.answers import Answer, Chunk, Stream
-from vlm_pipeline.decoders.asker import Asker
+from vlm_pipeline.decoders.asker import Asker, Strategy
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.decoders.text_tower import TextTower
 from vlm_pipeline.encoders.base import Embeddings
@@ -25,13 +25,10 @@ from vlm_pipeline.images.reading import ImageSource, Page, read_image
 from vlm_pipeline.messages import Prompt, PromptImage, RawPrompt, images_in
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.models.resolver import display_name
-from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import Progress, silent, terminal_progress
-from vlm_pipeline.tasks.caption.styles import caption
-from vlm_pipeline.tasks.extract.questions import extract
 
 
 class Pipeline:
@@ -96,14 +93,13 @@ class Pipeline:
             self.embeddings[image] = self._require_vision().embed(image.views, image.norm, image.key, cancel or Event())
         return self.embeddings[image]
 
-    def respond(self, prompt: Prompt, options: GenerationOptions, style: Style | None = None) -> Stream:
-        """A bad request fails here, at the call. The work starts when the stream is first read."""
+    def respond(self, prompt: Prompt, options: GenerationOptions, strategy: Strategy = Asker.start) -> Stream:
+        """Answer a prompt. A strategy may ask the decoder several times, and put one answer together.
+
+        A bad request fails here, at the call. The work starts when the stream is first read.
+        """
         cancel = Event()
-        asker = Asker(self.decoder, cancel, self.embed)
-        if options.schema is not None:
-            chunks = extract(asker, prompt, options, bool(self.vision and self.vision.processor.prefers_questions))
-        else:
-            chunks = caption(style, asker, prompt, options) if style else asker.start(prompt, options)
+        chunks = strategy(Asker(self.decoder, cancel, self.embed), prompt, options)
         # A prompt that fits can hold an image without its pixels only in a turn that the decoder leaves out.
         images = [image for image in images_in(prompt) if image.views.pixels]
         return Stream(self._run(images, chunks, options, cancel), cancel)

@@ -11,6 +11,7 @@ from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.ui.server.failures import Json, RequestError, in_request_terms, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages, RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, load_files
@@ -109,7 +110,7 @@ def _generate(
     service, images = admitted.service, RequestImages(files, admitted)
     options = question.tools.constrain(question.options)
     prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
-    stream = service.pipeline.respond(prompt, options)
+    stream = stream_answer(service.pipeline, prompt, options)
     admitted.over.add_done_callback(lambda _: stream.close())
     # A client that began the answer itself gets only the rest.
     is_continued = options.answer_start != service.generation.answer_start

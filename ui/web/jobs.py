@@ -8,10 +8,10 @@ from dataclasses import replace
 from threading import Event, Thread
 
 from vlm_pipeline.answers import Stream
+from vlm_pipeline.decoders.asker import Asker, Strategy
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.images.reading import ImageSource, Page
 from vlm_pipeline.messages import Prompt, PromptImage
-from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -65,8 +65,8 @@ class VisitorPipeline(Pipeline):
         image = super().prepare(source, options, started)
         return replace(image, key=hashlib.sha256(self._salt + image.key).digest())
 
-    def respond(self, prompt: Prompt, options: GenerationOptions, style: Style | None = None) -> Stream:
-        stream = super().respond(prompt, options, style)
+    def respond(self, prompt: Prompt, options: GenerationOptions, strategy: Strategy = Asker.start) -> Stream:
+        stream = super().respond(prompt, options, strategy)
         self._job.on_stop(stream.close)
         return stream
 

@@ -8,10 +8,11 @@ import gradio as gr
 from gradio.events import api
 from gradio.utils import get_upload_folder
 
-from vlm_pipeline.conversation import chat_prompt
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Message
 from vlm_pipeline.options.image import DEFAULT_QUESTION
+from vlm_pipeline.prompts import chat_prompt
+from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.ui.web.jobs import explain
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.rendering import HERE, for_page, render
@@ -46,7 +47,7 @@ def _add_endpoint(host: ModelHost, settings: PageSettings) -> None:
             with host.use(settings.model, Event()) as pipeline:
                 text = str(question) if str(question or "").strip() else DEFAULT_QUESTION
                 prompt = chat_prompt(settings.system, (), Message("user", (*read_file(pipeline, path, settings), text)))
-                return pipeline.respond(prompt, settings.generation).collect().text
+                return stream_answer(pipeline, prompt, settings.generation).collect().text
         except Exception as error:
             raise gr.Error(for_page(explain(error)), print_exception=False) from None
 

@@ -1,6 +1,6 @@
 """A strategy takes an `Asker`, a prompt and options, and gives chunks as a decoder does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from threading import Event
@@ -25,6 +25,9 @@ class Asker:
 
     def ask(self, prompt: Prompt, options: GenerationOptions) -> Answer:
         return answer_of(self.start(prompt, options))
+
+
+Strategy = Callable[[Asker, Prompt, GenerationOptions], Chunks]
 
 
 def answer_of(chunks: Chunks) -> Answer:

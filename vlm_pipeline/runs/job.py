@@ -9,15 +9,15 @@ from typing import Protocol
 
 from vlm_pipeline.errors import InputError, Notice, Spelling, spell
 from vlm_pipeline.runs.export.base import Output
-from vlm_pipeline.runs.state import RunSettings, workload_settings
-from vlm_pipeline.tasks.base import Numbered, Outcome, Spool, Task, Workload
+from vlm_pipeline.runs.state import RunSettings, task_settings
+from vlm_pipeline.tasks.base import Item, Numbered, Outcome, Spool, Task
 
 
 class Runner(Protocol):
     def settings(self) -> RunSettings:
         """Those of the model."""
 
-    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]: ...
+    def run(self, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]: ...
 
 
 class ProgressReporter(Protocol):
@@ -30,8 +30,8 @@ class ProgressReporter(Protocol):
 
 
 def run_job(
-    work: Workload,
-    source: Iterable[Task],
+    task: Task,
+    source: Iterable[Item],
     outputs: Sequence[Output],
     runner: Runner,
     reporter: ProgressReporter,
@@ -39,20 +39,20 @@ def run_job(
 ) -> None:
     """List a resumable file first: a resumed run mends the other outputs from it. `protected` are further inputs."""
     with ExitStack() as stack:
-        tasks = stack.enter_context(closing(Spool(source)))
-        if not len(tasks):
+        items = stack.enter_context(closing(Spool(source)))
+        if not len(items):
             raise InputError("The input holds no records. Check the file.")
         for index, output in enumerate(outputs):
-            output.check(tasks, [*protected, *(file for earlier in outputs[:index] for file in earlier.files)])
-        first, settings = outputs[0], workload_settings(work) | runner.settings()
+            output.check(items, [*protected, *(file for earlier in outputs[:index] for file in earlier.files)])
+        first, settings = outputs[0], task_settings(task) | runner.settings()
         for output in outputs:
-            stack.enter_context(output.open(work, tasks, settings))
+            stack.enter_context(output.open(task, items, settings))
             for outcome in first.kept() if output is not first else ():
                 output.write(outcome)
-        missing = array("q", filterfalse(first.has, range(len(tasks))))
-        reporter.begin(len(tasks), len(tasks) - len(missing))
-        todo = ((place, _settled(task, outputs)) for place, task in tasks.at(missing))
-        for outcome in stack.enter_context(closing(_outcomes(runner, work, todo))):
+        missing = array("q", filterfalse(first.has, range(len(items))))
+        reporter.begin(len(items), len(items) - len(missing))
+        todo = ((place, _settled(item, outputs)) for place, item in items.at(missing))
+        for outcome in stack.enter_context(closing(_outcomes(runner, task, todo))):
             if isinstance(error := outcome.row.get("error"), Notice):
                 outcome.row["error"] = spell(error, reporter.spelling)
             for output in outputs:
@@ -62,18 +62,18 @@ def run_job(
         output.finish()
 
 
-def _settled(task: Task, outputs: Sequence[Output]) -> Task:
+def _settled(item: Item, outputs: Sequence[Output]) -> Item:
     for output in outputs:
-        if task.result is not None:
+        if item.result is not None:
             break
-        task = output.settle(task)
-    return task
+        item = output.settle(item)
+    return item
 
 
-def _outcomes(runner: Runner, work: Workload, tasks: Iterator[Numbered]) -> Generator[Outcome, None, None]:
+def _outcomes(runner: Runner, task: Task, items: Iterator[Numbered]) -> Generator[Outcome, None, None]:
     """The model is not loaded until a task needs it."""
-    for place, task in tasks:
-        if task.result is None:
-            yield from runner.run(work, chain([(place, task)], tasks))
+    for place, item in items:
+        if item.result is None:
+            yield from runner.run(task, chain([(place, item)], items))
             return
-        yield Outcome(place, task.fields | task.result)
+        yield Outcome(place, item.fields | item.result)

@@ -19,7 +19,7 @@ from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.text import as_typed
-from vlm_pipeline.tasks.base import Workload
+from vlm_pipeline.tasks.base import Task
 
 RunSettings = dict[str, Any]  # JSON values, by the name of their option
 
@@ -29,11 +29,11 @@ _SAMPLES, _SAMPLE_BYTES = 32, 2**15
 _MAX_QUOTED_CHARACTERS = 80
 
 
-def workload_settings(work: Workload) -> RunSettings:
-    groups = [each for each in vars(work).values() if isinstance(each, Options)]
+def task_settings(task: Task) -> RunSettings:
+    groups = [each for each in vars(task).values() if isinstance(each, Options)]
     options = {name: value for group in groups for name, value in group.as_keywords().items()}
     if options.get("keywords") not in (None, "builtin"):  # by what the file says, not by its name
-        options["keywords"] = f"a list of {len(vocabulary := vars(work)['vocabulary'])} ({digest(vocabulary)})"
+        options["keywords"] = f"a list of {len(vocabulary := vars(task)['vocabulary'])} ({digest(vocabulary)})"
     options.pop("pages", None)  # chooses items, and changes no answer
     if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
         options["style"] = None

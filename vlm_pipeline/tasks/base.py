@@ -18,6 +18,7 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.storage.atomic import writing
+from vlm_pipeline.tasks.ask import stream_answer
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -30,14 +31,14 @@ _MEMORY_BYTES = 2**20  # fewer tasks than this need no file
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-class Task(NamedTuple):
+class Item(NamedTuple):
     fields: Row  # how its row begins
     prompt: str = ""
     images: tuple[str, ...] = ()  # absolute paths, or URLs
     result: Row | None = None  # how its row ends, if that is known without the model
 
 
-Numbered = tuple[int, Task]  # with its place in the input, from 0
+Numbered = tuple[int, Item]  # with its place in the input, from 0
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,13 @@ class Requests(Protocol):
         """It is cancelled if the run stops."""
 
 
-class Workload(Protocol):
+class Task(Protocol):
     """What is done to each task. A dataclass of option groups, so that it can be recorded and sent to workers."""
 
-    def check(self, pipeline: Pipeline, task: Task) -> None:
+    def check(self, pipeline: Pipeline, item: Item) -> None:
         """An option that the model cannot follow ends the run here, and does not fail every item."""
 
-    def perform(self, task: Task, requests: Requests) -> TaskResult:
+    def perform(self, item: Item, requests: Requests) -> TaskResult:
         """Called on many threads at once."""
 
     def identity(self, row: Row) -> object:
@@ -96,12 +97,12 @@ class Workload(Protocol):
 
 
 def check_options(
-    pipeline: Pipeline, task: Task, images: ImageOptions, prompt: Prompt, generation: GenerationOptions
+    pipeline: Pipeline, item: Item, images: ImageOptions, prompt: Prompt, generation: GenerationOptions
 ) -> None:
     """Nothing is computed."""
-    if task.images:
+    if item.images:
         pipeline.prepare(np.zeros((1, 1, 3), np.uint8), images)
-    pipeline.respond(prompt, generation).close()
+    stream_answer(pipeline, prompt, generation).close()
 
 
 def assessment(answer: Answer, review_below: float | None) -> Row:
@@ -128,10 +129,10 @@ def encode_row(row: Row) -> bytes:
 class Spool:
     """Tasks read once into a temporary file, so that a pipe or a huge input can be gone through several times."""
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self, items: Iterable[Item]) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, buffering=0)  # noqa: SIM115
         self._places, self._offsets = [0], [0]  # where each block starts, and where the last one ends
-        rest, size = map(tuple, tasks), 1
+        rest, size = map(tuple, items), 1
         while block := list(islice(rest, size)):
             self._store(data := pickle.dumps(block))
             self._places.append(self._places[-1] + len(block))
@@ -141,9 +142,9 @@ class Spool:
     def __len__(self) -> int:
         return self._places[-1]
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Item]:
         for number in range(len(self._places) - 1):
-            yield from map(Task._make, self._block(number))
+            yield from map(Item._make, self._block(number))
 
     def at(self, places: Iterable[int]) -> Iterator[Numbered]:
         """Blocks that hold none of these places are not read."""
@@ -152,7 +153,7 @@ class Spool:
             if not start <= place < end:
                 number = bisect(self._places, place) - 1
                 block, (start, end) = self._block(number), self._places[number : number + 2]
-            yield place, Task._make(block[place - start])
+            yield place, Item._make(block[place - start])
 
     def close(self) -> None:
         self._file.close()

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.conversation import chat_prompt, user_message
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.prompts import chat_prompt, user_message
 from vlm_pipeline.runs.inputs.delimited import Table
 from vlm_pipeline.runs.inputs.jsonl import Record, json_records, parse_json
 from vlm_pipeline.runs.inputs.lists import ListFile
 from vlm_pipeline.runs.inputs.picture_lists import is_picture_name, locate
-from vlm_pipeline.tasks.base import ASSESSMENTS, Requests, Row, Task, TaskResult, assessment, check_options, failure
+from vlm_pipeline.tasks.ask import stream_answer
+from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Requests, Row, TaskResult, assessment, check_options, failure
 
 _ASSESSMENTS = frozenset((*ASSESSMENTS, *(f"output_{name}" for name in ASSESSMENTS)))
 _USUAL_IMAGE_KEYS = {"image", "images", "image_path", "image_paths", "image_url", "image_file", "img", "Image"}
@@ -30,49 +31,49 @@ class Answering:
     image_options: ImageOptions
     generation: GenerationOptions
 
-    def tasks(self, file: ListFile, note: Callable[[str], None]) -> Iterator[Task]:
+    def items(self, file: ListFile, note: Callable[[str], None]) -> Iterator[Item]:
         folder, image_key = os.path.join(file.path.absolute().parent, ""), self.options.image_key  # noqa: PTH118
         result_keys, clashes, has_images = frozenset(self._result_keys), set[str](), False
         for line, record in self._records(file, note):
             if isinstance(record, InputError):
-                yield Task({"line": line}, result=failure(record))
+                yield Item({"line": line}, result=failure(record))
                 continue
             fields, has_images = record, has_images or image_key in record
             if not result_keys.isdisjoint(record):
                 clashes |= result_keys & record.keys()
                 fields = {_free_name(key, record) if key in result_keys else key: record[key] for key in record}
             try:
-                task = Task(fields, self._question(record), self._images(record, folder))
+                item = Item(fields, self._question(record), self._images(record, folder))
             except InputError as error:
-                task = Task(fields, result=failure(f"Line {line} {error.template}"))
-            yield task
+                item = Item(fields, result=failure(f"Line {line} {error.template}"))
+            yield item
         if not has_images and "image_key" in self.options.changed():
             raise InputError(f"No record of {file.path} has the field {image_key!r}. Check [[image_key]].")
         for key in sorted(clashes):
             note(f"The input's own {key!r} fields are kept as 'previous_{key}'.")
 
-    def check(self, pipeline: Pipeline, task: Task) -> None:
-        check_options(pipeline, task, self.image_options, self._prompt(pipeline, Task({}, "Hi")), self.generation)
+    def check(self, pipeline: Pipeline, item: Item) -> None:
+        check_options(pipeline, item, self.image_options, self._prompt(pipeline, Item({}, "Hi")), self.generation)
 
-    def perform(self, task: Task, requests: Requests) -> TaskResult:
-        prompt = requests.read(lambda: self._prompt(requests.pipeline, task))
-        answer = requests.collect(requests.pipeline.respond(prompt, self.generation))
-        return TaskResult(self._row(task, answer), answer.notes, answer.finish_reason != "stop")
+    def perform(self, item: Item, requests: Requests) -> TaskResult:
+        prompt = requests.read(lambda: self._prompt(requests.pipeline, item))
+        answer = requests.collect(stream_answer(requests.pipeline, prompt, self.generation))
+        return TaskResult(self._row(item, answer), answer.notes, answer.finish_reason != "stop")
 
-    def _prompt(self, pipeline: Pipeline, task: Task) -> Prompt:
+    def _prompt(self, pipeline: Pipeline, item: Item) -> Prompt:
         if self.options.raw:
-            return RawPrompt(task.prompt)
-        question = user_message(pipeline, task.prompt, task.images, AttachmentOptions(), self.image_options)
+            return RawPrompt(item.prompt)
+        question = user_message(pipeline, item.prompt, item.images, AttachmentOptions(), self.image_options)
         return chat_prompt(self.options.system, (), question)
 
-    def _row(self, task: Task, answer: Answer) -> Row:
+    def _row(self, item: Item, answer: Answer) -> Row:
         tagged = f"<s>{answer.text}{'</s>' if answer.finish_reason == 'stop' else ''}"
         row: Row = {"output": answer.text if self.options.output_style == "plain" else tagged}
         if answer.probability is not None:
             row["probability"] = answer.probability
         # A record's own `confidence` keeps its name, as it did before rows had one.
         found = assessment(answer, self.options.review_below)
-        return row | {f"output_{name}" if name in task.fields else name: value for name, value in found.items()}
+        return row | {f"output_{name}" if name in item.fields else name: value for name, value in found.items()}
 
     def identity(self, row: Row) -> object:
         results = self._result_keys

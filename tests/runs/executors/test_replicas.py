@@ -13,11 +13,11 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runs.executors import dispatch, replicas
 from vlm_pipeline.runtime.devices import CUDA
-from vlm_pipeline.tasks.base import Task
+from vlm_pipeline.tasks.base import Item
 from vlm_pipeline.tasks.records import Answering
 
 WORK = Answering(RecordOptions(), ImageOptions(), GenerationOptions())
-TASKS = [(place, Task({"id": place}, "x")) for place in range(30)]
+ITEMS = [(place, Item({"id": place}, "x")) for place in range(30)]
 
 
 def load_naming_its_gpu(all_busy):
@@ -47,7 +47,7 @@ def shared_barrier():
 
 
 def test_replicas_share_the_tasks_and_see_one_gpu_each(shared_barrier):
-    outcomes = list(replicas.run_replicas(partial(load_naming_its_gpu, shared_barrier), ["3", "5"], WORK, TASKS))
+    outcomes = list(replicas.run_replicas(partial(load_naming_its_gpu, shared_barrier), ["3", "5"], WORK, ITEMS))
     assert sorted((each.place, each.row["id"]) for each in outcomes) == [(place, place) for place in range(30)]
     assert {each.row["output"] for each in outcomes} == {"3", "5"}
 
@@ -55,13 +55,13 @@ def test_replicas_share_the_tasks_and_see_one_gpu_each(shared_barrier):
 @pytest.mark.parametrize(("load", "cause"), [(load_dying, "replica on GPU 3 died"), (load_failing, "damaged")])
 def test_a_replicas_failure_stops_the_run(load, cause):
     with pytest.raises(VlmError, match=cause):
-        list(replicas.run_replicas(load, ["3"], WORK, TASKS))
+        list(replicas.run_replicas(load, ["3"], WORK, ITEMS))
 
 
 def test_tensor_parallel_size_says_what_it_does(vlm, monkeypatch):
-    def run_here(load, gpus, work, tasks):
+    def run_here(load, gpus, task, items):
         chosen.extend(gpus)
-        return dispatch.run_local(load(), work, tasks)
+        return dispatch.run_local(load(), task, items)
 
     chosen = []
     write_records("in.jsonl", [{"query": "x"}])

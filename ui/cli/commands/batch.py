@@ -20,7 +20,7 @@ from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
     from vlm_pipeline.runs.export.base import Output
-    from vlm_pipeline.tasks.base import Task, Workload
+    from vlm_pipeline.tasks.base import Item, Task
 
 app = typer.Typer()
 
@@ -66,7 +66,7 @@ def caption(
     from vlm_pipeline.runs.inputs.paths import is_list
     from vlm_pipeline.tasks.caption.task import Captioning
 
-    work = Captioning(
+    task = Captioning(
         replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
     )
     outputs = _row_outputs(run) if run.output_file or not (sidecar or xmp) else []
@@ -79,7 +79,7 @@ def caption(
     if run.input_encoding and not lists:
         raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")
     inputs = [*(each.path for each in lists.values()), *([prompt_file] if prompt_file else [])]
-    _run(work, work.tasks([lists.get(path, path) for path in paths], say), outputs, model, run, inputs)
+    _run(task, task.items([lists.get(path, path) for path in paths], say), outputs, model, run, inputs)
 
 
 @app.command()
@@ -96,9 +96,9 @@ def batch(
     from vlm_pipeline.runs.inputs.lists import ListFile
     from vlm_pipeline.tasks.records import Answering
 
-    work, source = Answering(records, image_options, generation), expand_home(input_file)
+    task, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
-    _run(work, work.tasks(ListFile(source, run.input_encoding), say), _row_outputs(run), model, run, [protected])
+    _run(task, task.items(ListFile(source, run.input_encoding), say), _row_outputs(run), model, run, [protected])
 
 
 def _row_outputs(run: BatchOptions) -> "list[Output]":
@@ -111,8 +111,8 @@ def _row_outputs(run: BatchOptions) -> "list[Output]":
 
 
 def _run(
-    work: "Workload",
-    tasks: "Iterable[Task]",
+    task: "Task",
+    items: "Iterable[Item]",
     outputs: "list[Output]",
     model: ModelOptions,
     run: BatchOptions,
@@ -124,6 +124,6 @@ def _run(
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with BatchProgress(prints_rows=isinstance(outputs[0], Stdout)) as progress:
-        run_job(work, tasks, outputs, Dispatcher(model, run, say), progress, inputs)
+        run_job(task, items, outputs, Dispatcher(model, run, say), progress, inputs)
     if progress.failed:
         raise typer.Exit(1)

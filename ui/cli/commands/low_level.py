@@ -41,6 +41,7 @@ def generate(
 ) -> None:
     """Continue a raw prompt, with no chat template; or give its hidden states or logits."""
     from vlm_pipeline.messages import RawPrompt
+    from vlm_pipeline.tasks.ask import stream_answer
     from vlm_pipeline.ui.cli.arrays import check_array_target, load_array, write_array
 
     written = one_prompt(text, prompt, file=prompt_file)
@@ -60,7 +61,9 @@ def generate(
         raise InputError(f"{as_flag(unused)} has no effect with --mode {mode}. Drop it.")
     with open_pipeline(model) as pipeline:
         if mode == "generate":
-            print_answer(pipeline.respond(RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats)
+            print_answer(
+                stream_answer(pipeline, RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats
+            )
         else:
             write_array(pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
 

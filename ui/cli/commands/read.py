@@ -44,7 +44,7 @@ def read(
     """Turn scans, photographed pages and PDFs into Markdown."""
     from vlm_pipeline.runs.executors.dispatch import Dispatcher
     from vlm_pipeline.runs.export.transcripts import PrintedTranscripts, TranscriptFiles
-    from vlm_pipeline.runs.inputs.pages import page_tasks
+    from vlm_pipeline.runs.inputs.pages import page_items
     from vlm_pipeline.runs.job import run_job
     from vlm_pipeline.tasks.read.task import Reading
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
@@ -52,7 +52,7 @@ def read(
     if overwrite and not output_dir:
         raise InputError("[[overwrite]] applies to files. Add [[output_dir]], or drop it.")
     files = TranscriptFiles(expand_home(output_dir), format, overwrite, say) if output_dir else None
-    tasks = page_tasks(paths, options.pages, say)
+    tasks = page_items(paths, options.pages, say)
     with BatchProgress(prints_rows=files is None) as progress:
         run_job(Reading(options), tasks, [files or PrintedTranscripts(format)], Dispatcher(model, run, say), progress)
     if earlier := files and files.incomplete:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.options.batch import ReadOptions
-from vlm_pipeline.tasks.base import Row, T, Task
+from vlm_pipeline.tasks.base import Item, Row, T
 from vlm_pipeline.tasks.read.transcript import Format, Transcript
 from vlm_pipeline.ui.server.failures import Json, in_request_terms, json_response
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
@@ -45,17 +45,17 @@ async def _read(admitted: AdmittedRequest, body: Json) -> Response:
 
     notes, service = (request := ReadRequest.read(body)).notes(), admitted.service
     (file,) = (await load_files([Picture(request.file)], admitted)).values()
-    work = Reading(ReadOptions.of(request.model_dump(include={"pages", "text_layer", "prompt"})), file)
-    tasks = await asyncio.wrap_future(service.reader.submit(work.tasks))
-    check_image_count(len(tasks))
+    task = Reading(ReadOptions.of(request.model_dump(include={"pages", "text_layer", "prompt"})), file)
+    items = await asyncio.wrap_future(service.reader.submit(task.items))
+    check_image_count(len(items))
 
     def rows() -> Iterator[Row]:
         """One page at a time, since the request has one place in the batch."""
-        work.check(service.pipeline, Task({}))
-        for task in tasks:
-            result = work.perform(task, _ServerRequests(admitted))
+        task.check(service.pipeline, Item({}))
+        for item in items:
+            result = task.perform(item, _ServerRequests(admitted))
             notes.extend(in_request_terms(note, PATH) for note in result.notes)
-            yield task.fields | result.row
+            yield item.fields | result.row
 
     transcript = Transcript.of(str(body.get("filename", "")), [row async for row in service.run(rows)])
     said = json.loads(transcript.json) | (

@@ -11,7 +11,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.runs.export.sidecars import sidecar_of
-from vlm_pipeline.tasks.base import ASSESSMENTS, Row, Task, encode_row
+from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Row, encode_row
 from vlm_pipeline.tasks.caption.task import Captioning
 from vlm_pipeline.ui.web.settings import number
 from vlm_pipeline.ui.web.tabs.runs import Card, RunPlan, RunTab
@@ -29,9 +29,9 @@ class CaptionTab(RunTab):
         options = CaptionOptions.of(asked | others | {"system": settings.system})
         return RunPlan(settings.model, Captioning(options, settings.image_options, settings.generation), settings.pages)
 
-    def tasks_of(self, plan: RunPlan, upload: Upload) -> list[Task]:
-        work = cast(Captioning, plan.work)
-        return replace(work, options=replace(work.options, pages=pages_of(upload.path, plan.pages))).tasks_of(
+    def items_of(self, plan: RunPlan, upload: Upload) -> list[Item]:
+        task = cast(Captioning, plan.task)
+        return replace(task, options=replace(task.options, pages=pages_of(upload.path, plan.pages))).items_of(
             upload.path
         )
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.conversation import Part, Turn, chat_prompt, user_message
 from vlm_pipeline.errors import ContextOverflowError, InputError
 from vlm_pipeline.images.reading import choose_pages, count_pages
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.prompts import Part, Turn, chat_prompt, user_message
+from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.settings import PageSettings
 from vlm_pipeline.ui.web.tabs.base import Tab
@@ -194,7 +195,7 @@ def _answer(pipeline: Pipeline, earlier: list[ChatTurn], turn: ChatTurn, setting
             attachment.read(pipeline, own)
     prompt = chat_prompt(settings.system, [Turn(each.message, each.reply) for each in earlier], turn.message)
     try:
-        stream = pipeline.respond(prompt, settings.generation)
+        stream = stream_answer(pipeline, prompt, settings.generation)
     except ContextOverflowError as error:
         files = [attachment for each in (*earlier, turn) for attachment in each.attachments]
         largest = max(files, key=lambda each: each.tokens, default=None)

@@ -7,8 +7,8 @@ from typing import ClassVar
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.model import READING_MODEL
-from vlm_pipeline.runs.inputs.pages import file_tasks
-from vlm_pipeline.tasks.base import Task
+from vlm_pipeline.runs.inputs.pages import file_items
+from vlm_pipeline.tasks.base import Item
 from vlm_pipeline.tasks.read.task import Reading
 from vlm_pipeline.tasks.read.transcript import SUFFIXES, Transcript, page_html, page_of
 from vlm_pipeline.ui.web.tabs.captions import archive
@@ -22,11 +22,11 @@ class ReadingTab(RunTab):
     cover_pixels = 1400
 
     def make_plan(self) -> RunPlan:
-        work = Reading(ReadOptions(text_layer=self.typed["text_source"] == "layer"))
-        return RunPlan(READING_MODEL, work, self.typed["pages"].strip() or None)
+        task = Reading(ReadOptions(text_layer=self.typed["text_source"] == "layer"))
+        return RunPlan(READING_MODEL, task, self.typed["pages"].strip() or None)
 
-    def tasks_of(self, plan: RunPlan, upload: Upload) -> list[Task]:
-        return file_tasks(upload.path, pages_of(upload.path, plan.pages))
+    def items_of(self, plan: RunPlan, upload: Upload) -> list[Item]:
+        return file_items(upload.path, pages_of(upload.path, plan.pages))
 
     def html_of(self, card: Card) -> str:
         return page_html(page_of(card.row))

@@ -13,7 +13,7 @@ from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.runs.export.base import Output
 from vlm_pipeline.runs.job import run_job
 from vlm_pipeline.runs.state import RunSettings
-from vlm_pipeline.tasks.base import Numbered, Outcome, Row, Task, Workload
+from vlm_pipeline.tasks.base import Item, Numbered, Outcome, Row, Task
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.rendering import as_control, for_page
 from vlm_pipeline.ui.web.tabs.base import Tab
@@ -25,7 +25,7 @@ MAX_CARDS = 500
 @dataclass(frozen=True, eq=False)
 class RunPlan:
     model: str
-    work: Workload
+    task: Task
     pages: str | None
 
 
@@ -63,7 +63,7 @@ class RunTab(Tab):
         """From the controls as they are now."""
 
     @abstractmethod
-    def tasks_of(self, plan: RunPlan, upload: Upload) -> list[Task]: ...
+    def items_of(self, plan: RunPlan, upload: Upload) -> list[Item]: ...
 
     @property
     def is_busy(self) -> bool:
@@ -124,17 +124,17 @@ class RunTab(Tab):
         for card in kept:
             card.made_by = plan
         self.cards = tuple(sorted([*cards, *kept], key=lambda card: (order[card.upload.id], card.page or 0)))
-        self.plan, tasks = plan, [task for _, task in chosen]
-        self.job = BackgroundJob(partial(self._work, plan, cards, tasks))
+        self.plan, items = plan, [item for _, item in chosen]
+        self.job = BackgroundJob(partial(self._work, plan, cards, items))
 
-    def _work(self, plan: RunPlan, cards: list[Card], tasks: list[Task], job: BackgroundJob) -> None:
+    def _work(self, plan: RunPlan, cards: list[Card], items: list[Item], job: BackgroundJob) -> None:
         run = _CardRun(self, plan, cards, job)
-        run_job(plan.work, tasks, [run], run, run)
+        run_job(plan.task, items, [run], run, run)
 
-    def _items(self, plan: RunPlan) -> Iterator[tuple[Card, Task]]:
+    def _items(self, plan: RunPlan) -> Iterator[tuple[Card, Item]]:
         for upload in dict.fromkeys(card.upload for card in self.cards):
-            for task in self.tasks_of(plan, upload):
-                yield Card(upload, task.fields.get("page")), task._replace(fields=task.fields | {"path": upload.name})
+            for item in self.items_of(plan, upload):
+                yield Card(upload, item.fields.get("page")), item._replace(fields=item.fields | {"path": upload.name})
 
     def _check_count(self, count: int) -> None:
         if count > MAX_CARDS:
@@ -166,10 +166,10 @@ class _CardRun(Output):
     def settings(self) -> RunSettings:
         return {}
 
-    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+    def run(self, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
         with (
             self._tab.pipeline(self._plan.model, self._job) as pipeline,
-            closing(run_local(pipeline, work, tasks)) as outcomes,
+            closing(run_local(pipeline, task, items)) as outcomes,
         ):
             for outcome in outcomes:
                 if self._job.cancel.is_set():

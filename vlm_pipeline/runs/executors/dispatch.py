@@ -15,7 +15,7 @@ from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.runs.state import RunSettings, model_settings
 from vlm_pipeline.runtime.devices import CUDA, choose_provider
 from vlm_pipeline.runtime.progress import terminal_progress
-from vlm_pipeline.tasks.base import Numbered, Outcome, Workload
+from vlm_pipeline.tasks.base import Numbered, Outcome, Task
 
 
 class Dispatcher:
@@ -32,21 +32,21 @@ class Dispatcher:
         with terminal_progress() as progress:
             return model_settings(self._model, progress)
 
-    def run(self, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+    def run(self, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
         """One outcome for each task, in any order."""
         if self._options.runner == "ray":
             from vlm_pipeline.runs.executors.ray_data import run_on_ray
 
-            yield from run_on_ray(self._model, self.settings(), self._options, work, tasks, self._note)
+            yield from run_on_ray(self._model, self.settings(), self._options, task, items, self._note)
         elif len(gpus := self._gpus()) > 1:
             from vlm_pipeline.runs.executors.replicas import run_replicas
 
-            yield from run_replicas(partial(Pipeline.load, self._model), gpus, work, tasks)
+            yield from run_replicas(partial(Pipeline.load, self._model), gpus, task, items)
         else:
             with terminal_progress() as progress:
                 pipeline = Pipeline.load(self._model, progress)
             with closing(pipeline):
-                yield from run_local(pipeline, work, tasks)
+                yield from run_local(pipeline, task, items)
 
     def _gpus(self) -> list[str]:
         wanted = self._options.tensor_parallel_size or 1

@@ -9,26 +9,26 @@ from threading import Lock
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.tasks.base import InputOrder, Numbered, Outcome, Row, T, Task, Workload, failure
+from vlm_pipeline.tasks.base import InputOrder, Item, Numbered, Outcome, Row, T, Task, failure
 
 READERS = 2  # so at most this many full-size images are in memory
 
 
-def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+def run_local(pipeline: Pipeline, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
     """Outcomes as they finish. Closing the generator cancels what is in flight."""
     window = pipeline.decoder.batch_size + READERS
     running: set[Future[Outcome]] = set()
-    pool = _RequestPool(pipeline, work, window)
+    pool = _RequestPool(pipeline, task, window)
     is_checked = False
     try:
-        for place, task in tasks:
-            if task.result is not None:
-                yield Outcome(place, task.fields | task.result)
+        for place, item in items:
+            if item.result is not None:
+                yield Outcome(place, item.fields | item.result)
                 continue
             if not is_checked:
-                work.check(pipeline, task)
+                task.check(pipeline, item)
                 is_checked = True
-            running.add(pool.start(place, task))
+            running.add(pool.start(place, item))
             yield from _finished(running, block=len(running) == window)
         while running:
             yield from _finished(running, block=True)
@@ -36,8 +36,8 @@ def run_local(pipeline: Pipeline, work: Workload, tasks: Iterable[Numbered]) -> 
         pool.stop()
 
 
-def rows_in_order(pipeline: Pipeline, work: Workload, tasks: Iterable[Task]) -> Generator[Row, None, None]:
-    with closing(run_local(pipeline, work, enumerate(tasks))) as outcomes:
+def rows_in_order(pipeline: Pipeline, task: Task, items: Iterable[Item]) -> Generator[Row, None, None]:
+    with closing(run_local(pipeline, task, enumerate(items))) as outcomes:
         for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
             yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
 
@@ -51,17 +51,17 @@ def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
 class _RequestPool:
     """A thread for each request in flight, and a few that read images for them."""
 
-    def __init__(self, pipeline: Pipeline, work: Workload, size: int) -> None:
+    def __init__(self, pipeline: Pipeline, task: Task, size: int) -> None:
         self.pipeline = pipeline
-        self._work = work
+        self._task = task
         self._requests = ThreadPoolExecutor(size, "vlm-ask")
         self._readers = ThreadPoolExecutor(READERS, "vlm-read")
         self._streams: set[Stream] = set()
         self._stopped = False
         self._lock = Lock()
 
-    def start(self, place: int, task: Task) -> Future[Outcome]:
-        return self._requests.submit(self._attempt, place, task)
+    def start(self, place: int, item: Item) -> Future[Outcome]:
+        return self._requests.submit(self._attempt, place, item)
 
     def stop(self) -> None:
         with self._lock:
@@ -71,16 +71,16 @@ class _RequestPool:
         self._readers.shutdown(wait=False, cancel_futures=True)
         self._requests.shutdown(cancel_futures=True)
 
-    def _attempt(self, place: int, task: Task) -> Outcome:
+    def _attempt(self, place: int, item: Item) -> Outcome:
         try:
-            result = self._work.perform(task, self)
-            return Outcome(place, task.fields | result.row, result.notes, result.is_cut, result.problems)
+            result = self._task.perform(item, self)
+            return Outcome(place, item.fields | result.row, result.notes, result.is_cut, result.problems)
         except ModelError:
             raise  # every other task would fail in the same way
         except VlmError as error:
-            return Outcome(place, task.fields | failure(error))
+            return Outcome(place, item.fields | failure(error))
         except Exception as error:  # an overnight run must outlive whatever one file provokes
-            return Outcome(place, task.fields | failure(f"{type(error).__name__}: {error}"))
+            return Outcome(place, item.fields | failure(f"{type(error).__name__}: {error}"))
 
     def read(self, reading: Callable[[], T]) -> T:
         return self._readers.submit(reading).result()

@@ -21,7 +21,7 @@ from vlm_pipeline.runs.executors.ray_session import ray_session
 from vlm_pipeline.runs.state import RunSettings, difference, model_settings
 from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.runtime.progress import silent
-from vlm_pipeline.tasks.base import Numbered, Outcome, Workload
+from vlm_pipeline.tasks.base import Numbered, Outcome, Task
 
 MAX_FRUITLESS_ROUNDS = 3
 CHUNK_TASKS = 16  # unless --batch-size is given
@@ -38,12 +38,12 @@ def run_on_ray(
     model: ModelOptions,
     settings: RunSettings,
     options: RunnerOptions,
-    work: Workload,
-    tasks: Iterable[Numbered],
+    task: Task,
+    items: Iterable[Numbered],
     note: Callable[[str], None],
 ) -> Generator[Outcome, None, None]:
     """Outcomes as their chunks finish."""
-    pending, size = iter(tasks), model.batch_size or CHUNK_TASKS
+    pending, size = iter(items), model.batch_size or CHUNK_TASKS
     left = dict(enumerate(map(pickle.dumps, iter(lambda: list(islice(pending, size)), []))))
     fruitless = 0
     with ray_session(options.ray_address):
@@ -54,7 +54,7 @@ def run_on_ray(
             pool, before = plan_pool(nodes, model, options.tensor_parallel_size), len(left)
             note(f"Replicas on Ray: {pool.actors}, each with {'a GPU' if pool.gpus else f'{pool.cpus} CPU(s)'}.")
             try:
-                for number, outcomes in _round(left, pool, (_with_absolute_paths(model), settings, work)):
+                for number, outcomes in _round(left, pool, (_with_absolute_paths(model), settings, task)):
                     if left.pop(number, None) is not None:
                         yield from outcomes
             except ray.exceptions.RayError as error:
@@ -88,9 +88,9 @@ def plan_pool(nodes: list[dict[str, float]], model: ModelOptions, most: int | No
 def _round(chunks: dict[int, bytes], pool: Pool, arguments: tuple[Any, ...]) -> Iterator[tuple[int, list[Outcome]]]:
     import ray.data
 
-    items = [{"number": number, "data": data} for number, data in chunks.items()]
-    actors = min(pool.actors, len(items))
-    answered = ray.data.from_items(items, override_num_blocks=len(items)).map_batches(
+    blocks = [{"number": number, "data": data} for number, data in chunks.items()]
+    actors = min(pool.actors, len(blocks))
+    answered = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
         _Actor,
         fn_constructor_args=(*arguments, pool.cpus),
         batch_format="pyarrow",
@@ -108,10 +108,10 @@ def _round(chunks: dict[int, bytes], pool: Pool, arguments: tuple[Any, ...]) -> 
     )
     # Batching or prefetching would hold finished rows back from the disk.
     for block in answered.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
-        for item in block.to_pylist():
-            if isinstance(outcomes := pickle.loads(item["data"]), VlmError):
+        for row in block.to_pylist():
+            if isinstance(outcomes := pickle.loads(row["data"]), VlmError):
                 raise outcomes
-            yield item["number"], outcomes
+            yield row["number"], outcomes
 
 
 def _with_absolute_paths(model: ModelOptions) -> ModelOptions:
@@ -123,8 +123,8 @@ def _with_absolute_paths(model: ModelOptions) -> ModelOptions:
 class _Actor:
     """Errors for the user travel as values, since Ray would wrap them in its tracebacks."""
 
-    def __init__(self, model: ModelOptions, settings: RunSettings, work: Workload, cpus: int) -> None:
-        self._work = work
+    def __init__(self, model: ModelOptions, settings: RunSettings, task: Task, cpus: int) -> None:
+        self._task = task
         self._loaded: Pipeline | VlmError
         try:
             if changed := difference(settings, model_settings(model, silent)):
@@ -139,10 +139,10 @@ class _Actor:
         answers = [pickle.dumps(self._answer(pickle.loads(data))) for data in block["data"].to_pylist()]
         return pa.table({"number": block["number"], "data": answers})
 
-    def _answer(self, tasks: list[Numbered]) -> list[Outcome] | VlmError:
+    def _answer(self, items: list[Numbered]) -> list[Outcome] | VlmError:
         if isinstance(self._loaded, VlmError):
             return self._loaded
         try:
-            return list(run_local(self._loaded, self._work, tasks))
+            return list(run_local(self._loaded, self._task, items))
         except VlmError as error:
             return error

@@ -11,21 +11,21 @@ from threading import Thread
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runs.executors.local import run_local
-from vlm_pipeline.tasks.base import Numbered, Outcome, Workload
+from vlm_pipeline.tasks.base import Numbered, Outcome, Task
 
 _MORE, _DONE = "more", "done"
 
 
 def run_replicas(
-    load: Callable[[], Pipeline], gpus: Sequence[str], work: Workload, tasks: Iterable[Numbered]
+    load: Callable[[], Pipeline], gpus: Sequence[str], task: Task, items: Iterable[Numbered]
 ) -> Generator[Outcome, None, None]:
     """Each replica asks for a task whenever it has room for one."""
-    context, pending = multiprocessing.get_context("spawn"), iter(tasks)
+    context, pending = multiprocessing.get_context("spawn"), iter(items)
     replicas = {}
     try:
         for gpu in gpus:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, gpu, load, work))
+            process = context.Process(target=_serve, args=(theirs, gpu, load, task))
             process.start()
             theirs.close()
             replicas[ours] = process
@@ -37,9 +37,9 @@ def run_replicas(
                 if isinstance(message, Outcome):
                     yield message
                 elif message == _MORE:
-                    task = next(pending, None)
+                    item = next(pending, None)
                     with suppress(BrokenPipeError):  # its death shows at the next read
-                        connection.send(task)
+                        connection.send(item)
                 else:
                     del busy[connection]
     finally:
@@ -59,19 +59,19 @@ def _receive(connection: Connection, gpu: str) -> Outcome | str:
     return message
 
 
-def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], work: Workload) -> None:
+def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], task: Task) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
     Thread(target=_exit_with_parent, daemon=True).start()
 
     def ask_for_task() -> Numbered | None:
         connection.send(_MORE)
-        task: Numbered | None = connection.recv()
-        return task
+        item: Numbered | None = connection.recv()
+        return item
 
     try:
         with closing(load()) as pipeline:
-            for outcome in run_local(pipeline, work, iter(ask_for_task, None)):
+            for outcome in run_local(pipeline, task, iter(ask_for_task, None)):
                 connection.send(outcome)
         connection.send(_DONE)
     except VlmError as error:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from vlm_pipeline.runs.state import RunSettings
-from vlm_pipeline.tasks.base import Outcome, Spool, Task, Workload
+from vlm_pipeline.tasks.base import Item, Outcome, Spool, Task
 
 
 class Output(ABC):
@@ -14,10 +14,10 @@ class Output(ABC):
 
     files: Sequence[Path] = ()  # named by the user, so that no other output may write them
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:  # noqa: B027
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:  # noqa: B027
         """Refuse the run before anything is written. `protected` are the inputs, and earlier outputs' files."""
 
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> AbstractContextManager[object]:
+    def open(self, task: Task, items: Spool, settings: RunSettings) -> AbstractContextManager[object]:
         return nullcontext()
 
     def has(self, place: int) -> bool:
@@ -28,9 +28,9 @@ class Output(ABC):
         """Those rows, for the other outputs."""
         return iter(())
 
-    def settle(self, task: Task) -> Task:
+    def settle(self, item: Item) -> Item:
         """The task, whose turn has come, with its result if this output knows that without the model."""
-        return task
+        return item
 
     @abstractmethod
     def write(self, outcome: Outcome) -> None:

@@ -19,13 +19,13 @@ from vlm_pipeline.runs.export.base import Output
 from vlm_pipeline.runs.export.stamps import stamp_of
 from vlm_pipeline.runs.inputs.jsonl import json_records
 from vlm_pipeline.runs.inputs.lists import ListFile
-from vlm_pipeline.runs.inputs.pages import file_tasks
+from vlm_pipeline.runs.inputs.pages import file_items
 from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
 from vlm_pipeline.runs.job import ProgressReporter, Runner, run_job
 from vlm_pipeline.storage.atomic import claimed
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, expand_home, vlm_home
-from vlm_pipeline.tasks.base import Outcome, Task
+from vlm_pipeline.tasks.base import Item, Outcome
 from vlm_pipeline.tasks.search.index_file import IndexFile
 from vlm_pipeline.tasks.search.task import Indexing
 
@@ -57,12 +57,12 @@ def update_index(
         )
         update.check_model(model, str(runner.settings()["model"]))
         pictures = list(dict.fromkeys(map(_absolute, pictures)))
-        tasks = update.plan(pictures)
+        items = update.plan(pictures)
         for root in roots:
             update.remove_missing(root, prune)
         update.read_words(pictures, captions, note)
-        if tasks:
-            run_job(Indexing(), tasks, [update], runner, reporter)
+        if items:
+            run_job(Indexing(), items, [update], runner, reporter)
         return update.counts
 
 
@@ -86,13 +86,13 @@ class _IndexUpdate(Output):
                 )
             sql.executemany("REPLACE INTO settings VALUES (?, ?)", (("model", model), ("weights", weights)))
 
-    def plan(self, pictures: Iterable[str]) -> list[Task]:
+    def plan(self, pictures: Iterable[str]) -> list[Item]:
         """A file that only moved, or was copied or touched, takes its vectors along."""
-        tasks = []
+        items = []
         for group in _groups(pictures):
             with self._file.transaction() as sql:
-                tasks += [task for path in group for task in self._tasks_of(sql, path)]
-        return tasks
+                items += [item for path in group for item in self._items_of(sql, path)]
+        return items
 
     def remove_missing(self, root: str, prune: bool) -> None:
         with self._file.transaction() as sql:
@@ -134,7 +134,7 @@ class _IndexUpdate(Output):
             )
         self.counts["failed" if error else "indexed"] += is_done
 
-    def _tasks_of(self, sql: sqlite3.Connection, path: str) -> list[Task]:
+    def _items_of(self, sql: sqlite3.Connection, path: str) -> list[Item]:
         name = os.fsencode(path)
         with suppress(OSError):  # then its task fails, and says why
             status = os.stat(path)  # noqa: PTH116
@@ -165,8 +165,8 @@ class _IndexUpdate(Output):
                 _set_words(sql, id, "given", given[0] if given else "")
                 self.counts["unchanged" if known else "moved"] += 1
                 return []
-        self._left[path] = len(tasks := file_tasks(path))
-        return tasks
+        self._left[path] = len(items := file_items(path))
+        return items
 
     def _read_captions(self, listing: Path, note: Callable[[str], None]) -> None:
         texts: dict[str, list[str]] = {}

@@ -14,7 +14,7 @@ import msgspec
 from vlm_pipeline.runs.export.stamps import StampLog
 from vlm_pipeline.runs.inputs.jsonl import parse_json
 from vlm_pipeline.storage.atomic import appending, replacing, writing
-from vlm_pipeline.tasks.base import Outcome, Row, Spool, Workload, encode_row
+from vlm_pipeline.tasks.base import Outcome, Row, Spool, Task, encode_row
 
 _MISSING = -1
 _pack = msgspec.msgpack.Encoder(order="sorted").encode
@@ -34,19 +34,19 @@ class ResumeScan:
         return len(self.offsets) - self.offsets.count(_MISSING)
 
 
-def no_rows(tasks: Spool) -> ResumeScan:
-    return ResumeScan(array("q", [_MISSING]) * len(tasks))
+def no_rows(items: Spool) -> ResumeScan:
+    return ResumeScan(array("q", [_MISSING]) * len(items))
 
 
-def scan_rows(path: Path, work: Workload, tasks: Spool, stamps: StampLog) -> ResumeScan:
+def scan_rows(path: Path, task: Task, items: Spool, stamps: StampLog) -> ResumeScan:
     """Rows are matched by what they say of their item, so a caption that was corrected in the file is kept."""
-    found = no_rows(tasks)
-    lines, repeats = _finished_lines(path, work, found) if path.exists() else ({}, {})
-    for place, task in enumerate(tasks):
+    found = no_rows(items)
+    lines, repeats = _finished_lines(path, task, found) if path.exists() else ({}, {})
+    for place, item in enumerate(items):
         if not lines:
             break
-        key = key_of(work, task.fields)
-        if key in lines and (not task.images or stamps.is_current(key, task.images)):
+        key = key_of(task, item.fields)
+        if key in lines and (not item.images or stamps.is_current(key, item.images)):
             found.offsets[place] = lines.pop(key)
             if repeats.get(key):
                 lines[key] = repeats[key].pop()
@@ -54,7 +54,7 @@ def scan_rows(path: Path, work: Workload, tasks: Spool, stamps: StampLog) -> Res
     return found
 
 
-def _finished_lines(path: Path, work: Workload, found: ResumeScan) -> tuple[dict[bytes, int], dict[bytes, list[int]]]:
+def _finished_lines(path: Path, task: Task, found: ResumeScan) -> tuple[dict[bytes, int], dict[bytes, list[int]]]:
     """Each item's first row, and the further rows of equal records, last first."""
     lines: dict[bytes, int] = {}
     repeats: dict[bytes, list[int]] = {}
@@ -66,7 +66,7 @@ def _finished_lines(path: Path, work: Workload, found: ResumeScan) -> tuple[dict
                 found.failed += row is not None
                 if row is None and line.strip() and not _is_torn(line):
                     found.strays.append(offset)
-            elif lines.setdefault(key := key_of(work, row), offset) != offset:
+            elif lines.setdefault(key := key_of(task, row), offset) != offset:
                 repeats.setdefault(key, []).append(offset)
             offset += len(line)
     found.is_clean &= line.endswith(b"\n")
@@ -95,9 +95,9 @@ def _is_torn(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not line.endswith((b"}\n", b"}\r\n"))
 
 
-def key_of(work: Workload, row: Row) -> bytes:
+def key_of(task: Task, row: Row) -> bytes:
     """Stamps are stored under this, so it is part of the state's format."""
-    identity = work.identity(row)
+    identity = task.identity(row)
     try:
         data = _pack(identity)
     except (UnicodeError, OverflowError):  # half a surrogate pair, or a huge integer

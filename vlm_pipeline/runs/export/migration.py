@@ -12,22 +12,22 @@ from vlm_pipeline.runs.export.stamps import StampLog, stamp_of
 from vlm_pipeline.runs.inputs.system_folders import system_folder_in
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Row, Task, Workload, encode_row
+from vlm_pipeline.tasks.base import Item, Row, Task, encode_row
 
 
-def adopt_version_1(journal: Path, work: Workload, tasks: Iterable[Task], old: list[str], stamps: StampLog) -> None:
+def adopt_version_1(journal: Path, task: Task, items: Iterable[Item], old: list[str], stamps: StampLog) -> None:
     """It kept every item's stamp in the state, and spelt a file's name as the locale of the time did."""
     unchanged, respelt = set(old), {}
-    for task in (task for task in tasks if task.images):
-        found = next((row for row in _spellings(task.fields) if _old_stamp(work, row, task.images) in unchanged), None)
-        stamp = stamp_of(task.images)
-        stamps.adopt(key_of(work, task.fields), stamp ^ 1 if found is None else stamp)
-        if found not in (None, task.fields):
-            respelt[key_of(work, found)] = task.fields["path"]
+    for item in (item for item in items if item.images):
+        found = next((row for row in _spellings(item.fields) if _old_stamp(task, row, item.images) in unchanged), None)
+        stamp = stamp_of(item.images)
+        stamps.adopt(key_of(task, item.fields), stamp ^ 1 if found is None else stamp)
+        if found not in (None, item.fields):
+            respelt[key_of(task, found)] = item.fields["path"]
     if respelt and journal.exists():
         with replacing(journal) as draft, journal.open("rb") as file:
             for line in file:
-                path = respelt.get(key_of(work, row)) if (row := parse_row(line)) else None
+                path = respelt.get(key_of(task, row)) if (row := parse_row(line)) else None
                 draft.write(encode_row(row | {"path": path}) if row and path else line)
 
 
@@ -47,8 +47,8 @@ def _spellings(fields: Row) -> list[Row]:
     return [fields | {"path": name} for name in names]
 
 
-def _old_stamp(work: Workload, fields: Row, images: Iterable[str]) -> str:
-    identity = fields if isinstance(now := work.identity(fields), dict) else now  # of a record, every field counted
+def _old_stamp(task: Task, fields: Row, images: Iterable[str]) -> str:
+    identity = fields if isinstance(now := task.identity(fields), dict) else now  # of a record, every field counted
     key = hashlib.blake2b(json.dumps(identity, sort_keys=True).encode(), digest_size=16).digest()
     digest = hashlib.blake2b(key, digest_size=8)
     for image in images:

@@ -40,8 +40,8 @@ class Report(Output):
         self._path, self._overwrite, self.files = path, overwrite, (path,)
         self._rows: dict[int, Row] = {}
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
-        path, self._total = self._path, len(tasks)
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
+        path, self._total = self._path, len(items)
         if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir():
             raise InputError(f"Cannot write the report {path}. Give an .html file in a folder that exists.")
         if path.resolve() in map(Path.resolve, protected):

@@ -19,7 +19,7 @@ from vlm_pipeline.runs.export.tables import TABLE_WRITERS, flat_row
 from vlm_pipeline.runs.state import STATE, RunSettings, RunState, difference, raised_limits
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.paths import same_file
-from vlm_pipeline.tasks.base import Outcome, Spool, Task, Workload
+from vlm_pipeline.tasks.base import Item, Outcome, Spool, Task
 
 _REMEDY = "Choose another [[output_file]], or add [[overwrite]] to start again."
 
@@ -37,9 +37,9 @@ class RowFile(Output):
         self._started: dict[bytes, int] = {}  # the stamps of items in flight, taken before their images are read
         self.files = (path,)
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
         file, is_own = self.files[0], os.path.lexists(self._folder / STATE)
-        images = () if is_own else (image for task in tasks for image in task.images)
+        images = () if is_own else (image for item in items for image in item.images)
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not a regular file. Name one, or leave out [[output_file]] to print the rows.")
         if file.exists() and any(same_file(file, each) for each in chain(map(str, protected), images)):
@@ -55,29 +55,29 @@ class RowFile(Output):
     def kept(self) -> Iterator[Outcome]:
         return map(Outcome, self._journal.places(), self._journal.rows())
 
-    def settle(self, task: Task) -> Task:
-        if task.images:
-            self._started[key_of(self._work, task.fields)] = stamp_of(task.images)
-        return task
+    def settle(self, item: Item) -> Item:
+        if item.images:
+            self._started[key_of(self._task, item.fields)] = stamp_of(item.images)
+        return item
 
     def write(self, outcome: Outcome) -> None:
-        stamp = self._started.pop(key := key_of(self._work, outcome.row), None)
+        stamp = self._started.pop(key := key_of(self._task, outcome.row), None)
         if stamp is not None and "error" not in outcome.row:
             self._stamps.add(key, stamp)
         self._journal.add(outcome)
 
     @contextmanager
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
+    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
         with claimed(self._folder, self._path), ExitStack() as stack:
             before = RunState.read(self._folder)
-            self._work, self._tasks, self._stamps = work, tasks, StampLog(self._folder / "stamps")
+            self._task, self._items, self._stamps = task, items, StampLog(self._folder / "stamps")
             if self._overwrite and not (
                 before and before.overwriting_since and not difference(before.settings, settings)
             ):
-                found = no_rows(tasks)
+                found = no_rows(items)
                 stack.enter_context(self._undone_if_fruitless(before))
             else:
-                found = self._resume(before, work, tasks, settings)
+                found = self._resume(before, task, items, settings)
             # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
             self._journal = journal = Journal(self._journal_path, found)
             state = RunState(settings=settings)
@@ -122,14 +122,14 @@ class RowFile(Output):
             aside = earlier.rename(_unused(self._path, ".jsonl"))
             self._note(f"Every item failed, so the earlier rows were moved to {aside}.")
 
-    def _resume(self, before: RunState | None, work: Workload, tasks: Spool, settings: RunSettings) -> ResumeScan:
+    def _resume(self, before: RunState | None, task: Task, items: Spool, settings: RunSettings) -> ResumeScan:
         if before is None:
             if any(path.exists() and path.stat().st_size for path in (self._path, self._journal_path)):
                 raise InputError(f"{self._path} exists, and there is no record of a run that wrote it. {_REMEDY}")
-            return no_rows(tasks)
+            return no_rows(items)
         if before.stamps is not None:
-            adopt_version_1(self._journal_path, work, tasks, before.stamps, self._stamps)
-        found = scan_rows(self._journal_path, work, tasks, self._stamps)
+            adopt_version_1(self._journal_path, task, items, before.stamps, self._stamps)
+        found = scan_rows(self._journal_path, task, items, self._stamps)
         raised = raised_limits(before.settings, settings) if found.failed else {}
         if (found.finished or found.strays) and (changed := difference(before.settings | raised, settings)):
             raise InputError(f"{self._path} was written with {changed}. Change it back to resume. {_REMEDY}")
@@ -156,7 +156,7 @@ class RowFile(Output):
     def _finish(self, journal: Journal, state: RunState) -> None:
         journal.sort()
         if self._write_table:
-            given = {name for task in self._tasks for name in task.fields}
+            given = {name for item in self._items for name in item.fields}
             with replacing(self._path) as file:
                 self._write_table(lambda: (flat_row(row, given) for row in journal.rows()), file)
             state.table_digest = _digest(self._path)

@@ -15,7 +15,7 @@ from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, common_folder, folded, is_case_blind, same_file, vlm_home
 from vlm_pipeline.storage.text import read_text
-from vlm_pipeline.tasks.base import Outcome, Row, Spool, Task, Workload, failure
+from vlm_pipeline.tasks.base import Item, Outcome, Row, Spool, Task, failure
 
 FOLDERS = "folders.json"
 MAX_BLANK_BYTES = 64  # a larger sidecar is taken to have text, without being read
@@ -36,19 +36,19 @@ class Sidecars(Output):
         self._note = note
         self._keep_since = self._written = self._unwritten = 0
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
         """Refuse if two pictures would share a sidecar, or if one would replace a protected file."""
         owners = {os.path.abspath(path): str(path) for path in protected}  # noqa: PTH100 (resolving is slow)
         alike = {folded(sidecar): path for sidecar, path in owners.items()}
-        for task in tasks:
-            path = task.fields["path"]
+        for item in items:
+            path = item.fields["path"]
             if is_url(path):
                 raise InputError(
                     f"{path} is a URL, so it has no place for a sidecar. Download it, or drop [[sidecar]]."
                 )
-            if task.result is not None:
+            if item.result is not None:
                 continue
-            sidecar = sidecar_of(task.fields)
+            sidecar = sidecar_of(item.fields)
             owner = owners.setdefault(place := os.path.abspath(sidecar), path)  # noqa: PTH100
             if (other := alike.setdefault(folded(place), path)) != path and is_case_blind(as_path(path)):
                 owner = other
@@ -56,9 +56,9 @@ class Sidecars(Output):
                 raise InputError(f"{owner} and {path} would share {sidecar}. Rename one of them.")
 
     @contextmanager
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
-        self._tasks = tasks
-        self._picture_folders = set(map(os.path.realpath, {Path(task.images[0]).parent for task in tasks}))
+    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
+        self._items = items
+        self._picture_folders = set(map(os.path.realpath, {Path(item.images[0]).parent for item in items}))
         self._root = common_folder(self._picture_folders) or Path(min(self._picture_folders))
         self._folder = vlm_home() / "runs" / digest(str(self._root))
         with claimed(self._folder, self._root):
@@ -83,19 +83,19 @@ class Sidecars(Output):
             else:
                 RunState(settings=settings).write(self._folder)
 
-    def settle(self, task: Task) -> Task:
+    def settle(self, item: Item) -> Item:
         """A task whose sidecar is kept needs no model."""
-        if not self.is_kept(task.fields):
-            folder = sidecar_of(task.fields).parent
+        if not self.is_kept(item.fields):
+            folder = sidecar_of(item.fields).parent
             if folder.is_dir() and not os.access(folder, os.W_OK):
-                return task._replace(result=failure(f"Cannot write a sidecar in {folder}. Check its permissions."))
-            return task
+                return item._replace(result=failure(f"Cannot write a sidecar in {folder}. Check its permissions."))
+            return item
         if not self._is_all_wanted:
-            return task
+            return item
         try:
-            return task._replace(result={"caption": read_text(sidecar_of(task.fields)).strip(), "kept": True})
+            return item._replace(result={"caption": read_text(sidecar_of(item.fields)).strip(), "kept": True})
         except InputError as error:
-            return task._replace(result=failure(error))
+            return item._replace(result=failure(error))
 
     def is_kept(self, row: Row) -> bool:
         written = _text_written_at(sidecar_of(row))
@@ -134,7 +134,7 @@ class Sidecars(Output):
     def _count_unreplaced(self) -> int:
         if not self._keep_since:
             return 0
-        times = (_text_written_at(sidecar_of(task.fields)) for task in self._tasks if task.result is None)
+        times = (_text_written_at(sidecar_of(item.fields)) for item in self._items if item.result is None)
         return sum(time is not None and time < self._keep_since for time in times)
 
     def _now(self) -> int:
@@ -145,10 +145,10 @@ class Sidecars(Output):
 
     def _remark(self, changed: str | None) -> None:
         kept = outdated = 0
-        for task in self._tasks:
-            if task.result is None and self.is_kept(task.fields):
+        for item in self._items:
+            if item.result is None and self.is_kept(item.fields):
                 kept += 1
-                outdated += _modified(Path(task.images[0])) > _modified(sidecar_of(task.fields))
+                outdated += _modified(Path(item.images[0])) > _modified(sidecar_of(item.fields))
         if kept and changed:
             self._note(f"The sidecars that are kept were written with {changed}. [[overwrite]] replaces them.")
         if outdated:

@@ -16,7 +16,7 @@ from vlm_pipeline.runs.state import RunSettings
 from vlm_pipeline.storage.atomic import claimed, replacing, writing
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, common_folder, folded, same_file
-from vlm_pipeline.tasks.base import InputOrder, Outcome, Row, Spool, Task, Workload, encode_row, failure
+from vlm_pipeline.tasks.base import InputOrder, Item, Outcome, Row, Spool, Task, encode_row, failure
 from vlm_pipeline.tasks.read.transcript import SUFFIXES, Format, Transcript, page_markdown, page_of
 
 STATE_FOLDER = ".vlm-read"
@@ -31,8 +31,8 @@ class PrintedTranscripts(Output):
         self._rows: list[Row] = []
         self._gap = ""
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
-        self._counts = Counter(task.fields["path"] for task in tasks)
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
+        self._counts = Counter(item.fields["path"] for item in items)
 
     def write(self, outcome: Outcome) -> None:
         for row in (each.row for each in self._order.add(outcome)):
@@ -66,20 +66,20 @@ class TranscriptFiles(Output):
         self._documents: dict[str, _TranscriptFile] = {}
         self._pages: list[tuple[_TranscriptFile, int]] = []
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
         if self._folder.exists() and not self._folder.is_dir():
             raise InputError(f"{self._folder} is a file. Name a folder as [[output_dir]].")
 
     @contextmanager
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
-        sources = {task.fields["path"]: task.images[0] for task in tasks}
+    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
+        sources = {item.fields["path"]: item.images[0] for item in items}
         with claimed(self._state, self._folder):
             for path, name in _names(sources).items():
                 target = self._folder / (name + SUFFIXES[self._format])
                 key = digest(stamp_of([sources[path]]), sorted(settings.items()))
                 self._documents[path] = _TranscriptFile(path, sources[path], target, self._state / digest(name), key)
-            for task in tasks:
-                document, page = self._documents[task.fields["path"]], task.fields.get("page", 1)
+            for item in items:
+                document, page = self._documents[item.fields["path"]], item.fields.get("page", 1)
                 self._pages.append((document, page))
                 document.pages.append(page)
                 if (row := None if self._overwrite else document.stored(page)) is None:
@@ -94,9 +94,9 @@ class TranscriptFiles(Output):
         document, page = self._pages[place]
         return page not in document.missing
 
-    def settle(self, task: Task) -> Task:
-        refusal = self._documents[task.fields["path"]].refusal
-        return task._replace(result=failure(refusal)) if refusal else task
+    def settle(self, item: Item) -> Item:
+        refusal = self._documents[item.fields["path"]].refusal
+        return item._replace(result=failure(refusal)) if refusal else item
 
     def write(self, outcome: Outcome) -> None:
         document, page = self._pages[outcome.place]

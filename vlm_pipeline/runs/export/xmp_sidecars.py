@@ -15,7 +15,7 @@ from vlm_pipeline.runs.state import RunSettings
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Outcome, Row, Spool, Task, Workload
+from vlm_pipeline.tasks.base import Item, Outcome, Row, Spool, Task
 
 # The fields of a schema that have a place.
 _PLACES = {
@@ -37,29 +37,29 @@ class XmpSidecars(Output):
         self._overwrite, self._note, self._is_alone = overwrite, note, is_alone
         self._unwritten = self._spared = 0
 
-    def check(self, tasks: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Spool, protected: Sequence[Path]) -> None:
         folders = set()
-        for task in tasks:
-            if is_url(path := task.fields["path"]):
+        for item in items:
+            if is_url(path := item.fields["path"]):
                 raise InputError(f"{path} is a URL, so it has no place for a sidecar. Download it, or drop [[xmp]].")
             folders.add(os.path.dirname(as_path(path)))  # noqa: PTH120
         self._names = SidecarNames(folders)
 
     @contextmanager
-    def open(self, work: Workload, tasks: Spool, settings: RunSettings) -> Iterator[None]:
+    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
         if (schema := settings["schema"]) and not _PLACES.keys() & schema.get("properties", {}).keys():
             raise InputError(f"[[xmp]] has a place for the fields {', '.join(_PLACES)}. Put one in the schema.")
         self._place = {"alt-text": ALT_TEXT, "tags": SUBJECT}.get(settings["style"], DESCRIPTION)
         self._run = digest([settings[name] for name in _DECIDING])
         yield
 
-    def settle(self, task: Task) -> Task:
+    def settle(self, item: Item) -> Item:
         if self._is_alone and not self._overwrite:
             with suppress(InputError):
-                files = self._names.files(as_path(task.fields["path"]))
+                files = self._names.files(as_path(item.fields["path"]))
                 if all(file.sidecars and self._run in read_sidecar(file.sidecars[0]).texts(_RUNS) for file in files):
-                    return task._replace(result={"kept": True})
-        return task
+                    return item._replace(result={"kept": True})
+        return item
 
     def write(self, outcome: Outcome) -> None:
         """A document's sidecar describes its first page."""

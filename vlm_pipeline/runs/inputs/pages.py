@@ -11,27 +11,27 @@ from vlm_pipeline.images.sources import is_url, name_of, unreadable
 from vlm_pipeline.images.suffixes import DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, split_name
 from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
 from vlm_pipeline.storage.paths import as_text
-from vlm_pipeline.tasks.base import Task, failure
+from vlm_pipeline.tasks.base import Item, failure
 
 
-def page_tasks(paths: Paths, pages: str | None, note: Callable[[str], None]) -> Iterator[Task]:
+def page_items(paths: Paths, pages: str | None, note: Callable[[str], None]) -> Iterator[Item]:
     """The paths are checked at the call."""
     wanted, pictures, folder = _wanted(pages), find_pictures(paths, note), str(Path.cwd())
     if pages is not None and not any(map(_may_have_pages, pictures)):
         raise InputError("[[pages]] chooses from PDF and TIFF files, and there are none. Drop it.")
-    return (task for path in pictures for task in _tasks_of(path, folder, pages, wanted))
+    return (item for path in pictures for item in _items_of(path, folder, pages, wanted))
 
 
-def file_tasks(file: str | Path, pages: str | None = None) -> list[Task]:
+def file_items(file: str | Path, pages: str | None = None) -> list[Item]:
     """Of one absolute path. It is never taken for a pattern or a list, whatever its name."""
-    return _tasks_of(str(file), "", pages, None if pages is None else _wanted(pages))
+    return _items_of(str(file), "", pages, None if pages is None else _wanted(pages))
 
 
-def read_item(task: Task, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False) -> Page:
-    page = read_page(task.images[0], task.fields.get("page", 1), enough_pixels, with_text)
-    if page.count > 1 and "page" not in task.fields:
+def read_item(item: Item, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False) -> Page:
+    page = read_page(item.images[0], item.fields.get("page", 1), enough_pixels, with_text)
+    if page.count > 1 and "page" not in item.fields:
         remedy = "Save it under a name that ends in .pdf or .tif, to have each done."
-        raise unreadable(name_of(task.images[0]), f"it has {page.count} pages. {remedy}")
+        raise unreadable(name_of(item.images[0]), f"it has {page.count} pages. {remedy}")
     return page
 
 
@@ -39,14 +39,14 @@ def _wanted(pages: str | None) -> list[int]:
     return choose_pages(pages, MAX_PAGES, "the longest document that can be read")
 
 
-def _tasks_of(path: str, folder: str, pages: str | None, wanted: list[int] | None) -> list[Task]:
+def _items_of(path: str, folder: str, pages: str | None, wanted: list[int] | None) -> list[Item]:
     name, images = as_text(path), (path if is_url(path) else os.path.join(folder, path),)  # noqa: PTH118
     try:
         numbers = _pages_of(path, pages, wanted)
     except InputError as error:
-        return [Task({"path": name}, images=images, result=failure(error))]
-    return [Task({"path": name, "page": each}, images=images) for each in numbers] or [
-        Task({"path": name}, images=images)
+        return [Item({"path": name}, images=images, result=failure(error))]
+    return [Item({"path": name, "page": each}, images=images) for each in numbers] or [
+        Item({"path": name}, images=images)
     ]
 
 

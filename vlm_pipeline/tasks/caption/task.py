@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.conversation import chat_prompt
 from vlm_pipeline.errors import InputError, VlmError, warn
 from vlm_pipeline.messages import Message, Prompt, PromptImage
 from vlm_pipeline.options.batch import CaptionOptions, Style
@@ -16,15 +16,17 @@ from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.prompts import chat_prompt
 from vlm_pipeline.runs.executors.local import rows_in_order
-from vlm_pipeline.runs.inputs.pages import file_tasks, page_tasks, read_item
+from vlm_pipeline.runs.inputs.pages import file_items, page_items, read_item
 from vlm_pipeline.runs.inputs.paths import Paths
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.storage.text import as_typed
-from vlm_pipeline.tasks.base import Requests, Row, Task, TaskResult, assessment, check_options
+from vlm_pipeline.tasks.ask import stream_answer
+from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult, assessment, check_options
 from vlm_pipeline.tasks.caption.keywords import tagger_for
 from vlm_pipeline.tasks.caption.sentences import whole_sentences
-from vlm_pipeline.tasks.caption.styles import STYLES, affixed
+from vlm_pipeline.tasks.caption.styles import STYLES, affixed, caption
 from vlm_pipeline.tasks.caption.vocabulary import Vocabulary, read_vocabulary
 
 _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
@@ -43,28 +45,33 @@ class Captioning:
         if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
             raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
 
-    def tasks(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Task]:
+    def items(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Item]:
         """The paths are checked at the call."""
-        return map(self._asked, page_tasks(paths, self.options.pages, note))
+        return map(self._asked, page_items(paths, self.options.pages, note))
 
-    def tasks_of(self, file: Path) -> list[Task]:
-        return list(map(self._asked, file_tasks(file, self.options.pages)))
+    def items_of(self, file: Path) -> list[Item]:
+        return list(map(self._asked, file_items(file, self.options.pages)))
 
-    def check(self, pipeline: Pipeline, task: Task) -> None:
-        check_options(pipeline, task, self.image_options, self._prompt("Hi"), self.generation)
+    def check(self, pipeline: Pipeline, item: Item) -> None:
+        check_options(pipeline, item, self.image_options, self._prompt("Hi"), self.generation)
         if self.vocabulary:
             tagger_for(pipeline, self.vocabulary)
 
-    def perform(self, task: Task, requests: Requests) -> TaskResult:
+    def perform(self, item: Item, requests: Requests) -> TaskResult:
         pipeline = requests.pipeline
         tagger = tagger_for(pipeline, self.vocabulary) if self.vocabulary else None
 
         def read() -> tuple[PromptImage, PromptImage | None]:
-            page = read_item(task)
+            page = read_item(item)
             return pipeline.prepare(page, self.image_options), tagger.prepare(page.rgb) if tagger else None
 
         image, view = requests.read(read)
-        answer = requests.collect(pipeline.respond(self._prompt(image, task.prompt), self.generation, self.style))
+        prompt = self._prompt(image, item.prompt)
+        answer = requests.collect(
+            pipeline.respond(prompt, self.generation, partial(caption, self.style))
+            if self.style
+            else stream_answer(pipeline, prompt, self.generation)
+        )
         row = self._row(answer)
         if tagger and view:
             row |= tagger.fields(view, image, pipeline, requests.collect)
@@ -104,15 +111,15 @@ class Captioning:
             )
         return text
 
-    def _asked(self, task: Task) -> Task:
+    def _asked(self, item: Item) -> Item:
         prompt = as_typed(self.options.prompt or "") or STYLES[self.options.style or "short"].prompt
         if "{" in prompt:
-            file = Path(as_text(task.images[0]))
+            file = Path(as_text(item.images[0]))
             prompt = _PLACEHOLDER.sub(lambda found: file.stem if found[1] == "name" else file.parent.name, prompt)
-        return Task(task.fields, prompt, task.images, task.result)
+        return Item(item.fields, prompt, item.images, item.result)
 
 
 def caption_rows(pipeline: Pipeline, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
     """Rows in input order. The paths and options are checked at the call."""
-    work = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    return rows_in_order(pipeline, work, work.tasks(paths, warn))
+    task = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
+    return rows_in_order(pipeline, task, task.items(paths, warn))

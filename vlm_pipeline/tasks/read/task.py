@@ -11,7 +11,7 @@ from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runs.executors.local import rows_in_order
 from vlm_pipeline.runs.inputs.pages import read_item
 from vlm_pipeline.runtime.sessions import return_free_memory
-from vlm_pipeline.tasks.base import Requests, Row, Task, TaskResult
+from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult
 from vlm_pipeline.tasks.read.page import PageImage
 from vlm_pipeline.tasks.read.page_model import check_model
 from vlm_pipeline.tasks.read.page_reader import PageReader
@@ -26,36 +26,36 @@ class Reading:
     options: ReadOptions
     source: ImageSource | None = None  # of the tasks that name no file
 
-    def check(self, pipeline: Pipeline, task: Task) -> None:
+    def check(self, pipeline: Pipeline, item: Item) -> None:
         check_model(pipeline, self.options.prompt)
 
-    def perform(self, task: Task, requests: Requests) -> TaskResult:
+    def perform(self, item: Item, requests: Requests) -> TaskResult:
         with _PAGES_AT_ONCE:
-            page = requests.read(partial(self._open, task))
+            page = requests.read(partial(self._open, item))
             return_free_memory()  # each thread would keep what it took for a page
             reader = PageReader(page, requests.pipeline, requests.collect, self.options.prompt)
-            row = reader.read(task.fields.get("page", 1))
+            row = reader.read(item.fields.get("page", 1))
         return_free_memory()
         return TaskResult(row, tuple(row["notes"]), problems=tuple(row["problems"]))
 
     def identity(self, row: Row) -> object:
         return row.get("path"), row.get("page")
 
-    def tasks(self) -> list[Task]:
+    def items(self) -> list[Item]:
         """Of `source`, which fails here if it cannot be opened."""
         assert self.source is not None
         name = name_of(self.source)
-        return [Task({"page": page}) for page in choose_pages(self.options.pages, count_pages(self.source), name)]
+        return [Item({"page": page}) for page in choose_pages(self.options.pages, count_pages(self.source), name)]
 
-    def _open(self, task: Task) -> PageImage:
+    def _open(self, item: Item) -> PageImage:
         page = (
-            read_item(task, with_text=True)
+            read_item(item, with_text=True)
             if self.source is None
-            else read_page(self.source, task.fields["page"], with_text=True)
+            else read_page(self.source, item.fields["page"], with_text=True)
         )
         return PageImage(page, self.options.text_layer)
 
 
 def transcribe(pipeline: Pipeline, source: ImageSource, options: ReadOptions) -> Transcript:
-    work = Reading(options, source)
-    return Transcript.of(name_of(source), rows_in_order(pipeline, work, work.tasks()))
+    task = Reading(options, source)
+    return Transcript.of(name_of(source), rows_in_order(pipeline, task, task.items()))
