@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,12 +10,17 @@ import pytest
 
 import vlm_pipeline as vp
 from tests.kernels.processor import OWN_KERNELS
+from tests.ocr.weights import stored_reader_folder
 from tests.tiny_gguf import open_engine
+from vlm_pipeline.models.store import reader as stored_reader
+from vlm_pipeline.ocr.loading import open_reader
 from vlm_pipeline.samples import SAMPLES
 
 ROOT = Path(__file__).parent.parent
 # Kept between runs, so that the model is converted once. The user's own store is never touched.
 os.environ["VLM_HOME"] = str(ROOT / ".cache" / "vlm")
+# A test has the text reader only through the `text_reader` fixture, whatever an earlier one left in the store.
+os.environ["VLM_TEXT_READER"] = "off"
 # Two test processes share the cores, and idle threads would spin against the other one's.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
@@ -66,6 +72,23 @@ def samples():
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def loaded_text_reader():
+    """The real text reader, for tests that hand it over themselves. vlm does not find it."""
+    return open_reader(stored_reader_folder(), threads=1)
+
+
+@pytest.fixture
+def text_reader(loaded_text_reader, request, monkeypatch):
+    """The real text reader. For this test vlm also finds it in the store, as do the commands that the test starts."""
+    if "own_home" in request.fixturenames:
+        request.getfixturevalue("own_home")
+    if not stored_reader.location().is_dir():
+        shutil.copytree(stored_reader_folder(), stored_reader.location())
+    monkeypatch.delenv("VLM_TEXT_READER")
+    return loaded_text_reader
 
 
 @pytest.fixture(params=[*OWN_KERNELS, "portable"])

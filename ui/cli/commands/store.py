@@ -1,12 +1,15 @@
 """`vlm pull`, `vlm list`, `vlm rm` and `vlm save`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions, Precision, Quant
 from vlm_pipeline.runtime.progress import terminal_progress
+from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
@@ -22,8 +25,17 @@ def pull(
         Quant | None, typer.Option(help="Weights of the decoder. Default: a stored copy, or q8_0.")
     ] = None,
     precision: Annotated[Precision | None, typer.Option(help="Arithmetic of the encoder. Default: int8.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FOLDER", help="For pp-ocr: take its graphs from this folder.")
+    ] = None,
 ) -> None:
     """Download, convert and compile a model, so that it starts quickly and needs no network."""
+    if one_model(name, model).lower() == stored_reader.NAME:
+        if quant or precision:
+            raise InputError(f"{stored_reader.NAME} comes in one form. Leave out --quant and --precision.")
+        return _pull_reader(source)
+    if source:
+        raise InputError(f"--from is for {stored_reader.NAME}. For another model, give its folder as the name.")
     from vlm_pipeline.models.loading import prepare_model
 
     options = ModelOptions(model=one_model(name, model), quant=quant, precision=precision)
@@ -35,6 +47,21 @@ def pull(
     if verdict:
         say(f"It answered {verdict.asked - len(verdict.misses)} of {verdict.asked} questions about the samples right.")
     say(f"Ready. Use it with --model {options.model}" + (f" --quant {quant}" if quant else ""))
+
+
+def _pull_reader(source: Path | None) -> None:
+    from vlm_pipeline.models.text_reader import load_text_reader
+
+    with terminal_progress() as progress:
+        if source:
+            stored_reader.copy_from(expand_home(source), progress)
+        load_text_reader(progress=progress)
+    print(stored_reader.location())
+    say("Ready. `vlm read`, `vlm extract` and `vlm index` use it by themselves.")
+
+
+def _megabytes(folder: Path) -> str:
+    return f"{sum(path.stat().st_size for path in folder.rglob('*') if path.is_file()) / 1e6:.0f} MB"
 
 
 @app.command("list")
@@ -56,8 +83,10 @@ def list_models(
         except ModelError as error:
             say(error)
             continue
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        rows.append((alias_of(source), folder.name, f"{size / 1e6:.0f} MB", str(folder)))
+        rows.append((alias_of(source), folder.name, _megabytes(folder), str(folder)))
+    reader = stored_reader.location()
+    if reader.is_dir():
+        rows.append((stored_reader.NAME, reader.name, _megabytes(reader), str(reader)))
     if not rows:
         say(f"No models yet. Fetch one with `vlm pull {DEFAULT_MODEL}`, or see `vlm list --available`.")
     for name, kind, size_text, place in rows:
@@ -86,6 +115,8 @@ def rm(
     from vlm_pipeline.models.store import checkpoints
     from vlm_pipeline.models.store.combinations import forget
 
+    if model.lower() == stored_reader.NAME and quant is None:
+        return say(f"Removed {stored_reader.remove()}")
     for removed in [model] if quant is None and forget(model) else checkpoints.remove(model, quant):
         say(f"Removed {removed}")
 
