@@ -23,6 +23,8 @@ os.environ["VLM_HOME"] = str(ROOT / ".cache" / "vlm")
 os.environ["VLM_TEXT_READER"] = "off"
 # Two test processes share the cores, and idle threads would spin against the other one's.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Users' output is buffered, so a missing flush must show here too.
+os.environ.pop("PYTHONUNBUFFERED", None)
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

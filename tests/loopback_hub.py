@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,7 +29,13 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}  # The commit and the files' entries, by repository.
         self.requests = []
         self.transfers = []  # The name of a large file, each time that its bytes are asked for.
-        self.in_transit = lambda name, data: data  # Tests replace this to damage what is sent.
+        self.in_transit = lambda name, data: data  # Tests replace this to damage or delay what is sent.
+        self.cuts = 0  # This many more responses with chunks break off half-way.
+        self.refusals = {}  # The HTTP status for each path that has this text.
+
+    def handle_error(self, *args):
+        if not isinstance(sys.exception(), ConnectionError):  # Tests stop clients in the middle of a response.
+            super().handle_error(*args)
 
     def publish(self, repo, folder, commit=COMMIT):
         files = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()]
@@ -76,6 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, hub = unquote(urlparse(self.path).path), self.server
         hub.requests.append(path)
+        for text, status in hub.refusals.items():
+            if text in path:
+                return self._send(b"", status=status)
         if "/xet-read-token/" in path:
             access = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": "token", "X-Xet-Token-Expiration": 2**32}
             return self._send(b"{}", access)
@@ -138,7 +148,12 @@ class _Handler(BaseHTTPRequestHandler):
             data = self.server.in_transit(entry["path"], file.read(TERM_BYTES))
         chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
         # A header holds the version and stored size, and then the compression, which is none, and the full size.
-        self._send(b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for chunk in chunks), status=206)
+        body = b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for chunk in chunks)
+        headers = {"Content-Length": len(body)}
+        if self.server.cuts:
+            self.server.cuts -= 1
+            body = body[: len(body) // 2]
+        self._send(body, headers, 206)
 
     def _send(self, body, headers=None, status=200):
         self.send_response(status)

@@ -115,7 +115,8 @@ def staged(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in draft.iterdir():
-            with path.open("rb+") as file:
+            # A link to a download is read-only. Only Windows needs a file to be writable to flush it.
+            with path.open("rb+" if os.name == "nt" else "rb") as file:
                 os.fsync(file.fileno())
         _discard(folder)
         draft.rename(folder)

@@ -1,102 +1,68 @@
 """`owner/repo:TAG`, against a stand-in for the hub on the loopback interface."""
 
-import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 from pathlib import Path
-from urllib.parse import unquote, urlparse
 
 import pytest
 
+from tests.loopback_hub import serving_hub
 from tests.models.families.tiny import copy_gguf
+from tests.new_user import run_as_new_user
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.store.hub_gguf import choose_decoder, choose_mmproj
 
-REPO, COMMIT = "owner/Tiny-GGUF", "a" * 40
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files = unquote(urlparse(self.path).path), self.server.files
-        self.server.requests.append(path)
-        if REPO not in path:
-            self.send_error(404)
-            return
-        if "/resolve/" in path:
-            body = files[path.split("/", 5)[5]]
-        elif "/tree/" in path:
-            entries = ({"path": name, "size": len(data), "oid": digest(data)} for name, data in files.items())
-            body = json.dumps([{"type": "file", **entry} for entry in entries]).encode()
-        else:
-            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
-        self.send_response(200)
-        for name, value in {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(data):
-    return hashlib.sha1(data).hexdigest()
+REPO = "owner/Tiny-GGUF"
 
 
 @pytest.fixture
 def hub(pair, tmp_path):
-    first = copy_gguf(pair[0], tmp_path / "1.gguf", keep=lambda name: name.startswith("blk.0."))
-    second = copy_gguf(pair[0], tmp_path / "2.gguf", keep=lambda name: not name.startswith("blk.0."))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests = []
-        server.files = {
-            "Tiny-Q8_0.gguf": pair[0].read_bytes(),
-            "Q4_K_M/Tiny-Q4_K_M-00001-of-00002.gguf": first.read_bytes(),
-            "Q4_K_M/Tiny-Q4_K_M-00002-of-00002.gguf": second.read_bytes(),
-            "mmproj-Tiny-Q8_0.gguf": b"not wanted",
-            "mmproj-Tiny-f16.gguf": pair[1].read_bytes(),
-        }
-        server.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": tmp_path / "hf",
-            "HF_HUB_CACHE": tmp_path / "hf" / "hub",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-            "VLM_HOME": tmp_path / "home",
-            "VLM_KERNELS": "portable",  # or each test's new store would generate the machine code
-        }
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield server
-        server.shutdown()
+    published = tmp_path / "published"
+    parts = published / "Q4_K_M"
+    parts.mkdir(parents=True)
+    copy_gguf(pair[0], parts / "Tiny-Q4_K_M-00001-of-00002.gguf", keep=lambda name: name.startswith("blk.0."))
+    copy_gguf(pair[0], parts / "Tiny-Q4_K_M-00002-of-00002.gguf", keep=lambda name: not name.startswith("blk.0."))
+    shutil.copyfile(pair[0], published / "Tiny-Q8_0.gguf")
+    shutil.copyfile(pair[1], published / "mmproj-Tiny-f16.gguf")
+    (published / "mmproj-Tiny-Q8_0.gguf").write_bytes(b"not wanted")
+    (published / "config.json").write_text('{"model_type": "qwen3_vl"}')
+    with serving_hub() as hub:
+        hub.publish(REPO, published)
+        yield hub
 
 
-def test_a_split_model_is_fetched_once_and_then_needs_no_hub(hub, run_vlm, pair, samples):
+@pytest.fixture
+def vlm(hub, tmp_path):
+    return partial(run_as_new_user, hub, tmp_path / "home")
+
+
+def test_a_split_model_is_fetched_once_and_then_needs_no_hub(hub, vlm, pair, samples, tmp_path):
     def ask(model):
         settings = ("--precision", "fp32", "--threads", 1, "--max-new-tokens", 6, "--detail", "low", "--json")
-        done = run_vlm("ask", "-m", model, "-i", samples / "chelsea.png", *settings, "What?", env=hub.env)
+        done = vlm("ask", "-m", model, "-i", samples / "chelsea.png", *settings, "What?")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)["text"]
 
     answer = ask(f"{REPO}:Q4_K_M")
-    assert not [path for path in hub.requests if "Q8_0" in path]
-    (joined,) = hub.env["VLM_HOME"].rglob("decoder.gguf")
+    assert hub.transfers == [
+        "Q4_K_M/Tiny-Q4_K_M-00001-of-00002.gguf",
+        "Q4_K_M/Tiny-Q4_K_M-00002-of-00002.gguf",
+        "mmproj-Tiny-f16.gguf",
+    ]
+    (joined,) = (tmp_path / "home" / "vlm").rglob("decoder.gguf")
     ours, whole = ({name: t.raw().tobytes() for name, t in GgufFile(p).tensors.items()} for p in (joined, pair[0]))
     assert ours == whole
     hub.requests.clear()
-    shutil.rmtree(hub.env["HF_HOME"])
+    shutil.rmtree(tmp_path / "home" / ".cache" / "huggingface")
     assert ask(f"{REPO}:q4_k_m") == answer
     assert hub.requests == []
 
 
-def test_pull_mends_a_damaged_copy(hub, run_vlm, pair):
+def test_pull_mends_a_damaged_copy(hub, vlm, pair):
     def pull():
-        done = run_vlm("pull", f"{REPO}:Q8_0", "--precision", "fp32", env=hub.env)
+        done = vlm("pull", f"{REPO}:Q8_0", "--precision", "fp32")
         assert done.returncode == 0, done.stderr
         return Path(done.stdout.strip())
 
@@ -109,16 +75,25 @@ def test_pull_mends_a_damaged_copy(hub, run_vlm, pair):
     assert (pull() / "mmproj.gguf").read_bytes() == pair[1].read_bytes()
 
 
-def test_it_is_listed_and_removed_by_its_name(hub, run_vlm):
+@pytest.mark.posix
+def test_a_read_only_download_is_linked_and_left_as_it_is(hub, vlm, pair):
+    done = vlm("pull", f"{REPO}:Q8_0", "--precision", "fp32")
+    assert done.returncode == 0, done.stderr
+    decoder = Path(done.stdout.strip(), "decoder.gguf")
+    assert decoder.read_bytes() == pair[0].read_bytes()
+    assert (decoder.stat().st_nlink, decoder.stat().st_mode & 0o222) == (2, 0)
+
+
+def test_it_is_listed_and_removed_by_its_name(hub, vlm):
     name = f"{REPO}:Q8_0"
-    assert run_vlm("pull", name, "--precision", "fp32", env=hub.env).returncode == 0
-    assert run_vlm("list", env=hub.env).stdout.split()[0] == name
-    assert run_vlm("rm", name, env=hub.env).returncode == 0
-    assert run_vlm("list", env=hub.env).stdout == ""
+    assert vlm("pull", name, "--precision", "fp32").returncode == 0
+    assert vlm("list").stdout.split()[0] == name
+    assert vlm("rm", name).returncode == 0
+    assert vlm("list").stdout == ""
 
 
-def test_an_unknown_repository_is_bad_input(hub, run_vlm):
-    done = run_vlm("pull", "owner/other:Q8_0", env=hub.env)
+def test_an_unknown_repository_is_bad_input(hub, vlm):
+    done = vlm("pull", "owner/other:Q8_0")
     assert done.returncode == 2
     assert "no such model" in done.stderr
 
@@ -163,7 +138,6 @@ def test_no_mmproj_is_a_text_model_and_doubt_is_an_error():
         choose_mmproj(["mmproj-A-f16.gguf", "mmproj-B-f16.gguf"], REPO, "M-Q8_0.gguf")
 
 
-def test_a_gguf_repository_named_without_a_tag_lists_its_tags(hub, run_vlm):
-    hub.files["config.json"] = b'{"model_type": "qwen3_vl"}'
-    done = run_vlm("pull", REPO, env=hub.env)
+def test_a_gguf_repository_named_without_a_tag_lists_its_tags(hub, vlm):
+    done = vlm("pull", REPO)
     assert done.returncode == 2 and "Its tags are: Q4_K_M, Q8_0" in done.stderr

@@ -4,7 +4,9 @@ import errno
 import hashlib
 import io
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,11 +14,11 @@ from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_tree, model_info, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from vlm_pipeline.errors import ModelError, VlmError, template_of
-from vlm_pipeline.runtime.progress import Progress
+from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest, log
 from vlm_pipeline.storage.paths import vlm_home
@@ -30,24 +32,27 @@ def list_files(repo: str, revision: str | None = None, *, online: bool = True) -
     """Offline, those that have been downloaded."""
     if not online:
         return _names(_snapshot(repo, str(revision)))
-    with hub_errors(repo):
-        # Not `list_repo_files`, which retries for half a minute when there is no network.
-        return [each.rfilename for each in model_info(repo, revision=revision).siblings or ()]
+    return [each.rfilename for each in _describe(repo, revision).siblings or ()]
 
 
 def download(
     repo: str, patterns: list[str], progress: Progress, revision: str | None = None, *, online: bool = True
 ) -> Path:
     """The folder that holds the repository's matching files. Any that is damaged is downloaded again."""
-    with hub_errors(repo):
-        bar = _reporter(repo, progress)
-        folder = Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=patterns, local_files_only=not online, tqdm_class=bar
-            )
-        )
-    wanted = [name for name in _names(folder) if any(fnmatchcase(name, each) for each in patterns)]
-    _mend(repo, folder, wanted, progress, online)
+    if not online:
+        with hub_errors(repo):
+            folder = _cached(repo, patterns, revision)
+    else:
+        try:
+            commit = str(_describe(repo, revision).sha)
+        except VlmError as error:
+            try:
+                folder = _cached(repo, patterns, revision)
+            except FileNotFoundError:
+                raise error from error.__cause__
+        else:
+            folder = _transfer(repo, patterns, progress, revision, commit)
+    _mend(repo, folder, _matching(_names(folder), patterns), progress, online)
     return folder
 
 
@@ -55,6 +60,31 @@ def mend_cached(repo: str, revision: str, progress: Progress) -> None:
     """Whatever of that revision is in the cache, which may be nothing."""
     folder = _snapshot(repo, revision)
     _mend(repo, folder, _names(folder), progress, online=True)
+
+
+def _describe(repo: str, revision: str | None) -> ModelInfo:
+    """Without a network this fails at once, where the client's other calls keep trying for half a minute."""
+    with hub_errors(repo):
+        return model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _cached(repo: str, patterns: list[str], revision: str | None) -> Path:
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True))
+
+
+def _transfer(repo: str, patterns: list[str], progress: Progress, revision: str | None, commit: str) -> Path:
+    """Large files are fetched on this thread, because Ctrl-C would wait for those on the client's threads."""
+    hashes = _published_hashes(repo, commit, online=True)
+    large = [name for name in _matching(hashes, patterns) if len(hashes[name]) == SHA256_DIGITS]
+    with hub_errors(repo):
+        for done, name in enumerate(large):
+            hf_hub_download(repo, name, revision=commit, tqdm_class=_reporter(repo, progress, done, len(large)))
+        bar = _reporter(repo, silent if large else progress)
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+
+
+def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
 
 
 def _snapshot(repo: str, revision: str) -> Path:
@@ -96,7 +126,7 @@ def _published_hashes(repo: str, commit: str, online: bool) -> dict[str, str]:
     if not online:
         return {}
     try:
-        list_files(repo, commit)  # This fails at once without a network, where the next call would keep trying.
+        _describe(repo, commit)
     except VlmError:
         return {}
     with hub_errors(repo):
@@ -119,13 +149,17 @@ def _has_hash(path: Path, expected: str) -> bool:
         return False
 
 
-def _reporter(repo: str, progress: Progress) -> type[tqdm]:
+def _reporter(repo: str, progress: Progress, files_done: int = 0, files: int = 1) -> type[tqdm]:
+    furthest = 0.0  # The client has one bar for the bytes received and one for those written.
+
     class Reporter(tqdm):
         """Hands the hub client's byte counts to `progress`, and draws nothing."""
 
         def display(self, *_: Any, **__: Any) -> None:
-            if self.unit == "B" and self.total and self.n:
-                progress(f"Downloading {repo}", min(self.n / self.total, 1))
+            nonlocal furthest
+            if self.unit == "B" and self.total and (share := min(self.n / self.total, 1)) > furthest:
+                furthest = share
+                progress(f"Downloading {repo}", (files_done + share) / files)
 
         def __init__(self, *args: Any, **settings: Any) -> None:
             settings |= {"disable": False, "file": io.StringIO(), "leave": False}
@@ -140,20 +174,36 @@ def hub_errors(repo: str) -> Iterator[None]:
         yield
     except VlmError:
         raise
-    except Exception as error:  # the client lets its HTTP library's own errors through
-        causes = (error, error.__cause__)
-        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-        if statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
-            raise ModelError(
-                f"{repo} is not a local path, and huggingface.co has no such model or denies access to it. "
-                "Check the name; for a private or gated model run `hf auth login`."
-            ) from error
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.EFBIG):
-            raise VlmError(
-                f"Cannot write {error.filename or constants.HF_HUB_CACHE}: {error.strerror}. "
-                "Free some disk space, or set HF_HOME to a writable folder with room."
-            ) from error
-        raise VlmError(
-            f"Cannot download {repo}: no working network connection to huggingface.co ({type(error).__name__}). "
-            "A model is needed online once; connect and try again, or pass a local folder as [[model]]."
-        ) from error
+    except Exception as error:  # The client lets its HTTP library's own errors through.
+        raise _explained(repo, error) from error
+
+
+def _explained(repo: str, error: Exception) -> VlmError:
+    statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in (error, error.__cause__)}
+    if statuses & {401, 403, 404} or isinstance(error, errors.HFValidationError):
+        return ModelError(
+            f"{repo} is not a local path, and huggingface.co has no such model or denies access to it. "
+            "Check the name; for a private or gated model run `hf auth login`."
+        )
+    # The Xet library is written in Rust, and gives the system's error only in its message.
+    in_message = re.search(r"\(os error (\d+)\)", str(error))
+    number = int(in_message[1]) if in_message else getattr(error, "errno", None)
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EFBIG):
+        return VlmError(
+            f"Cannot write {getattr(error, 'filename', None) or constants.HF_HUB_CACHE}: {os.strerror(number)}. "
+            "Free some disk space, or set HF_HOME to a writable folder with room."
+        )
+    if (status := max(statuses)) == 429 or status >= 500:
+        return VlmError(
+            f"Cannot download {repo}: huggingface.co is busy or down (HTTP {status}). "
+            "Try again in a few minutes. `hf auth login` raises its limit on requests."
+        )
+    if isinstance(error, RuntimeError):
+        return VlmError(
+            f"Cannot download {repo}: the transfer from the hub's Xet storage failed. Try again. "
+            "If a firewall or proxy blocks that storage, set HF_HUB_DISABLE_XET=1."
+        )
+    return VlmError(
+        f"Cannot download {repo}: no working network connection to huggingface.co ({type(error).__name__}). "
+        "A model is needed online once; connect and try again, or pass a local folder as [[model]]."
+    )

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -99,7 +100,7 @@ def _model_words(name: str) -> tuple[str, ...]:
 
 def _link(source: Path, target: Path) -> None:
     """A hard link takes no room, and outlives the hub client's cache."""
-    try:
-        os.link(source.resolve(), target)
-    except OSError:
-        shutil.copyfile(source, target)
+    if os.name != "nt" or os.access(source, os.W_OK):  # Windows could not remove a read-only link.
+        with suppress(OSError):
+            return os.link(source.resolve(), target)
+    shutil.copyfile(source, target)
