@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Empty means the first Python on the PATH that works.
+PYTHON ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The tests start vlm hundreds of times, and without bytecode each start compiles it again.
@@ -38,8 +39,7 @@ clean:
 	rm -rf $(VENV) .venv-cuda .cache build dist *.egg-info
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlm needs Python 3.11 or newer: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+	@python=$$(sh .ci/choose-python $(PYTHON)) && { "$$python" -m venv $(VENV) || { rm -rf $(VENV); exit 1; }; }
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

@@ -11,9 +11,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-# Each one's sys.platform and wheel tags. Debian 12, and so Raspberry Pi OS and Armbian, have glibc 2.36.
+# Each one's sys.platform and wheel tags. The manual promises glibc 2.31.
 PLATFORMS = {
-    "linux-aarch64": ("linux", ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 37))]),
+    "linux-aarch64": ("linux", ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 32))]),
     "windows-x86_64": ("win32", ["win_amd64"]),
     "macos-arm64": ("darwin", ["macosx_14_0_arm64"]),
 }
