@@ -34,15 +34,15 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Word(Span):
+class PrintedWord(Span):
     """The characters between two spaces. Its confidence is that of the least sure of them."""
 
 
 @dataclass(frozen=True)
-class Line(Span):
+class PrintedLine(Span):
     """Words that stand in a row with no wide gap. Its confidence is the mean of its characters'."""
 
-    words: tuple[Word, ...]
+    words: tuple[PrintedWord, ...]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class PageText:
 
     width: int
     height: int
-    lines: tuple[Line, ...] = ()
+    lines: tuple[PrintedLine, ...] = ()
     angle: float = 0.0  # Degrees by which the print is turned clockwise.
     unread: tuple[Quad, ...] = ()  # Places that look like print, but could not be read.
     unknown_script: bool = False  # Much of the print is in a script that the reader lacks, and lies in `unread`.
@@ -100,11 +100,11 @@ def box_around(points: Iterable[Point]) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def _rows(lines: Iterable[Line]) -> list[list[Line]]:
-    def middle(line: Line) -> float:
+def _rows(lines: Iterable[PrintedLine]) -> list[list[PrintedLine]]:
+    def middle(line: PrintedLine) -> float:
         return (line.box[1] + line.box[3]) / 2
 
-    rows: list[list[Line]] = []
+    rows: list[list[PrintedLine]] = []
     for line in sorted(lines, key=middle):
         if rows and middle(line) - middle(rows[-1][0]) < min(line.height, rows[-1][0].height) / 2:
             rows[-1].append(line)

@@ -9,8 +9,8 @@ import numpy as np
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.ocr.detection import Corners, Detector
-from vlm_pipeline.ocr.page import Line, PageText, Quad, Word, as_quad
-from vlm_pipeline.ocr.recognition import LINE_HEIGHT, Reading, Recogniser
+from vlm_pipeline.ocr.page import PageText, PrintedLine, PrintedWord, Quad, as_quad
+from vlm_pipeline.ocr.recognition import LINE_HEIGHT, Recogniser, Recognition
 
 DETECTION_PIXELS, GLANCE_PIXELS, MAX_ENLARGEMENT = 1_500_000, 100_000, 1.5
 MIN_CONFIDENCE = 0.5
@@ -44,9 +44,9 @@ class TextReader:
                 unread.append(as_quad(corners))
         return PageText(width, height, tuple(reversed(lines)), angle, tuple(unread))
 
-    def read_lines(self, rgb: Rgb, quads: Iterable[Quad]) -> list[Line | None]:
+    def read_lines(self, rgb: Rgb, quads: Iterable[Quad]) -> list[PrintedLine | None]:
         """Read the one line in each of these places, however doubtful it is. None stands where there is nothing."""
-        lines: list[Line | None] = []
+        lines: list[PrintedLine | None] = []
         for corners in map(np.float32, quads):
             is_empty = cv2.contourArea(corners) < 1
             reading = None if is_empty else self.recogniser.read(_strip(rgb, corners))
@@ -94,12 +94,12 @@ def _strip(rgb: Rgb, corners: Corners) -> Rgb:
     return np.asarray(cv2.resize(strip, size, interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def _line(reading: Reading, corners: Corners) -> Line:
+def _line(reading: Recognition, corners: Corners) -> PrintedLine:
     reach = 0.3 / _aspect(corners)
     top, bottom = corners[1] - corners[0], corners[2] - corners[3]
     words = []
     for found in re.finditer(r"\S+", reading.text):
         start, end = max(reading.places[found.start()] - reach, 0), min(reading.places[found.end() - 1] + reach, 1)
         quad = corners[0] + start * top, corners[0] + end * top, corners[3] + end * bottom, corners[3] + start * bottom
-        words.append(Word(found[0], as_quad(quad), min(reading.probabilities[found.start() : found.end()])))
-    return Line(" ".join(word.text for word in words), as_quad(corners), reading.confidence, tuple(words))
+        words.append(PrintedWord(found[0], as_quad(quad), min(reading.probabilities[found.start() : found.end()])))
+    return PrintedLine(" ".join(word.text for word in words), as_quad(corners), reading.confidence, tuple(words))

@@ -13,7 +13,7 @@ MIN_WIDTH = 32
 
 
 @dataclass(frozen=True)
-class Reading:
+class Recognition:
     """A line's characters, with each one's probability and its place as a share of the line's length."""
 
     text: str
@@ -33,7 +33,7 @@ class Recogniser:
         self._input = session.get_inputs()[0].name
         self._classes = ["", *characters, " "]
 
-    def read(self, strip: Rgb) -> Reading:
+    def read(self, strip: Rgb) -> Recognition:
         """Read a level line that is `LINE_HEIGHT` pixels high."""
         width = strip.shape[1]
         planes = np.zeros((1, 3, LINE_HEIGHT, max(width, MIN_WIDTH)), np.float32)
@@ -43,6 +43,6 @@ class Recogniser:
         best = frames.argmax(1)
         kept = np.flatnonzero((best != 0) & (np.diff(best, prepend=0) != 0))
         places = np.minimum((kept + 0.5) * planes.shape[3] / len(frames) / width, 1)
-        return Reading(
+        return Recognition(
             "".join(self._classes[i] for i in best[kept]), frames[kept, best[kept]].tolist(), places.tolist()
         )
