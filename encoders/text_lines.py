@@ -42,7 +42,7 @@ MIN_STROKES_IN_ALL = 3
 MIN_CROSS_CHANGE, MAX_CROSS_CHANGE = 0.25, 1.6
 
 
-class Line(NamedTuple):
+class LineSize(NamedTuple):
     """A word, or several that stand close."""
 
     height: float  # as a share of the image's longer side
@@ -56,14 +56,14 @@ class _Band(NamedTuple):
     tilt: float  # in degrees
 
 
-def find_lines(rgb: Rgb) -> list[Line]:
-    lines: list[Line] = []
+def find_lines(rgb: Rgb) -> list[LineSize]:
+    lines: list[LineSize] = []
     for level, grey in enumerate(_levels(rgb)):
         min_height = MAX_HEIGHT / 2 if level else MIN_HEIGHT  # anything lower was seen at the level before
         for page in (grey, cv2.bitwise_not(grey)):
             bands = heapq.nlargest(MAX_BANDS, _bands(_words(page), min_height), key=lambda band: band.length)
             texts = (band for band in bands if _is_text(_strip(page, band)))
-            lines += (Line(band.height / max(grey.shape), band.length) for band in texts)
+            lines += (LineSize(band.height / max(grey.shape), band.length) for band in texts)
     return lines
 
 
