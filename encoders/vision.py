@@ -12,6 +12,7 @@ from vlm_pipeline.encoders.base import Embeddings, Encoder, ImageProcessor, View
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.options.image import Detail
 
 CACHE_BYTES = 32 << 20
 
@@ -29,6 +30,7 @@ class Vision:
     def __init__(self, processor: ImageProcessor, encoder: Encoder, cache_bytes: int = CACHE_BYTES) -> None:
         self.processor = processor
         self.encoder = encoder
+        self.auto_detail: Detail = "auto"  # what that option means for this model
         self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()
         self._free_bytes = cache_bytes
         self._lock = Lock()

@@ -11,8 +11,8 @@ from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Sources
-from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.tasks.read.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -23,15 +23,16 @@ if TYPE_CHECKING:
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
     """Load an alias, hub id, folder, .gguf or .rkllm file. A first use downloads and converts it."""
     (settings,) = from_keywords({"model": model, **options}, ModelOptions)
-    with terminal_progress() as progress:
-        return Model(Pipeline.load(settings, progress))
+    return Model(Models(settings))
 
 
 class Model:
     """Made by `load`. Safe to share between threads: concurrent questions are decoded together."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline  # internal: not covered by the compatibility promise
+    def __init__(self, models: Models | Pipeline) -> None:
+        # These two are internal, and not covered by the compatibility promise.
+        self.models = models if isinstance(models, Models) else Models.of(models)
+        self.pipeline = self.models.pipeline
 
     def ask(
         self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Unpack[AskKeywords]
@@ -45,13 +46,13 @@ class Model:
         return self.chat(system).stream(prompt, images, **options)
 
     def chat(self, system: str | None = None) -> Conversation:
-        return Conversation(self.pipeline, system)
+        return Conversation(self.models, system)
 
     def caption(self, paths: "Paths", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
         """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
         from vlm_pipeline.tasks.caption.task import caption_rows
 
-        return caption_rows(self.pipeline, paths, options)
+        return caption_rows(self.models, paths, options)
 
     def read(
         self,
@@ -65,10 +66,10 @@ class Model:
         from vlm_pipeline.tasks.read.task import transcribe
 
         (options,) = from_keywords({"pages": pages, "text_layer": text_layer, "prompt": prompt}, ReadOptions)
-        return transcribe(self.pipeline, source, options)
+        return transcribe(self.models, source, options)
 
     def close(self) -> None:
-        self.pipeline.close()
+        self.models.close()
 
     def __enter__(self) -> Self:
         return self

@@ -12,13 +12,13 @@ from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import ModelPool
 from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.index import update_index
 from vlm_pipeline.runs.inputs.paths import Paths
 from vlm_pipeline.runs.job import ProgressReporter
 from vlm_pipeline.runs.state import model_settings
-from vlm_pipeline.runtime.progress import silent, terminal_progress
+from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.base import Outcome
 from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
@@ -33,7 +33,8 @@ class Index:
     ) -> None:
         self._path = expand_home(file) if file else default_index()
         self._model, self._threads, self._lock = model, threads, Lock()
-        self._open: tuple[Searcher, Pipeline] | None = None
+        self._pool = ModelPool()
+        self._searcher: Searcher | None = None
 
     def update(
         self, paths: Paths, *, captions: Sequence[str | os.PathLike[str]] = (), prune: bool = False
@@ -42,8 +43,8 @@ class Index:
         listings = [captions] if isinstance(captions, str | os.PathLike) else captions
         file = IndexFile(self._path, create=True)
         try:
-            options = search_model(file, self._model, ModelOptions(threads=self._threads))
-            runner = Dispatcher(options, RunnerOptions(), warn)
+            options = self._options(file)
+            runner = Dispatcher(options, RunnerOptions(), warn, self._pool)
             return dict(
                 +update_index(file, paths, options.model, runner, _Warnings(), warn, list(map(Path, listings)), prune)
             )
@@ -55,15 +56,18 @@ class Index:
     ) -> list[dict[str, Any]]:
         """The rows of `vlm search`, best first."""
         with self._lock:
-            searcher, pipeline = self._open = self._open or self._load()
-        return searcher.search(pipeline, text, like, limit)
+            searcher = self._searcher = self._searcher or self._open()
+        options = self._options(searcher.file)
+        with self._pool.lease(options) as models:
+            return searcher.search(models.embedder(options.model), text, like, limit)
 
     def close(self) -> None:
         with self._lock:
-            if self._open:
-                self._open[0].file.close()
-                self._open[1].close()
-            self._open = None
+            if self._searcher:
+                self._searcher.file.close()
+            self._searcher = None
+            self._pool.close()
+            self._pool = ModelPool()
 
     def __enter__(self) -> Self:
         return self
@@ -71,20 +75,20 @@ class Index:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self) -> tuple[Searcher, Pipeline]:
+    def _options(self, file: IndexFile) -> ModelOptions:
+        return search_model(file, self._model, ModelOptions(threads=self._threads))
+
+    def _open(self) -> Searcher:
         file = IndexFile(self._path)
-        options = search_model(file, self._model, ModelOptions(threads=self._threads))
         with terminal_progress() as progress:
-            pipeline = Pipeline.load(options, progress)
-        if (made_with := file.settings.get("weights")) not in (
-            None,
-            weights := model_settings(options, silent)["model"],
-        ):
-            pipeline.close()
+            weights = model_settings(self._options(file), progress)["model"]
+        made_with = file.settings.get("weights")
+        if made_with not in (None, weights):
+            file.close()
             raise InputError(
                 f"{file.path} was made with {made_with}, and this is {weights}. Index the photos into a new file."
             )
-        return Searcher(file), pipeline
+        return Searcher(file)
 
 
 def search_model(file: IndexFile, named: str | None, options: ModelOptions) -> ModelOptions:

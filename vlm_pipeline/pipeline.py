@@ -4,7 +4,7 @@ from collections.abc import Generator
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import replace
-from threading import Event, Lock
+from threading import Event
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,6 @@ import numpy as np
 from vlm_pipeline.answers import Answer, Chunk, Stream
 from vlm_pipeline.decoders.asker import Asker, Strategy
 from vlm_pipeline.decoders.base import Decoder
-from vlm_pipeline.decoders.text_tower import TextTower
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.orientation import quarter_turns
@@ -22,13 +21,13 @@ from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import IncompleteAnswerError, InputError, Notice
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import ImageSource, Page, read_image
-from vlm_pipeline.messages import Prompt, PromptImage, RawPrompt, images_in
+from vlm_pipeline.messages import Prompt, PromptImage, images_in
 from vlm_pipeline.models.loading import load_parts
 from vlm_pipeline.models.resolver import display_name
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.runtime.progress import Progress, silent, terminal_progress
+from vlm_pipeline.runtime.progress import Progress, silent
 
 
 class Pipeline:
@@ -39,38 +38,10 @@ class Pipeline:
         self.decoder = decoder
         self.vision = vision
         self.embeddings: WeakKeyDictionary[PromptImage, Embeddings] = WeakKeyDictionary()
-        self._companions: dict[str, Pipeline] = {}
-        self._companions_lock = Lock()
 
     @classmethod
     def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
         return cls(display_name(options.model), *load_parts(options, progress), options.threads)
-
-    @property
-    def is_for_search(self) -> bool:
-        """Then it has a text tower for a decoder: it gives vectors, and no answers."""
-        return isinstance(self.decoder, TextTower)
-
-    def vector(self, content: str | tuple[int, ...] | list[PromptImage]) -> tuple[Embeddings, int]:
-        """Of text, token ids or images, at unit length, and the tokens that it took.
-
-        Only a search model's are made for comparing. Any other's is the mean of its decoder's last hidden layer.
-        """
-        if isinstance(content, str | tuple):
-            rows = self.decoder.forward(RawPrompt(content), "hidden")
-        else:
-            rows = np.concatenate(list(map(self.embed, content)))
-            rows = rows if self.is_for_search else self.decoder.forward(RawPrompt(rows), "hidden")
-        mean = rows.mean(axis=0)
-        return mean / (np.linalg.norm(mean) or 1), len(rows)
-
-    def companion(self, model: str) -> "Pipeline":
-        """A second model on the same threads, which is loaded once and closed with this one."""
-        with self._companions_lock:
-            if model not in self._companions:
-                with terminal_progress() as progress:
-                    self._companions[model] = Pipeline.load(ModelOptions(model=model, threads=self.threads), progress)
-            return self._companions[model]
 
     def prepare(self, source: ImageSource | Page, options: ImageOptions, started: float | None = None) -> PromptImage:
         """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it.
@@ -79,9 +50,9 @@ class Pipeline:
         """
         processor, started = self._require_vision().processor, started or perf_counter()
         rgb, reduction = (source.rgb, source.reduction) if isinstance(source, Page) else (read_image(source), 1)
-        rgb, notes = (rgb, ()) if self.is_for_search else _readable(rgb)
-        if options.detail == "auto" and self.decoder.writes_doctags:  # it skips lines at less than it was trained on
-            options = replace(options, detail="high")
+        rgb, notes = _make_readable(rgb)
+        if options.detail == "auto":
+            options = replace(options, detail=self._require_vision().auto_detail)
         views = processor.view(rgb, options)
         norm = choose_preset(options, processor.norm)
         down, across = (reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
@@ -105,8 +76,6 @@ class Pipeline:
         return Stream(self._run(images, chunks, options, cancel), cancel)
 
     def close(self) -> None:
-        for companion in self._companions.values():
-            companion.close()
         self.decoder.close()
         if self.vision:
             self.vision.encoder.close()
@@ -150,8 +119,8 @@ class Pipeline:
         return self.vision
 
 
-def _readable(rgb: Rgb) -> tuple[Rgb, tuple[str, ...]]:
-    """And a note on each change."""
+def _make_readable(rgb: Rgb) -> tuple[Rgb, tuple[str, ...]]:
+    """Turn a scan upright and fold a very tall image. Returns the image and a note for each change."""
     notes = []
     if turns := quarter_turns(rgb):
         rgb = np.ascontiguousarray(np.rot90(rgb, turns))

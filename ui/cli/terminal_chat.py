@@ -8,7 +8,7 @@ from typing import Any
 from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.options.image import AttachmentOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.cli.answers import print_answer
 from vlm_pipeline.ui.cli.console import say
 
@@ -18,10 +18,11 @@ HELP = "/image FILE attaches to the next question, /clear starts again, /exit le
 class TerminalChat:
     """At a terminal an error keeps the conversation. In a script it ends the run: later lines depend on it."""
 
-    def __init__(self, pipeline: Pipeline, system: str | None, options: dict[str, Any], hide_stats: bool) -> None:
-        self._pipeline, self._system, self._options, self._hide_stats = pipeline, system, options, hide_stats
+    def __init__(self, models: Models, system: str | None, options: dict[str, Any], hide_stats: bool) -> None:
+        _ = models.pipeline  # the model loads before the first question
+        self._models, self._system, self._options, self._hide_stats = models, system, options, hide_stats
         self._interactive = sys.stdin.isatty()
-        self._conversation = Conversation(pipeline, system)
+        self._conversation = Conversation(models, system)
         self._images: list[str | bytes] = []
         self._attached = AttachmentOptions()
 
@@ -60,7 +61,7 @@ class TerminalChat:
                 raise InputError("/image needs a file or URL after it.")
             self._images.append(argument.strip().strip("'\""))
         elif line == "/clear":
-            self._conversation = Conversation(self._pipeline, self._system)
+            self._conversation = Conversation(self._models, self._system)
             self._detach()
         elif line == "/help":
             say(HELP)

@@ -110,7 +110,7 @@ def _generate(
     service, images = admitted.service, RequestImages(files, admitted)
     options = question.tools.constrain(question.options)
     prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
-    stream = stream_answer(service.pipeline, prompt, options)
+    stream = stream_answer(service.models, prompt, options)
     admitted.over.add_done_callback(lambda _: stream.close())
     # A client that began the answer itself gets only the rest.
     is_continued = options.answer_start != service.generation.answer_start

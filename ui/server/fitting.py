@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
+from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import count_pages, read_page
 from vlm_pipeline.messages import Message, PromptImage, Role, ToolCall
@@ -34,7 +35,6 @@ class RequestImages:
     def __init__(self, files: Mapping[Picture, bytes], admitted: AdmittedRequest) -> None:
         self.notes: list[str] = []
         self._files, self._admitted, self._service = files, admitted, admitted.service
-        self._pipeline = admitted.service.pipeline
         self._page_counts = {}
         for number, (picture, file) in enumerate(files.items(), 1):
             admitted.raise_if_over()
@@ -44,11 +44,12 @@ class RequestImages:
 
     def fit(self, turns: Sequence[RequestMessage], options: GenerationOptions) -> list[Message]:
         """If even the least detail is too much, the decoder will refuse these messages with the numbers."""
+        decoder = self._service.pipeline.decoder
         pages = self._read_all(cap=None)
         asked = _sizes(pages)
         context = self._service.context_length
         budget = context - min(ANSWER_ROOM, options.max_new_tokens, context // 4)
-        while pages and (excess := self._pipeline.decoder.count_tokens(_messages(turns, pages), options) - budget) > 0:
+        while pages and (excess := decoder.count_tokens(_messages(turns, pages), options) - budget) > 0:
             smaller = self._read_all(_fair_cap(_sizes(pages), excess))
             if sum(_sizes(smaller)) >= sum(_sizes(pages)):
                 break
@@ -73,10 +74,13 @@ class RequestImages:
         default = self._service.image_options
         limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
         options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
+        model = self._service.model
+        if isinstance(model, Embedder):
+            return model.prepare(page, options)
         try:
-            return self._pipeline.prepare(page, options, started)
+            return model.prepare(page, options, started)
         except InputError:  # the encoder cannot go that low, or cannot tile
-            image = self._pipeline.prepare(page, replace(default, detail="low"), started)
+            image = model.prepare(page, replace(default, detail="low"), started)
         if cap is None:
             self.notes.append("High detail was not applied: this encoder sees one view of an image.")
         return image

@@ -9,9 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from vlm_pipeline.embedder import Embedder
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.metrics import Metrics
 from vlm_pipeline.ui.server.settings import ServerOptions
@@ -27,25 +30,39 @@ class Service:
     """The counters belong to the event loop's thread."""
 
     def __init__(
-        self, pipeline: Pipeline, options: ServerOptions, image_options: ImageOptions, generation: GenerationOptions
+        self, models: Models, options: ServerOptions, image_options: ImageOptions, generation: GenerationOptions
     ) -> None:
-        if pipeline.vision or any(image_options.changed()):
-            pipeline.prepare(
-                np.zeros((64, 64, 3), np.uint8), image_options
-            )  # unusable flags fail now, not on each request
-        self.pipeline, self.options, self.image_options, self.generation = pipeline, options, image_options, generation
-        self.name = pipeline.name
-        self.context_length = pipeline.decoder.context_length
+        self.models, self.options, self.image_options, self.generation = models, options, image_options, generation
+        self.model = models.named_model()
+        self.name = self.model.name
+        self.has_vision = self.model.vision is not None
+        if self.has_vision or any(image_options.changed()):  # unusable flags fail now, not on each request
+            self.model.prepare(np.zeros((64, 64, 3), np.uint8), image_options)
+        decoder = None if isinstance(self.model, Embedder) else self.model.decoder
+        self.thinks = decoder is not None and decoder.thinks
+        self.tool_format = decoder.tool_format if decoder else None
+        self.context_length = (
+            self.model.text_tower.context_length
+            if isinstance(self.model, Embedder)
+            else self.model.decoder.context_length
+        )
         self.started = time()
         self.metrics = Metrics()
         self.held_bytes = 0
         # One thread opens every image, so only one is ever in memory at full size.
         self.reader = ThreadPoolExecutor(1, "vlm-reader")
         # A thread for each slot: work waits at the semaphore, where it can be cancelled, and never in the pool.
-        self._workers = ThreadPoolExecutor(pipeline.decoder.batch_size, "vlm-request")
-        self._slots = asyncio.Semaphore(pipeline.decoder.batch_size)
-        self._capacity = pipeline.decoder.batch_size + options.max_queue
+        self._workers = ThreadPoolExecutor(models.batch_size, "vlm-request")
+        self._slots = asyncio.Semaphore(models.batch_size)
+        self._capacity = models.batch_size + options.max_queue
         self._admitted = 0
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The model that writes answers. With a search model, asking for it refuses the request."""
+        if isinstance(self.model, Embedder):
+            raise InputError("This is a search model, which writes no answers. Start the server with another model.")
+        return self.model
 
     @contextmanager
     def receive(self) -> Iterator["AdmittedRequest"]:

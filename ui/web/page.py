@@ -44,10 +44,12 @@ def _add_endpoint(host: ModelHost, settings: PageSettings) -> None:
         """Answer a question about an image, a PDF or a video, with the model and options that the page started with."""
         try:
             path = _uploaded(str(image.get("path", "")) if isinstance(image, dict) else "")
-            with host.use(settings.model, Event()) as pipeline:
+            with host.use(settings.model, Event()) as models:
                 text = str(question) if str(question or "").strip() else DEFAULT_QUESTION
-                prompt = chat_prompt(settings.system, (), Message("user", (*read_file(pipeline, path, settings), text)))
-                return stream_answer(pipeline, prompt, settings.generation).collect().text
+                prompt = chat_prompt(
+                    settings.system, (), Message("user", (*read_file(models.pipeline, path, settings), text))
+                )
+                return stream_answer(models, prompt, settings.generation).collect().text
         except Exception as error:
             raise gr.Error(for_page(explain(error)), print_exception=False) from None
 

@@ -12,7 +12,7 @@ from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.vision import Vision, fingerprint
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import ImageSource, count_pages, read_pages
-from vlm_pipeline.models.loading import load_parts
+from vlm_pipeline.models.loading import SearchModelError, load_parts, load_towers
 from vlm_pipeline.models.rockchip.encoders import EXPORTED_FAMILIES, load_exported_vision
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.options.image import ImageOptions
@@ -46,8 +46,11 @@ def _open_vision(options: ModelOptions, progress: Progress) -> Iterator[Vision]:
         with closing(exported.encoder):
             yield exported
         return
-    decoder, vision = load_parts(options, progress)
-    decoder.close()
+    try:
+        decoder, vision = load_parts(options, progress)
+        decoder.close()
+    except SearchModelError:
+        _, vision = load_towers(options, progress)
     if vision is None:
         raise InputError(f"{options.model} has no vision encoder. Add [[vision_encoder]] and [[family]].")
     with closing(vision.encoder):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from vlm_pipeline.decoders import text_tower
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.decoders.gguf.config import DecoderConfig
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
@@ -24,20 +23,25 @@ from vlm_pipeline.encoders.vision_tower.compiler import (
 )
 from vlm_pipeline.errors import ContextOverflowError, InputError, ModelError
 from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.models import text_tower
 from vlm_pipeline.models.families import family_of
 from vlm_pipeline.models.families.base import Family
 from vlm_pipeline.models.pairing import check_pair, mmproj_beside
-from vlm_pipeline.models.resolver import resolve
+from vlm_pipeline.models.resolver import display_name, resolve
 from vlm_pipeline.models.self_check import Verdict, ask_samples, check_once
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import apply_saved
 from vlm_pipeline.models.store.manifest import DECODER, MANIFEST, MMPROJ, Manifest
 from vlm_pipeline.models.templates import correct_template
-from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, ModelOptions, Precision
+from vlm_pipeline.options.model import ENCODER_OPTIONS, EXPORTED_SUFFIXES, SEARCH_MODEL, ModelOptions, Precision
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.gpu import GPUS, start_provider
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import CHECKSUMS, derived_root, discard_damaged
+
+
+class SearchModelError(ModelError):
+    """A search model was named where answers are needed."""
 
 
 def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Vision | None]:
@@ -47,6 +51,37 @@ def load_parts(options: ModelOptions, progress: Progress) -> tuple[Decoder, Visi
 
         return load_rkllm(options)
     return _load_gguf(locate(options, progress), options, progress)[:2]
+
+
+def load_towers(options: ModelOptions, progress: Progress) -> tuple[text_tower.TextTower, Vision]:
+    """Load the two halves of a search model."""
+    options = apply_saved(options)
+    files = None if resolve(options.model).kind == "rkllm" else locate(options, progress)
+    if files is None or not _is_search_model(GgufFile(files.decoder)) or files.mmproj is None:
+        raise ModelError(
+            f"{display_name(options.model)} is not a search model. Use {SEARCH_MODEL}, or another SigLIP2 checkpoint."
+        )
+    _refuse(options.changed().keys() - {"model", "threads", "device", *ENCODER_OPTIONS}, "a model that writes answers")
+    file = GgufFile(files.decoder)
+    vision = _load_vision(open_family(files.mmproj, options), file, None, options, progress)
+    assert vision is not None
+    return text_tower.TextTower(file, options.threads), vision
+
+
+def stored_bytes(options: ModelOptions) -> int:
+    """Return the size of a model's weights on disk, or 0 if they are not there yet. Nothing is downloaded or read."""
+    with suppress(ModelError, OSError):
+        options = apply_saved(options)
+        source = resolve(options.model)
+        if source.kind in ("gguf", "rkllm"):
+            beside = mmproj_beside(source.path) if source.kind == "gguf" and not options.vision_encoder else None
+            files = [source.path, beside]
+        else:
+            copies = [folder for quant, folder in source.copies().items() if options.quant in (None, quant)]
+            folder = source.path if source.kind == "converted" else next(filter(Path.is_dir, copies), source.path)
+            files = [folder / DECODER, folder / MMPROJ]
+        return sum(file.stat().st_size for file in (*files, options.vision_encoder) if file and file.exists())
+    return 0
 
 
 def load_engine(options: ModelOptions, progress: Progress) -> GgufEngine:
@@ -62,9 +97,12 @@ def prepare_model(options: ModelOptions, progress: Progress) -> tuple[Path, Verd
     if files.mmproj is None:
         compile_decoder(GgufFile(files.decoder), progress=progress)
         return files.decoder.parent, None
+    if _is_search_model(GgufFile(files.decoder)):
+        tower, towers_vision = load_towers(options, progress)
+        tower.compile()
+        towers_vision.encoder.close()
+        return files.decoder.parent, None
     engine, vision, verdict = _load_gguf(files, options, progress)
-    if isinstance(engine, text_tower.TextTower):
-        engine.compile()
     engine.close()
     if vision:
         vision.encoder.close()
@@ -95,16 +133,18 @@ def open_family(mmproj: Path, options: ModelOptions, decoder: GgufFile | None = 
     return family
 
 
+def _is_search_model(decoder: GgufFile) -> bool:
+    return decoder.metadata.get("general.architecture") == text_tower.ARCHITECTURE
+
+
 def _load_gguf(
     files: "ModelFiles", options: ModelOptions, progress: Progress
 ) -> tuple[Decoder, Vision | None, Verdict | None]:
     decoder = open_decoder(files.decoder)
-    if decoder.metadata.get("general.architecture") == text_tower.ARCHITECTURE and files.mmproj:
-        _refuse(
-            options.changed().keys() - {"model", "threads", "device", *ENCODER_OPTIONS}, "a model that writes answers"
+    if _is_search_model(decoder):
+        raise SearchModelError(
+            "This is a search model, which writes no answers. Use it with `vlm index`, or change [[model]]."
         )
-        vision = _load_vision(open_family(files.mmproj, options), decoder, None, options, progress)
-        return text_tower.TextTower(decoder, options.threads), vision, None
     family = open_family(files.mmproj, options, decoder) if files.mmproj else None
     with ExitStack() as on_failure:
         # Opened when first needed, so that a bad option of the encoder's is refused before the decoder is compiled.
@@ -113,6 +153,8 @@ def _load_gguf(
         if vision and files.is_stored and not (options.vision_encoder or options.lora):
             with suppress(ContextOverflowError):  # then a load with more context checks it
                 verdict = check_once(decoder, lambda: ask_samples(engine(), vision, progress), options.model)
+        if vision and engine().writes_doctags:  # it skips lines at less detail than it was trained on
+            vision.auto_detail = "high"
         loaded = engine(), vision, verdict
         on_failure.pop_all()
         return loaded

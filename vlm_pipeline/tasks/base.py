@@ -17,6 +17,7 @@ from vlm_pipeline.messages import Prompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.storage.atomic import writing
 from vlm_pipeline.tasks.ask import stream_answer
 
@@ -74,7 +75,12 @@ class TaskResult(NamedTuple):
 class Requests(Protocol):
     """What a task may ask of its runner."""
 
-    pipeline: Pipeline
+    models: Models
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The model that writes answers, which is loaded when it is first asked for."""
+        return self.models.pipeline
 
     def read(self, reading: Callable[[], T]) -> T:
         """Do this on one of a few threads, so that few images are in memory at full size."""
@@ -86,7 +92,7 @@ class Requests(Protocol):
 class Task(Protocol):
     """What is done to each task. A dataclass of option groups, so that it can be recorded and sent to workers."""
 
-    def check(self, pipeline: Pipeline, item: Item) -> None:
+    def check(self, models: Models, item: Item) -> None:
         """An option that the model cannot follow ends the run here, and does not fail every item."""
 
     def perform(self, item: Item, requests: Requests) -> TaskResult:
@@ -97,12 +103,12 @@ class Task(Protocol):
 
 
 def check_options(
-    pipeline: Pipeline, item: Item, images: ImageOptions, prompt: Prompt, generation: GenerationOptions
+    models: Models, item: Item, images: ImageOptions, prompt: Prompt, generation: GenerationOptions
 ) -> None:
     """Nothing is computed."""
     if item.images:
-        pipeline.prepare(np.zeros((1, 1, 3), np.uint8), images)
-    stream_answer(pipeline, prompt, generation).close()
+        models.pipeline.prepare(np.zeros((1, 1, 3), np.uint8), images)
+    stream_answer(models, prompt, generation).close()
 
 
 def assessment(answer: Answer, review_below: float | None) -> Row:

@@ -13,6 +13,7 @@ from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import chat_prompt, user_message
 from vlm_pipeline.runs.inputs.delimited import Table
 from vlm_pipeline.runs.inputs.jsonl import Record, json_records, parse_json
@@ -52,12 +53,12 @@ class Answering:
         for key in sorted(clashes):
             note(f"The input's own {key!r} fields are kept as 'previous_{key}'.")
 
-    def check(self, pipeline: Pipeline, item: Item) -> None:
-        check_options(pipeline, item, self.image_options, self._prompt(pipeline, Item({}, "Hi")), self.generation)
+    def check(self, models: Models, item: Item) -> None:
+        check_options(models, item, self.image_options, self._prompt(models.pipeline, Item({}, "Hi")), self.generation)
 
     def perform(self, item: Item, requests: Requests) -> TaskResult:
         prompt = requests.read(lambda: self._prompt(requests.pipeline, item))
-        answer = requests.collect(stream_answer(requests.pipeline, prompt, self.generation))
+        answer = requests.collect(stream_answer(requests.models, prompt, self.generation))
         return TaskResult(self._row(item, answer), answer.notes, answer.finish_reason != "stop")
 
     def _prompt(self, pipeline: Pipeline, item: Item) -> Prompt:

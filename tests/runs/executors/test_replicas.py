@@ -11,6 +11,7 @@ from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors import dispatch, replicas
 from vlm_pipeline.runtime.devices import CUDA
 from vlm_pipeline.tasks.base import Item
@@ -30,11 +31,11 @@ def load_naming_its_gpu(all_busy):
                 all_busy.wait(120)
         return [os.environ["CUDA_VISIBLE_DEVICES"]]
 
-    return scripted_pipeline(script, batch_size=1)
+    return Models.of(scripted_pipeline(script, batch_size=1))
 
 
 def load_dying():
-    return scripted_pipeline(lambda *_: os._exit(1))
+    return Models.of(scripted_pipeline(lambda *_: os._exit(1)))
 
 
 def load_failing():

@@ -72,6 +72,7 @@ def scripted_reader(*answers, doctags=True):
 
     pipeline = scripted_pipeline(script, context_length=8192)
     pipeline.decoder.writes_doctags = doctags
+    pipeline.vision.auto_detail = "high" if doctags else "auto"
     model = Model(pipeline)
     model.requests = pipeline.decoder.requests
     return model

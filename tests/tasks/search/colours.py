@@ -3,21 +3,18 @@
 import numpy as np
 
 from tests.scripted import scripted_pipeline
-from vlm_pipeline.decoders.text_tower import TextTower
+from vlm_pipeline.embedder import Embedder
 
 
-class ColourWords(TextTower):
-    def __init__(self):
-        self.context_length = 64
+class ColourWords:
+    context_length = 64
 
-    def forward(self, prompt, output):
-        return np.array([[name in prompt.content for name in ("red", "green", "blue")]], np.float32) + 1e-3
+    def encode(self, text):
+        return np.array([[name in text for name in ("red", "green", "blue")]], np.float32) + 1e-3
 
     def close(self):
         pass
 
 
-def colour_pipeline():
-    pipeline = scripted_pipeline()
-    pipeline.decoder = ColourWords()
-    return pipeline
+def colour_embedder():
+    return Embedder("colours", ColourWords(), scripted_pipeline().vision)

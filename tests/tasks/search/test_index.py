@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
-from tests.tasks.search.colours import colour_pipeline
-from vlm_pipeline.pipeline import Pipeline
+from tests.tasks.search.colours import colour_embedder
+from vlm_pipeline.embedder import Embedder
 
 COLOURS = {"red": (250, 9, 9), "green": (9, 250, 9), "blue": (9, 9, 250)}
 
@@ -21,11 +21,11 @@ def index(tmp_path, monkeypatch, own_home):
     for name, colour in COLOURS.items():
         Image.new("RGB", (8, 8), colour).save(f"photos/{'trip/' * (name == 'blue')}{name}.png")
     Path("model.rkllm").write_bytes(b"weights")  # such a file is told by its bytes alone
-    pipeline = colour_pipeline()
-    monkeypatch.setattr(Pipeline, "load", lambda *_: pipeline)
+    embedder = colour_embedder()
+    monkeypatch.setattr(Embedder, "load", lambda *_: embedder)
     with vp.Index("photos.sqlite", model="model.rkllm") as index:
         assert index.update("photos") == {"indexed": 3}
-        index.encoder = pipeline.vision.encoder
+        index.encoder = embedder.vision.encoder
         yield index
 
 

@@ -11,8 +11,9 @@ from tests.runs.commands import parse_rows
 from tests.ui.server.serving import b64, error_of, vlm_serve
 from tests.ui.web.served import Models, serving
 from tests.ui.web.test_visitors import Browser
+from vlm_pipeline import pool
 from vlm_pipeline.models.catalogue import ALIASES
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import ModelOptions
 
 pytestmark = pytest.mark.full
 QUERIES = {"eine Katze": "chelsea.png", "a rocket on its pad": "rocket.jpg", "une tasse de café": "coffee.png"}
@@ -33,10 +34,9 @@ def test_vectors_match_transformers(samples):
             **processor(text=lowered, images=[rgb], padding="max_length", max_length=64, return_tensors="pt")
         )
     for precision, least in (("fp32", 0.9999), ("int8", 0.995)):
-        with vp.load("siglip2", precision=precision) as model:
-            pipeline = model.pipeline
-            assert pipeline.vector([pipeline.prepare(rgb, ImageOptions())])[0] @ theirs.image_embeds[0].numpy() > least
-            ours = np.stack([pipeline.vector(text)[0] for text in texts])
+        with pool.Models(ModelOptions(model="siglip2", precision=precision)) as models:
+            assert models.embedder().embed_image(rgb) @ theirs.image_embeds[0].numpy() > least
+            ours = np.stack([models.embedder().embed_text(text) for text in texts])
     assert (ours * theirs.text_embeds.numpy()).sum(axis=1).min() > 0.998
 
 

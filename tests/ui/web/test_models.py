@@ -11,7 +11,8 @@ from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store import combinations
 from vlm_pipeline.models.store.manifest import DECODER, Manifest
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost, Status
+from vlm_pipeline.pool import Status
+from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost
 
 
 def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path, monkeypatch):
@@ -42,8 +43,9 @@ def test_a_model_waits_for_room_and_never_closes_one_in_use():
     *others, last, extra = host.names[: MAX_LOADED_MODELS + 1]
     with ThreadPoolExecutor() as pool, ExitStack() as answering:
         for name in others:
-            answering.enter_context(host.use(name, Event()))
-        with host.use(last, Event()):
+            assert answering.enter_context(host.use(name, Event())).pipeline
+        with host.use(last, Event()) as lease:
+            assert lease.pipeline
             waiting = pool.submit(host.load, extra, Event())
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)

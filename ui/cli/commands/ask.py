@@ -14,7 +14,7 @@ from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import PromptFile, PromptFlag, one_prompt
-from vlm_pipeline.ui.cli.console import open_pipeline
+from vlm_pipeline.ui.cli.console import open_models
 from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
@@ -48,8 +48,8 @@ def ask(
         raise InputError('There is nothing to answer. Try: vlm ask --image photo.jpg "What is this?"')
     sources = _sources(images or [], attached)
     keywords = asdict(image_options) | asdict(attached) | asdict(generation)
-    with open_pipeline(model) as pipeline:
-        stream = Conversation(pipeline, system).stream(DEFAULT_QUESTION if text is None else text, sources, **keywords)
+    with open_models(model) as models:
+        stream = Conversation(models, system).stream(DEFAULT_QUESTION if text is None else text, sources, **keywords)
         print_answer(stream, as_json=as_json, hide_stats=hide_stats)
 
 
@@ -70,8 +70,8 @@ def chat(
     if "-" in (images or []):
         raise InputError("vlm chat reads questions from stdin, so --image - cannot be used. Name a file.")
     sources = _sources(images or [], attached)
-    with open_pipeline(model) as pipeline:
-        session = TerminalChat(pipeline, system, asdict(image_options) | asdict(generation), hide_stats)
+    with open_models(model) as models:
+        session = TerminalChat(models, system, asdict(image_options) | asdict(generation), hide_stats)
         session.run(sources, attached)
 
 

@@ -9,7 +9,7 @@ import typer
 
 from vlm_pipeline.errors import InputError, as_flag
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.ui.cli.console import open_pipeline, say
+from vlm_pipeline.ui.cli.console import open_models, say
 from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
@@ -56,7 +56,8 @@ def bench(
     """Measure a model on this machine."""
     from vlm_pipeline.diagnostics.bench import Bench
 
-    with open_pipeline(model) as pipeline:
+    with open_models(model) as models:
+        pipeline = models.pipeline
         say(f"{pipeline.name}: median and range of {repeats} runs. Close other programs for steady figures.")
         figures = Bench(pipeline, repeats).run()
         if as_json:

@@ -14,7 +14,7 @@ from vlm_pipeline.options.model import ENCODER_OPTIONS, ModelOptions
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, PromptFile, PromptFlag, one_model, one_prompt
-from vlm_pipeline.ui.cli.console import open_pipeline
+from vlm_pipeline.ui.cli.console import open_models
 from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
@@ -59,13 +59,13 @@ def generate(
         check_array_target(output_file)
     if mode != "generate" and (unused := next(iter(generation.changed()), None)):
         raise InputError(f"{as_flag(unused)} has no effect with --mode {mode}. Drop it.")
-    with open_pipeline(model) as pipeline:
+    with open_models(model) as models:
         if mode == "generate":
             print_answer(
-                stream_answer(pipeline, RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats
+                stream_answer(models, RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats
             )
         else:
-            write_array(pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
+            write_array(models.pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.ui.cli.console import open_pipeline, say
+from vlm_pipeline.ui.cli.console import open_models, say
 from vlm_pipeline.ui.cli.groups import expand_options
 from vlm_pipeline.ui.server.settings import ServerOptions
 
@@ -39,8 +39,8 @@ def serve(
     log.setLevel(logging.INFO)
     with (
         _listener(options, None if options.api_key else "--api-key") as listener,
-        open_pipeline(model) as pipeline,
-        closing(Service(pipeline, options, image_options, generation)) as service,
+        open_models(model) as models,
+        closing(Service(models, options, image_options, generation)) as service,
     ):
         server = make_server(service, is_loopback(listener))
         listener.listen()

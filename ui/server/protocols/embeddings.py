@@ -4,12 +4,16 @@ import base64
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
+import numpy as np
 from fastapi import APIRouter
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
+from vlm_pipeline.embedder import Embedder, unit_mean
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.messages import PromptImage, RawPrompt
+from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages
 from vlm_pipeline.ui.server.lifecycle import Handler, ModelResponse
@@ -109,4 +113,17 @@ def _embed(
     images = RequestImages(files, admitted)
     for item in items:
         admitted.raise_if_over()
-        yield admitted.service.pipeline.vector(list(images.pages(item)) if isinstance(item, Picture) else item)
+        rows = _rows(admitted.service.model, list(images.pages(item)) if isinstance(item, Picture) else item)
+        yield unit_mean(rows), len(rows)
+
+
+def _rows(model: Pipeline | Embedder, content: str | tuple[int, ...] | list[PromptImage]) -> Embeddings:
+    """Return a row for each token. Only a search model's are made for comparing; others give their last layer."""
+    if isinstance(model, Pipeline):
+        prompt = np.concatenate([model.embed(page) for page in content]) if isinstance(content, list) else content
+        return model.decoder.forward(RawPrompt(prompt), "hidden")
+    if isinstance(content, tuple):
+        raise InputError("A search model takes text or an image, and gives a vector. Send no token ids.")
+    if isinstance(content, str):
+        return model.text_tower.encode(content)
+    return np.stack([model.embed_image(page) for page in content])

@@ -162,7 +162,7 @@ class SamplingFields(Body):
 def thinking_asked(service: Service, name: str, value: str | bool | None, notes: list[str]) -> bool | None:
     """For a switch that chat programs send to any model, and so is no error where it cannot apply."""
     is_on = None if value is None else value not in (False, "none")
-    if is_on and not service.pipeline.decoder.thinks:
+    if is_on and not service.thinks:
         notes.append(f"`{name}` was not applied: this model does not think.")
         return None
     return is_on

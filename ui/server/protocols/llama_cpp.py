@@ -15,12 +15,12 @@ def routes(service: Service) -> APIRouter:
     async def properties() -> Json:
         return {
             "model_alias": service.name,
-            "total_slots": service.pipeline.decoder.batch_size,
+            "total_slots": service.models.batch_size,
             "default_generation_settings": {"n_ctx": service.context_length},
-            "modalities": {"vision": service.pipeline.vision is not None, "audio": False},
+            "modalities": {"vision": service.has_vision, "audio": False},
             # Frigate looks for this word in it.
-            "chat_template": "{# enable_thinking #}" if service.pipeline.decoder.thinks else "",
-            "chat_template_caps": {"supports_tools": service.pipeline.decoder.tool_format is not None},
+            "chat_template": "{# enable_thinking #}" if service.thinks else "",
+            "chat_template_caps": {"supports_tools": service.tool_format is not None},
             "media_marker": MEDIA_MARKER,
         }
 

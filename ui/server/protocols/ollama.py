@@ -155,8 +155,7 @@ def routes(service: Service) -> APIRouter:
     modified = datetime.fromtimestamp(service.started, UTC).isoformat()
     details = {"parent_model": "", "format": "", "family": "vlm", "families": ["vlm"]}
     details |= {"parameter_size": "", "quantization_level": ""}
-    decoder = service.pipeline.decoder
-    abilities = {"vision": service.pipeline.vision, "tools": decoder.tool_format, "thinking": decoder.thinks}
+    abilities = {"vision": service.has_vision, "tools": service.tool_format, "thinking": service.thinks}
     digest = hashlib.sha256(service.name.encode(errors="replace")).hexdigest()
     models: list[Json] = [
         {"name": name, "model": name, "modified_at": modified, "size": 0, "digest": digest, "details": details}
@@ -216,7 +215,7 @@ async def _reply(admitted: AdmittedRequest, request: OllamaChatRequest | Generat
         enable_thinking=request.think,
         logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
     )
-    tools = Tools.read(request.tools, "auto", True, service.pipeline.decoder.tool_format, notes)
+    tools = Tools.read(request.tools, "auto", True, service.tool_format, notes)
     return await answer(admitted, Question(prompt, options, notes, request.stream, tools), response_format)
 
 

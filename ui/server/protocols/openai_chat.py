@@ -131,9 +131,7 @@ class ChatRequest(ShapingFields):
             answer_start=start,
             draft=self.prediction and self.prediction.text(),
         )
-        tools = Tools.read(
-            self.tools, self.tool_choice, self.parallel_tool_calls, service.pipeline.decoder.tool_format, notes
-        )
+        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, service.tool_format, notes)
         return Question(turns, options, notes, self.stream, tools)
 
 
@@ -200,7 +198,7 @@ def routes(service: Service) -> APIRouter:
         "max_model_len": service.context_length,
         "meta": {"n_ctx": service.context_length},
         "architecture": {
-            "input_modalities": ["text", "image"] if service.pipeline.vision else ["text"],
+            "input_modalities": ["text", "image"] if service.has_vision else ["text"],
             "output_modalities": ["text"],
         },
     }

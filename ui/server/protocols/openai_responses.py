@@ -116,9 +116,7 @@ class ResponseRequest(ShapingFields):
             enable_thinking=thinking_asked(service, "reasoning.effort", self.reasoning.effort, notes),
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
         )
-        tools = Tools.read(
-            self.tools, self.tool_choice, self.parallel_tool_calls, service.pipeline.decoder.tool_format, notes
-        )
+        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, service.tool_format, notes)
         return Question(self._turns(), options, notes, self.stream, tools)
 
     def _turns(self) -> list[RequestMessage]:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.options.batch import ReadOptions
-from vlm_pipeline.tasks.base import Item, Row, T
+from vlm_pipeline.tasks.base import Item, Requests, Row, T
 from vlm_pipeline.tasks.read.transcript import Format, Transcript
 from vlm_pipeline.ui.server.failures import Json, in_request_terms, json_response
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
@@ -51,7 +51,7 @@ async def _read(admitted: AdmittedRequest, body: Json) -> Response:
 
     def rows() -> Iterator[Row]:
         """One page at a time, since the request has one place in the batch."""
-        task.check(service.pipeline, Item({}))
+        task.check(service.models, Item({}))
         for item in items:
             result = task.perform(item, _ServerRequests(admitted))
             notes.extend(in_request_terms(note, PATH) for note in result.notes)
@@ -66,9 +66,9 @@ async def _read(admitted: AdmittedRequest, body: Json) -> Response:
     )
 
 
-class _ServerRequests:
+class _ServerRequests(Requests):
     def __init__(self, admitted: AdmittedRequest) -> None:
-        self.pipeline, self._admitted = admitted.service.pipeline, admitted
+        self.models, self._admitted = admitted.service.models, admitted
 
     def read(self, reading: Callable[[], T]) -> T:
         self._admitted.raise_if_over()

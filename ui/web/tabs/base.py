@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.web.jobs import BackgroundJob, VisitorPipeline
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.settings import PageSettings, SettingsForm
@@ -54,6 +54,7 @@ class Tab(ABC):
         return self._form.read(self.typed)
 
     @contextmanager
-    def pipeline(self, model: str, job: BackgroundJob) -> Iterator[Pipeline]:
-        with self.host.use(model, job.cancel) as shared:
-            yield VisitorPipeline(shared, job, self.id.encode())
+    def models(self, name: str, job: BackgroundJob) -> Iterator[Models]:
+        with self.host.use(name, job.cancel) as models:
+            models.pipeline = VisitorPipeline(models.pipeline, job, self.id.encode())
+            yield models

@@ -10,6 +10,7 @@ from vlm_pipeline.images.reading import choose_pages, count_pages
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Part, Turn, chat_prompt, user_message
 from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.ui.web.jobs import BackgroundJob
@@ -178,8 +179,8 @@ class ChatTab(Tab):
                 if len(earlier) >= MAX_TURNS:
                     raise InputError(f"A conversation takes up to {MAX_TURNS} questions. Press “Clear”.")
                 turn.settings = settings = self._form.read(typed)
-                with self.pipeline(settings.model, job) as pipeline:
-                    _answer(pipeline, [each for each in earlier if each.reply], turn, settings)
+                with self.models(settings.model, job) as models:
+                    _answer(models, [each for each in earlier if each.reply], turn, settings)
             finally:
                 if not turn.reply and turn.earlier:
                     turn.reply, turn.answer = turn.earlier.pop(), None
@@ -187,15 +188,15 @@ class ChatTab(Tab):
         turn.job = BackgroundJob(answer, after)
 
 
-def _answer(pipeline: Pipeline, earlier: list[ChatTurn], turn: ChatTurn, settings: PageSettings) -> None:
+def _answer(models: Models, earlier: list[ChatTurn], turn: ChatTurn, settings: PageSettings) -> None:
     for each in (*earlier, turn):
         # Earlier files keep their pages and frames, and follow the present model and image settings.
         own = replace(each.settings or settings, model=settings.model, image_options=settings.image_options)
         for attachment in each.attachments:
-            attachment.read(pipeline, own)
+            attachment.read(models.pipeline, own)
     prompt = chat_prompt(settings.system, [Turn(each.message, each.reply) for each in earlier], turn.message)
     try:
-        stream = stream_answer(pipeline, prompt, settings.generation)
+        stream = stream_answer(models, prompt, settings.generation)
     except ContextOverflowError as error:
         files = [attachment for each in (*earlier, turn) for attachment in each.attachments]
         largest = max(files, key=lambda each: each.tokens, default=None)

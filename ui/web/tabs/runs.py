@@ -168,8 +168,8 @@ class _CardRun(Output):
 
     def run(self, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
         with (
-            self._tab.pipeline(self._plan.model, self._job) as pipeline,
-            closing(run_local(pipeline, task, items)) as outcomes,
+            self._tab.models(self._plan.model, self._job) as models,
+            closing(run_local(models, task, items)) as outcomes,
         ):
             for outcome in outcomes:
                 if self._job.cancel.is_set():

@@ -8,7 +8,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from PIL import Image
 
-from vlm_pipeline.decoders.text_tower import ARCHITECTURE
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.encoders.geometry import fit
 from vlm_pipeline.encoders.vision_tower.layers import Layers
@@ -19,6 +18,7 @@ from vlm_pipeline.models.convert.checkpoint import Checkpoint
 from vlm_pipeline.models.convert.tensors import Contents, Entry, renamed_entries
 from vlm_pipeline.models.families.base import Family
 from vlm_pipeline.models.families.smolvlm import encode_patches, tower_names, tower_settings
+from vlm_pipeline.models.text_tower import ARCHITECTURE
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.graph import Value
 

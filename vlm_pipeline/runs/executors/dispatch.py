@@ -3,14 +3,13 @@
 import os
 import subprocess
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import ModelPool, Models
 from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.runs.state import RunSettings, model_settings
 from vlm_pipeline.runtime.devices import CUDA, choose_provider
@@ -19,7 +18,9 @@ from vlm_pipeline.tasks.base import Numbered, Outcome, Task
 
 
 class Dispatcher:
-    def __init__(self, model: ModelOptions, options: RunnerOptions, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: ModelOptions, options: RunnerOptions, note: Callable[[str], None], pool: ModelPool | None = None
+    ) -> None:
         if options.runner == "ray" and not (find_spec("ray") and find_spec("pyarrow")):
             raise InputError("[[runner=ray]] needs Ray Data. Install this package's `ray` extra.")
         if options.cuda_visible_devices is not None:
@@ -27,6 +28,7 @@ class Dispatcher:
         self._model = model
         self._options = options
         self._note = note
+        self._pool = pool
 
     def settings(self) -> RunSettings:
         with terminal_progress() as progress:
@@ -41,12 +43,10 @@ class Dispatcher:
         elif len(gpus := self._gpus()) > 1:
             from vlm_pipeline.runs.executors.replicas import run_replicas
 
-            yield from run_replicas(partial(Pipeline.load, self._model), gpus, task, items)
+            yield from run_replicas(partial(Models, self._model), gpus, task, items)
         else:
-            with terminal_progress() as progress:
-                pipeline = Pipeline.load(self._model, progress)
-            with closing(pipeline):
-                yield from run_local(pipeline, task, items)
+            with Models(self._model, self._pool) as models:
+                yield from run_local(models, task, items)
 
     def _gpus(self) -> list[str]:
         wanted = self._options.tensor_parallel_size or 1

@@ -8,36 +8,35 @@ from threading import Lock
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import ModelError, VlmError
-from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.tasks.base import InputOrder, Item, Numbered, Outcome, Row, T, Task, failure
+from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.base import InputOrder, Item, Numbered, Outcome, Requests, Row, T, Task, failure
 
 READERS = 2  # so at most this many full-size images are in memory
 
 
-def run_local(pipeline: Pipeline, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
+def run_local(models: Models, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
     """Outcomes as they finish. Closing the generator cancels what is in flight."""
-    window = pipeline.decoder.batch_size + READERS
     running: set[Future[Outcome]] = set()
-    pool = _RequestPool(pipeline, task, window)
-    is_checked = False
+    pool: _RequestPool | None = None
     try:
         for place, item in items:
             if item.result is not None:
                 yield Outcome(place, item.fields | item.result)
                 continue
-            if not is_checked:
-                task.check(pipeline, item)
-                is_checked = True
+            if pool is None:
+                task.check(models, item)  # this loads the models, which know their batch size
+                pool = _RequestPool(models, task, models.batch_size + READERS)
             running.add(pool.start(place, item))
-            yield from _finished(running, block=len(running) == window)
+            yield from _finished(running, block=len(running) == pool.size)
         while running:
             yield from _finished(running, block=True)
     finally:
-        pool.stop()
+        if pool:
+            pool.stop()
 
 
-def rows_in_order(pipeline: Pipeline, task: Task, items: Iterable[Item]) -> Generator[Row, None, None]:
-    with closing(run_local(pipeline, task, enumerate(items))) as outcomes:
+def rows_in_order(models: Models, task: Task, items: Iterable[Item]) -> Generator[Row, None, None]:
+    with closing(run_local(models, task, enumerate(items))) as outcomes:
         for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
             yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
 
@@ -48,11 +47,12 @@ def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
         yield future.result()
 
 
-class _RequestPool:
+class _RequestPool(Requests):
     """A thread for each request in flight, and a few that read images for them."""
 
-    def __init__(self, pipeline: Pipeline, task: Task, size: int) -> None:
-        self.pipeline = pipeline
+    def __init__(self, models: Models, task: Task, size: int) -> None:
+        self.models = models
+        self.size = size
         self._task = task
         self._requests = ThreadPoolExecutor(size, "vlm-ask")
         self._readers = ThreadPoolExecutor(READERS, "vlm-read")

@@ -15,7 +15,7 @@ from vlm_pipeline.errors import InputError, ModelError, VlmError
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.runs.executors.ray_session import ray_session
 from vlm_pipeline.runs.state import RunSettings, difference, model_settings
@@ -125,11 +125,11 @@ class _Actor:
 
     def __init__(self, model: ModelOptions, settings: RunSettings, task: Task, cpus: int) -> None:
         self._task = task
-        self._loaded: Pipeline | VlmError
+        self._loaded: Models | VlmError
         try:
             if changed := difference(settings, model_settings(model, silent)):
                 raise ModelError(f"the run began with {changed}. Give all machines the same files and [[precision]].")
-            self._loaded = Pipeline.load(replace(model, threads=model.threads or min(cpus, core_count()) or None))
+            self._loaded = Models(replace(model, threads=model.threads or min(cpus, core_count()) or None))
         except VlmError as error:
             self._loaded = ModelError(f"A Ray worker cannot load the model: {error.template}")
 

@@ -4,12 +4,12 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from threading import Thread
 
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.tasks.base import Numbered, Outcome, Task
 
@@ -17,7 +17,7 @@ _MORE, _DONE = "more", "done"
 
 
 def run_replicas(
-    load: Callable[[], Pipeline], gpus: Sequence[str], task: Task, items: Iterable[Numbered]
+    load: Callable[[], Models], gpus: Sequence[str], task: Task, items: Iterable[Numbered]
 ) -> Generator[Outcome, None, None]:
     """Each replica asks for a task whenever it has room for one."""
     context, pending = multiprocessing.get_context("spawn"), iter(items)
@@ -59,7 +59,7 @@ def _receive(connection: Connection, gpu: str) -> Outcome | str:
     return message
 
 
-def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], task: Task) -> None:
+def _serve(connection: Connection, gpu: str, load: Callable[[], Models], task: Task) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
     Thread(target=_exit_with_parent, daemon=True).start()
@@ -70,8 +70,8 @@ def _serve(connection: Connection, gpu: str, load: Callable[[], Pipeline], task:
         return item
 
     try:
-        with closing(load()) as pipeline:
-            for outcome in run_local(pipeline, task, iter(ask_for_task, None)):
+        with load() as models:
+            for outcome in run_local(models, task, iter(ask_for_task, None)):
                 connection.send(outcome)
         connection.send(_DONE)
     except VlmError as error:

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from vlm_pipeline.answers import Answer, Stream
+from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import SEARCH_MODEL
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.cache import derived, digest
 from vlm_pipeline.storage.paths import vlm_home
@@ -31,21 +32,21 @@ _YES_OR_NO = GenerationOptions(choices=("yes", "no"))
 
 
 class Tagger:
-    def __init__(self, search: Pipeline, vocabulary: Vocabulary) -> None:
+    def __init__(self, search: Embedder, vocabulary: Vocabulary) -> None:
         self._search, self._vocabulary = search, vocabulary
         self._words = list(dict.fromkeys(keyword[-1] for keyword in vocabulary))
-        key = digest(SEARCH_MODEL, _PHRASE, self._words, search.vector(_PHRASE)[0].round(2).tolist())
+        key = digest(SEARCH_MODEL, _PHRASE, self._words, search.embed_text(_PHRASE).round(2).tolist())
         folder = derived(vlm_home() / "cache" / f"keywords-{digest(self._words)}", key, self._embed_words)
         self._vectors: Embeddings = np.load(folder / "vectors.npy")
 
     def prepare(self, rgb: Rgb) -> PromptImage:
-        return self._search.prepare(rgb, ImageOptions())
+        return self._search.prepare(rgb)
 
     def fields(
         self, view: PromptImage, image: PromptImage, pipeline: Pipeline, collect: Callable[[Stream], Answer]
     ) -> dict[str, Any]:
         """`view` is the picture as `prepare` gave it, and `image` as `pipeline` sees it."""
-        similarity, odds = self._vectors @ self._search.vector([view])[0], {}
+        similarity, odds = self._vectors @ self._search.embed_image(view), {}
         for rank, at in enumerate(np.argsort(-similarity)[:MAX_KEYWORDS]):
             word, alike = self._words[at], float(similarity[at])
             if alike < UNLIKELY or (rank >= CANDIDATES and alike < EVEN):
@@ -67,16 +68,16 @@ class Tagger:
         with terminal_progress() as progress:
             for done, word in enumerate(self._words):
                 progress("Reading the keywords", done / len(self._words))
-                vectors.append(self._search.vector(_PHRASE.format(word))[0])
+                vectors.append(self._search.embed_text(_PHRASE.format(word)))
         np.save(folder / "vectors.npy", np.stack(vectors))
 
 
-_taggers: WeakKeyDictionary[Pipeline, dict[Vocabulary, Tagger]] = WeakKeyDictionary()
+_taggers: WeakKeyDictionary[Models, dict[Vocabulary, Tagger]] = WeakKeyDictionary()
 _lock = Lock()
 
 
-def tagger_for(pipeline: Pipeline, vocabulary: Vocabulary) -> Tagger:
+def tagger_for(models: Models, vocabulary: Vocabulary) -> Tagger:
     with _lock:
-        if vocabulary not in (known := _taggers.setdefault(pipeline, {})):
-            known[vocabulary] = Tagger(pipeline.companion(SEARCH_MODEL), vocabulary)
+        if vocabulary not in (known := _taggers.setdefault(models, {})):
+            known[vocabulary] = Tagger(models.embedder(), vocabulary)
         return known[vocabulary]

@@ -15,7 +15,7 @@ from vlm_pipeline.options.batch import CaptionOptions, Style
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import chat_prompt
 from vlm_pipeline.runs.executors.local import rows_in_order
 from vlm_pipeline.runs.inputs.pages import file_items, page_items, read_item
@@ -52,14 +52,14 @@ class Captioning:
     def items_of(self, file: Path) -> list[Item]:
         return list(map(self._asked, file_items(file, self.options.pages)))
 
-    def check(self, pipeline: Pipeline, item: Item) -> None:
-        check_options(pipeline, item, self.image_options, self._prompt("Hi"), self.generation)
+    def check(self, models: Models, item: Item) -> None:
+        check_options(models, item, self.image_options, self._prompt("Hi"), self.generation)
         if self.vocabulary:
-            tagger_for(pipeline, self.vocabulary)
+            tagger_for(models, self.vocabulary)
 
     def perform(self, item: Item, requests: Requests) -> TaskResult:
         pipeline = requests.pipeline
-        tagger = tagger_for(pipeline, self.vocabulary) if self.vocabulary else None
+        tagger = tagger_for(requests.models, self.vocabulary) if self.vocabulary else None
 
         def read() -> tuple[PromptImage, PromptImage | None]:
             page = read_item(item)
@@ -70,7 +70,7 @@ class Captioning:
         answer = requests.collect(
             pipeline.respond(prompt, self.generation, partial(caption, self.style))
             if self.style
-            else stream_answer(pipeline, prompt, self.generation)
+            else stream_answer(requests.models, prompt, self.generation)
         )
         row = self._row(answer)
         if tagger and view:
@@ -119,7 +119,7 @@ class Captioning:
         return Item(item.fields, prompt, item.images, item.result)
 
 
-def caption_rows(pipeline: Pipeline, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
+def caption_rows(models: Models, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
     """Rows in input order. The paths and options are checked at the call."""
     task = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    return rows_in_order(pipeline, task, task.items(paths, warn))
+    return rows_in_order(models, task, task.items(paths, warn))

@@ -31,7 +31,7 @@ _FIRST_CELL = "<ched>"
 
 
 def check_model(pipeline: Pipeline, prompt: str | None) -> None:
-    if pipeline.is_for_search or pipeline.vision is None:
+    if pipeline.vision is None:
         raise ModelError(f"{pipeline.name} cannot read pages. Use {READING_MODEL}, or another vision model.")
     if prompt is not None and pipeline.decoder.writes_doctags:
         raise InputError(f"{pipeline.name} knows only its own prompts. Drop [[prompt]], or change the model.")

@@ -7,7 +7,7 @@ from threading import BoundedSemaphore
 from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages, read_page
 from vlm_pipeline.images.sources import name_of
 from vlm_pipeline.options.batch import ReadOptions
-from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import rows_in_order
 from vlm_pipeline.runs.inputs.pages import read_item
 from vlm_pipeline.runtime.sessions import return_free_memory
@@ -26,8 +26,8 @@ class Reading:
     options: ReadOptions
     source: ImageSource | None = None  # of the tasks that name no file
 
-    def check(self, pipeline: Pipeline, item: Item) -> None:
-        check_model(pipeline, self.options.prompt)
+    def check(self, models: Models, item: Item) -> None:
+        check_model(models.pipeline, self.options.prompt)
 
     def perform(self, item: Item, requests: Requests) -> TaskResult:
         with _PAGES_AT_ONCE:
@@ -56,6 +56,6 @@ class Reading:
         return PageImage(page, self.options.text_layer)
 
 
-def transcribe(pipeline: Pipeline, source: ImageSource, options: ReadOptions) -> Transcript:
+def transcribe(models: Models, source: ImageSource, options: ReadOptions) -> Transcript:
     task = Reading(options, source)
-    return Transcript.of(name_of(source), rows_in_order(pipeline, task, task.items()))
+    return Transcript.of(name_of(source), rows_in_order(models, task, task.items()))

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import ImageSource, read_page
-from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.graph import Graph
 from vlm_pipeline.runtime.sessions import Session, open_session
 from vlm_pipeline.storage.cache import derived
@@ -54,14 +53,14 @@ class Searcher:
         self._vectors: _Vectors | None = None
         self._session: Session = None
 
-    def search(self, pipeline: Pipeline, text: str, like: ImageSource | None, limit: int) -> list[dict[str, Any]]:
+    def search(self, embedder: Embedder, text: str, like: ImageSource | None, limit: int) -> list[dict[str, Any]]:
         if not isinstance(text, str) or not (text.strip() or like is not None):
             raise InputError("There is nothing to search for. Give some words, or a picture with [[like]].")
         if not isinstance(limit, int) or limit < 1:
             raise InputError(f"[[limit]] cannot be {limit!r}. Give a whole number from 1.")
-        queries = [pipeline.vector(text)[0]] if text.strip() else []
+        queries = [embedder.embed_text(text)] if text.strip() else []
         if like is not None:
-            picture = pipeline.vector([pipeline.prepare(read_page(like, 1, ENOUGH_PIXELS), ImageOptions())])[0]
+            picture = embedder.embed_image(read_page(like, 1, ENOUGH_PIXELS))
             queries.append(picture * (0.2 if queries else 1))  # pictures are far more like each other than like text
         with self.file.transaction() as sql:
             vectors, query = self._current(sql), np.sum(queries, axis=0)

@@ -1,16 +1,12 @@
-"""SigLIP's text tower, in a decoder's place: a search model has vectors for text, and writes none."""
+"""SigLIP's text tower, which turns text into vectors."""
 
 import base64
-from collections.abc import Generator, Sequence
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 import onnxruntime as ort
 
 from vlm_pipeline import __version__
-from vlm_pipeline.answers import Chunk
-from vlm_pipeline.decoders.base import ForwardOutput
 from vlm_pipeline.decoders.gguf.execution.embedding import EmbeddingTable
 from vlm_pipeline.decoders.gguf.text.tokenizer import check_length, well_formed
 from vlm_pipeline.encoders.vision_tower.layers import Layers
@@ -18,8 +14,6 @@ from vlm_pipeline.encoders.vision_tower.weights import Linear, Norm, read_blocks
 from vlm_pipeline.errors import CLOSED, InputError, VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
-from vlm_pipeline.messages import Embed, Message, Prompt, RawPrompt
-from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
 from vlm_pipeline.runtime.graph import Graph, Value
 from vlm_pipeline.runtime.sessions import Session, open_session, runtime_errors
@@ -35,31 +29,17 @@ _PAD, _END = 0, 1
 class TextTower:
     """It is opened when text first comes, since indexing has none."""
 
-    batch_size = 4
-    is_steerable = thinks = writes_doctags = False
-    tool_format = None
-
     def __init__(self, file: GgufFile, threads: int | None) -> None:
         self._file, self._threads, self._is_closed = file, threads, False
         self._session: Session = None
         self.context_length = file.tensor("v.position_embd.weight").shape[0]
 
-    def count_tokens(self, prompt: Sequence[Message], options: GenerationOptions) -> int:
-        raise _cannot_answer()
-
-    def generate(
-        self, prompt: Prompt, options: GenerationOptions, cancel: Event, embed: Embed
-    ) -> Generator[Chunk, None, None]:
-        raise _cannot_answer()
-
-    def forward(self, prompt: RawPrompt, output: ForwardOutput) -> Floats:
-        """A row for each of the text's tokens. Text beyond the model's window goes into further windows."""
-        if not isinstance(prompt.content, str) or output != "hidden":
-            raise InputError("A search model takes text or an image, and gives a vector. Send no token ids.")
-        check_length(len(prompt.content))
+    def encode(self, text: str) -> Floats:
+        """Return a row for each of the text's tokens. Text beyond the model's window goes into further windows."""
+        check_length(len(text))
         with CPU_LOCK:
             self._open()
-            tokens, room = self._tokenizer.encode(well_formed(prompt.content).lower()), self.context_length - 1
+            tokens, room = self._tokenizer.encode(well_formed(text).lower()), self.context_length - 1
             if len(tokens) > MAX_WINDOWS * room:
                 raise InputError(
                     f"The text has {len(tokens)} tokens, over a search model's {MAX_WINDOWS * room}. Shorten it."
@@ -122,7 +102,3 @@ class _BlockwiseLayers(Layers):
         codes = (np.rint(blocks / steps[..., None]) + 128).astype(np.uint8)
         sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK, "accuracy_level": 4}
         return self.graph.op("Add", self.graph.contrib("MatMulNBits", x, codes, steps, **sizes), layer.bias)
-
-
-def _cannot_answer() -> InputError:
-    return InputError("This is a search model, which writes no answers. Use it with `vlm index`, or change [[model]].")
