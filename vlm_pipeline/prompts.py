@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from vlm_pipeline.errors import ContextOverflowError, InputError
+from vlm_pipeline.images.readers.video import read_frames
 from vlm_pipeline.images.reading import ImageSource, choose_pages, read_pages
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.image import DEFAULT_FRAMES, AttachmentOptions, ImageOptions
@@ -70,8 +71,6 @@ def _pages(
 def _frames(pipeline: Pipeline, attached: AttachmentOptions, options: ImageOptions) -> Iterator[Part]:
     if attached.video is None:
         return
-    from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
-
     # Frames are many and alike, so they are only tiled on request.
     options = replace(options, detail="low") if options.detail == "auto" else options
     for frame in read_frames(attached.video, attached.frames or DEFAULT_FRAMES):

@@ -9,6 +9,7 @@ from PIL import Image, TiffImagePlugin
 
 from tests.images.pictures import PICTURE, encode, linear_profile, looks_like
 from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.images import isolation
 from vlm_pipeline.images.readers import pdf, pillow_formats
 from vlm_pipeline.images.reading import count_pages, read_image, read_pages
 
@@ -113,6 +114,8 @@ def test_pdfs_from_many_threads():
 @pytest.mark.parametrize("format", ["PDF", "TIFF"])
 def test_page_limit(format, monkeypatch):
     monkeypatch.setattr(pillow_formats, "MAX_PAGES", 4)
+    monkeypatch.setattr(isolation, "is_worker", lambda: True)  # so that it is read here, where the limit is low
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
     with pytest.raises(ImageError, match="limit of 4 pages"):
         count_pages(document(format))
 

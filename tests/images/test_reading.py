@@ -173,10 +173,11 @@ def test_phone_formats_are_not_held_to_pillows_limit(format, monkeypatch):
     assert Image.MAX_IMAGE_PIXELS == 150_000
 
 
-def test_tiff_is_held_to_pillows_limit(monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    with pytest.raises(ImageError, match="this format's limit"):
-        read_image(encode(PICTURE, "TIFF"))
+def test_a_gif_has_the_same_pixel_limit_as_the_rest():
+    gif = bytearray(encode(PICTURE, "GIF"))
+    gif[6:10] = b"\xff" * 4
+    with pytest.raises(ImageError, match="limit of 250 megapixels"):
+        read_image(bytes(gif))
 
 
 def test_a_jpeg_loads_no_other_decoder():

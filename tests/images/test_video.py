@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.images import isolation
 from vlm_pipeline.images.readers import pillow_formats
 from vlm_pipeline.images.readers.video import MAX_FRAMES, read_frames
 
@@ -126,5 +127,6 @@ def test_frame_limit(tmp_path, count):
 
 def test_pixel_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(pillow_formats, "MAX_PIXELS", 64 * 32 - 1)
+    monkeypatch.setattr(isolation, "is_worker", lambda: True)  # so that it is read here, where the limit is low
     with pytest.raises(ImageError, match="64x32, over the limit"):
         next(read_frames(film(tmp_path / "clip.mp4", 3), 1))

@@ -11,6 +11,7 @@ import numpy as np
 
 from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.isolation import ReadingThreads
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -49,8 +50,8 @@ class Service:
         self.started = time()
         self.metrics = Metrics()
         self.held_bytes = 0
-        # One thread opens every image, so only one is ever in memory at full size.
-        self.reader = ThreadPoolExecutor(1, "vlm-reader")
+        # Few images are in memory at full size, yet a file that hangs its decoder does not hold up the others.
+        self.reader = ReadingThreads(2, "vlm-reader")
         # A thread for each slot: work waits at the semaphore, where it can be cancelled, and never in the pool.
         self._workers = ThreadPoolExecutor(models.batch_size, "vlm-request")
         self._slots = asyncio.Semaphore(models.batch_size)
@@ -114,6 +115,7 @@ class Service:
         worker.result()
 
     def close(self) -> None:
+        self.reader.interrupt()
         self._workers.shutdown()
         self.reader.shutdown()
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from PIL import Image
 
+from vlm_pipeline.images.readers.video import read_frames
 from vlm_pipeline.options.image import DEFAULT_FRAMES
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count
@@ -36,9 +37,7 @@ async def with_frames(
 
 
 def _frames(video: bytes) -> Iterator[tuple[float, bytes]]:
-    from vlm_pipeline.images.readers.video import frames_of_bytes  # OpenCV is slow to import
-
-    for frame in frames_of_bytes(video, DEFAULT_FRAMES):
+    for frame in read_frames(video, DEFAULT_FRAMES):
         (image := Image.fromarray(frame.rgb)).thumbnail((MAX_FRAME_EDGE, MAX_FRAME_EDGE))
         image.save(file := io.BytesIO(), "PNG", compress_level=1)
         yield frame.seconds, file.getvalue()

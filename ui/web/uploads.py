@@ -16,7 +16,8 @@ from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.readers.containers import check_video
 from vlm_pipeline.images.readers.pillow_formats import identify
-from vlm_pipeline.images.reading import open_document, read_page
+from vlm_pipeline.images.readers.video import read_frames
+from vlm_pipeline.images.reading import has_pages, read_page
 
 PREVIEW_PIXELS = 512  # of the longer side
 MAX_NAME_BYTES = 200
@@ -54,8 +55,6 @@ def save_preview(rgb: Rgb, target: Path | BinaryIO, edge: int = PREVIEW_PIXELS) 
 def cover(path: Path, page: int = 1, edge: int = PREVIEW_PIXELS) -> Rgb:
     """The picture that stands for a file."""
     if is_video(path):
-        from vlm_pipeline.images.readers.video import read_frames  # OpenCV is slow to import
-
         with closing(read_frames(path, 1)) as frames:
             return next(frames).rgb
     return read_page(path, page, edge**2).rgb
@@ -71,8 +70,8 @@ def is_video(path: Path) -> bool:
 def pages_of(path: Path, pages: str | None) -> str | None:
     """The pages setting stays on from one question to the next, so it applies to documents alone."""
     if pages is not None:
-        with suppress(ImageError), open_document(path) as document:  # reading it will report the error
-            return pages if document.is_pdf or len(document.pages) > 1 else None
+        with suppress(ImageError):  # reading it will report the error
+            return pages if has_pages(path) else None
     return None
 
 

@@ -1,113 +1,30 @@
 """Whatever a caller calls an image, as numbered pages of upright sRGB pixels."""
 
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from PIL.ImageFile import ImageFile
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.pixels import from_array, from_pillow, from_samples
-from vlm_pipeline.images.readers.containers import check_heif
-from vlm_pipeline.images.readers.pillow_formats import decoding, identify, open_image, reduce_jpeg
-from vlm_pipeline.images.sources import FileSource, name_of, open_source, unreadable
+from vlm_pipeline.images.documents import Document, open_document, pillow_document
+from vlm_pipeline.images.isolation import allow_file, isolated_stream
+from vlm_pipeline.images.pixels import from_array, from_pillow
+from vlm_pipeline.images.readers.pillow_formats import MAX_PIXELS, identify
+from vlm_pipeline.images.readers.plain_jpeg import open_plain_jpeg
+from vlm_pipeline.images.sources import FileSource, name_of, open_source, shared_path, stream_size, unreadable
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import PdfText
 
+T = TypeVar("T")
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[Any]
 ENOUGH_PIXELS = 12_000_000  # three times what any model is shown
-
-
-@dataclass(frozen=True)
-class Document:
-    """An open source. An ordinary image is a document of one page."""
-
-    pages: Sequence[Callable[[], Rgb]]  # call one to decode it
-    text_of: "Callable[[int], PdfText] | None" = None  # of a PDF's page with this index
-    reduction: float = 1  # the file's pixels for each one that is decoded, along a side
-
-    @property
-    def is_pdf(self) -> bool:
-        return self.text_of is not None
-
-
-def read_image(source: ImageSource) -> Rgb:
-    """A path, URL, bytes, PIL image or array as (H, W, 3) uint8, the way a photo viewer shows it.
-
-    An animation or a multi-page TIFF gives its first picture, and a PDF must have exactly one page.
-    Raises `ImageError` if the source cannot be read.
-    """
-    with open_document(source) as document:
-        if document.is_pdf and len(document.pages) > 1:
-            raise unreadable(
-                name_of(source),
-                f"it has {len(document.pages)} pages where one image is expected. "
-                "Ask about it with `vlm ask` or Model.ask, which read every page.",
-            )
-        return document.pages[0]()
-
-
-@contextmanager
-def open_document(source: ImageSource, enough_pixels: int | None = None) -> Iterator[Document]:
-    """A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves `enough_pixels`."""
-    name = name_of(source)
-    if isinstance(source, Image.Image):
-        yield Document([lambda: from_pillow(source, name)])
-        return
-    if isinstance(source, np.ndarray):
-        yield Document([lambda: from_array(source, name)])
-        return
-    with open_source(source) as stream:
-        kind = identify(stream, name)
-        if kind == "PDF":
-            from vlm_pipeline.images.readers.pdf import open_pdf
-
-            with open_pdf(stream, name) as (pages, text_of):
-                yield Document(pages, text_of)
-        elif kind == "TIFF":
-            from vlm_pipeline.images.readers.tiff import tiff_pages
-
-            yield Document(tiff_pages(stream, name, enough_pixels))
-        elif kind == "RAW":
-            from vlm_pipeline.images.readers.raw import read_raw
-
-            yield Document([lambda: read_raw(stream, name, enough_pixels)])
-        elif kind == "JPEG XL":
-            from vlm_pipeline.images.readers.jpeg_xl import read_jpeg_xl
-
-            yield Document([lambda: read_jpeg_xl(stream, name)])
-        elif kind == "SVG":
-            from vlm_pipeline.images.readers.svg import read_svg
-
-            yield Document([lambda: read_svg(stream, name)])
-        else:
-            if kind in ("HEIC", "AVIF"):
-                check_heif(stream, name)
-            with decoding(name):
-                image = open_image(stream, kind)
-            reduction = reduce_jpeg(image, enough_pixels, name) if kind == "JPEG" else 1
-            yield Document([lambda: _decode(image, stream, name)], reduction=reduction)
-
-
-def _decode(image: ImageFile, stream: BinaryIO, name: str) -> Rgb:
-    """Pillow keeps only the high byte of a PNG's 16-bit colours, which is too little of a dark one."""
-    is_deep = image.format == "PNG" and bool(image.tile) and image.tile[0].args == "RGB;16B"
-    rgb = from_pillow(image, name)
-    if not is_deep or rgb.max() >= 64:
-        return rgb
-    import imagecodecs
-
-    stream.seek(0)
-    return from_samples(imagecodecs.png_decode(stream.read()), name)
-
-
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
 
 
@@ -118,6 +35,16 @@ class Page:
     count: int  # of the whole document, whichever pages were chosen
     reduction: float = 1
     text: "PdfText | None" = None  # if it was asked for, and the file is a PDF
+
+
+def read_image(source: ImageSource) -> Rgb:
+    """A path, URL, bytes, PIL image or array as (H, W, 3) uint8, the way a photo viewer shows it.
+
+    An animation or a multi-page TIFF gives its first picture, and a PDF must have exactly one page.
+    Raises `ImageError` if the source cannot be read.
+    """
+    (rgb,) = _read(source, None, _only_picture)
+    return rgb
 
 
 def read_pages(
@@ -133,13 +60,7 @@ def read_pages(
     With `spare_pictures`, the choice does not apply to such an image.
     The source is opened when the first page is asked for, and stays open until the generator ends.
     """
-    with open_document(source, enough_pixels) as document:
-        count = len(document.pages)
-        is_spared = spare_pictures and count == 1 and not document.is_pdf
-        for number in choose_pages(None if is_spared else pages, count, name_of(source)):
-            rgb = document.pages[number - 1]()
-            text = document.text_of(number - 1) if with_text and document.text_of else None
-            yield Page(rgb, number, count, document.reduction, text)
+    return _read(source, enough_pixels, _chosen_pages, pages, spare_pictures, with_text)
 
 
 def read_page(
@@ -151,8 +72,14 @@ def read_page(
 
 def count_pages(source: ImageSource) -> int:
     """Decodes no pixels."""
-    with open_document(source) as document:
-        return len(document.pages)
+    ((count, _),) = _read(source, None, _outline)
+    return count
+
+
+def has_pages(source: ImageSource) -> bool:
+    """Whether it is a PDF or has several pages, as against an ordinary picture."""
+    ((count, is_pdf),) = _read(source, None, _outline)
+    return bool(is_pdf or count > 1)
 
 
 def choose_pages(pages: str | None, count: int, name: str) -> list[int]:
@@ -168,3 +95,58 @@ def choose_pages(pages: str | None, count: int, name: str) -> list[int]:
             raise InputError(f"There is no page {last}: {name} ends at page {count}. Change [[pages]].")
         chosen.update(dict.fromkeys(range(first, last + 1)))
     return list(chosen)
+
+
+def _read(
+    source: ImageSource, enough_pixels: int | None, take: Callable[..., Iterator[T]], *arguments: object
+) -> Generator[T, None, None]:
+    """What `take(document, name, *arguments)` yields. For any file but a plain JPEG, that runs in a worker."""
+    name = name_of(source)
+    if isinstance(source, Image.Image):
+        yield from take(Document([lambda: from_pillow(source, name)]), name, *arguments)
+        return
+    if isinstance(source, np.ndarray):
+        yield from take(Document([lambda: from_array(source, name)]), name, *arguments)
+        return
+    with open_source(source) as stream:
+        if jpeg := open_plain_jpeg(stream, name):
+            yield from take(pillow_document(jpeg, stream, name, enough_pixels), name, *arguments)
+            return
+        identify(stream, name)  # what is no image at all needs no worker
+        file = shared_path(source, stream) or stream.read()
+    yield from isolated_stream(name, _read_in_worker, file, name, enough_pixels, take, arguments)
+
+
+def _read_in_worker(
+    file: str | bytes, name: str, enough_pixels: int | None, take: Callable[..., Iterator[T]], arguments: Any
+) -> Generator[T, None, None]:
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its setting
+    with open_source(file) as stream:
+        allow_file(stream_size(stream))
+        with open_document(stream, name, enough_pixels) as document:
+            yield from take(document, name, *arguments)
+
+
+def _only_picture(document: Document, name: str) -> Iterator[Rgb]:
+    if document.is_pdf and len(document.pages) > 1:
+        raise unreadable(
+            name,
+            f"it has {len(document.pages)} pages where one image is expected. "
+            "Ask about it with `vlm ask` or Model.ask, which read every page.",
+        )
+    yield document.pages[0]()
+
+
+def _chosen_pages(
+    document: Document, name: str, pages: str | None, spare_pictures: bool, with_text: bool
+) -> Iterator[Page]:
+    count = len(document.pages)
+    is_spared = spare_pictures and count == 1 and not document.is_pdf
+    for number in choose_pages(None if is_spared else pages, count, name):
+        rgb = document.pages[number - 1]()
+        text = document.text_of(number - 1) if with_text and document.text_of else None
+        yield Page(rgb, number, count, document.reduction, text)
+
+
+def _outline(document: Document, name: str) -> Iterator[tuple[int, bool]]:
+    yield len(document.pages), document.is_pdf

@@ -4,7 +4,7 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
 from vlm_pipeline.errors import ImageError
@@ -53,6 +53,17 @@ def stream_size(stream: BinaryIO) -> int:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(position)
     return size
+
+
+def shared_path(source: FileSource, stream: BinaryIO) -> str | None:
+    """A name by which another process can open the stream's file. A download, a pipe or a deleted file has none."""
+    if isinstance(stream, io.BytesIO) or isinstance(source, bytes):
+        return None
+    with suppress(OSError):
+        path = os.path.realpath(expand_home(source))
+        if not path.startswith("/dev/fd/") and os.path.samestat(os.stat(path), os.fstat(stream.fileno())):  # noqa: PTH116
+            return path
+    return None
 
 
 def open_file(path: str | os.PathLike[str]) -> io.BufferedReader:

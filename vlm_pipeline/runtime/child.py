@@ -95,7 +95,7 @@ class Child:
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(EXIT_SECONDS)
-            self._give_up(f"crashed ({_describe_exit(self._process.returncode)})")
+            self._give_up(f"crashed ({describe_exit(self._process.returncode)})")
         except BaseException:
             self.kill()  # its reply would otherwise answer the next call
             raise
@@ -136,7 +136,7 @@ class Child:
         return f" It printed: {printed}" if printed else ""
 
 
-def _describe_exit(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     if status is not None and status < 0:
         return signal.strsignal(-status) or f"signal {-status}"
     return f"exit status {status}"

@@ -81,7 +81,7 @@ def test_leaving_stops_the_reading_of_images(single):
     assert len(seen) == 1
 
 
-def test_a_whole_batch_runs_at_once_while_images_are_opened_one_by_one(serve):
+def test_a_whole_batch_runs_at_once_while_images_are_opened_two_at_a_time(serve):
     count = 48  # more than any default thread pool holds
     together, readers = threading.Barrier(count), set()
     pipeline = scripted_pipeline(lambda *asked: (together.wait(PATIENCE), echo(*asked))[1], batch_size=count)
@@ -92,7 +92,7 @@ def test_a_whole_batch_runs_at_once_while_images_are_opened_one_by_one(serve):
     with ThreadPoolExecutor(count) as pool:
         answers = list(pool.map(lambda n: text_of(server.chat(str(n), image(picture((n, 0, 0))))), range(count)))
     assert answers == [f"{n},0,0 {n}" for n in range(count)]
-    assert len(readers) == 1
+    assert len(readers) <= 2
     assert server.metric("vlm_images_total") == count
     assert server.metric("vlm_tokens_total", kind="completion") == 2 * count
 

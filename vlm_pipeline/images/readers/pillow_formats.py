@@ -12,6 +12,7 @@ from typing import BinaryIO
 from PIL import Image, ImageFile
 
 from vlm_pipeline.errors import VlmError
+from vlm_pipeline.images.isolation import allow_pixels
 from vlm_pipeline.images.sources import unreadable
 
 MAX_PIXELS = 250_000_000
@@ -63,7 +64,7 @@ def decoding(name: str) -> Iterator[None]:
         raise
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
-        raise unreadable(name, f"it is over this format's limit of {limit} megapixels. Shrink it.") from None
+        raise unreadable(name, f"it is over the limit of {limit} megapixels. Shrink it.") from None
     except MemoryError:
         raise unreadable(name, "it does not fit in memory. Shrink it.") from None
     except Exception as error:  # decoders raise almost any type on damaged data
@@ -110,12 +111,14 @@ def reduce_jpeg(image: Image.Image, enough_pixels: int | None, name: str) -> flo
 
 
 def check_size(width: int, height: int, name: str) -> None:
+    """Refuse a size past the limit, and give the decoder of any other the time and memory for it."""
     if width * height == 0:
         raise unreadable(name, f"it is {width}x{height}. Give an image of at least one pixel.")
     if width * height > MAX_PIXELS:
         raise unreadable(
             name, f"it is {width}x{height}, over the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it."
         )
+    allow_pixels(width * height)
 
 
 def check_page_count(count: int, name: str) -> None:

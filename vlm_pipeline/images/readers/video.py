@@ -1,34 +1,26 @@
-"""Frames sampled evenly from a video file. Loads OpenCV, so import it only when there is a video."""
+"""Frames of a video file, decoded in a worker process."""
 
-import ctypes
-import math
 import os
-import sys
-from bisect import bisect_right
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
-import cv2
 import numpy as np
 
-from vlm_pipeline.errors import ImageError, InputError
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.pixels import with_square_pixels
+from vlm_pipeline.images.isolation import isolated_stream
 from vlm_pipeline.images.readers.containers import check_video
-from vlm_pipeline.images.readers.pillow_formats import check_size
-from vlm_pipeline.images.sources import is_url, name_of, open_file, unreadable
+from vlm_pipeline.images.sources import FileSource, is_url, name_of, open_file, shared_path, unreadable
 from vlm_pipeline.options.image import DEFAULT_FRAMES
-from vlm_pipeline.storage.paths import expand_home
 
+T = TypeVar("T")
 MAX_FRAMES = 256
-
-_SEEK_BEYOND_SECONDS = 4  # a nearer frame is reached sooner by decoding up to it
-_TOLERANCE_SECONDS = 0.001
-_MAX_HIDDEN_FRAMES = 300  # more than the usual distance between key frames
-_FFMPEG_LOG_LEVEL = "OPENCV_FFMPEG_LOGLEVEL"  # OpenCV's only switch, read at first use
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,138 +33,46 @@ def read_video(source: str | os.PathLike[str] | bytes, frames: int = DEFAULT_FRA
     """Evenly spaced frames of a video file or its bytes, each as `read_image` gives a picture."""
     if not isinstance(source, str | os.PathLike | bytes):
         raise unreadable("the video", f"it is a {type(source).__name__}. Give a path or bytes.")
-    found = frames_of_bytes(source, frames) if isinstance(source, bytes) else read_frames(source, frames)
-    return [frame.rgb for frame in found]
+    return [frame.rgb for frame in read_frames(source, frames)]
 
 
-def frames_of_bytes(video: bytes, count: int) -> Iterator[Frame]:
-    with TemporaryDirectory(prefix="vlm-video-") as folder:
-        (path := Path(folder, "video")).write_bytes(video)
-        try:
-            yield from read_frames(path, count)
-        except ImageError as error:
-            raise ImageError(error.template.replace(str(path), "the video")) from None
-
-
-def read_frames(path: str | os.PathLike[str], count: int) -> Generator[Frame, None, None]:
+def read_frames(source: FileSource, count: int) -> Generator[Frame, None, None]:
     """The upright frame at the middle of each of `count` equal spans of time; fewer from a short video."""
     if not isinstance(count, int | np.integer) or not 1 <= count <= MAX_FRAMES:
         raise InputError(f"[[frames]] cannot be {count}. Give a number from 1 to {MAX_FRAMES}.")
-    name = name_of(path)
-    if is_url(path):
+    yield from stream_video(source, _sample, count)
+
+
+def stream_video(
+    source: FileSource, function: Callable[..., Iterator[T]], *arguments: object
+) -> Generator[T, None, None]:
+    """What `function(location, name, *arguments)` yields in a worker, where it can use `video_frames`."""
+    name = "the video" if isinstance(source, bytes) else name_of(source)
+    if is_url(source):
         raise unreadable(name, "videos are read from local files only. Download it first.")
-    with open_file(path) as file:
+    with BytesIO(source) if isinstance(source, bytes) else open_file(source) as file, ExitStack() as stack:
         if not file.seekable():
             raise unreadable(name, "a video cannot come through a pipe. Save it to a file first.")
         check_video(file, name)
-        location = _location(path, file.fileno())
-        times = _choose_times(_frame_times(location, name), count)
-        # Seeking assumes a steady frame rate and an index. Where it misses, decode from the start instead.
-        for seek in (True, False):
-            for frame in _decode(location, times, seek, name):
-                times = _later_than(frame, times)
-                yield frame
-            if not times:
-                return
-    raise unreadable(name, f"it cannot be decoded at {times[0]:.1f} s. Export it again as H.264 MP4.")
+        path = shared_path(source, file)
+        if path is None:
+            path = str(Path(stack.enter_context(TemporaryDirectory(prefix="vlm-video-")), "video"))
+            file.seek(0)
+            with Path(path).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+        yield from isolated_stream(name, _in_worker, path, name, function, *arguments)
 
 
-def _location(path: str | os.PathLike[str], descriptor: int) -> str:
-    """An absolute path, which FFmpeg cannot take for a protocol. OpenCV takes only UTF-8 names."""
-    location = str(expand_home(path).absolute())
-    return location if location.isprintable() or os.name == "nt" else f"/dev/fd/{descriptor}"
+def _in_worker(
+    path: str, name: str, function: Callable[..., Iterator[T]], *arguments: object
+) -> Generator[T, None, None]:
+    """The path is absolute, so FFmpeg cannot take it for a protocol. OpenCV takes only UTF-8 names."""
+    with open_file(path) as file:
+        location = path if path.isprintable() or os.name == "nt" else f"/dev/fd/{file.fileno()}"
+        yield from function(location, name, *arguments)
 
 
-def _frame_times(location: str, name: str) -> list[float]:
-    """A clip trimmed without re-encoding starts with packets that are never shown, so align the ends."""
-    packets = _packet_times(location, name)
-    earliest_end = packets[-_MAX_HIDDEN_FRAMES:][0]
-    for start in (packets[-1] - 1, earliest_end, 0):
-        if (end := _last_time(location, start, name)) >= earliest_end:
-            shifted = (time - max(0, packets[-1] - end) for time in packets)
-            return [time for time in shifted if time > -_TOLERANCE_SECONDS]
-    raise unreadable(name, "it cannot be decoded to its end. Export it again as H.264 MP4.")
+def _sample(location: str, name: str, count: int) -> Iterator[Frame]:
+    from vlm_pipeline.images.readers.video_frames import sample_frames  # only the worker needs OpenCV
 
-
-def _packet_times(location: str, name: str) -> list[float]:
-    """Decodes nothing. The frame count in a header is often missing or an estimate."""
-    with _capture(location, name) as capture:
-        capture.set(cv2.CAP_PROP_FORMAT, -1)
-        if times := sorted(set(_remaining_times(capture))):
-            return times
-    raise unreadable(name, "it has no frames. Export it again.")
-
-
-def _last_time(location: str, start: float, name: str) -> float:
-    with _capture(location, name) as capture:
-        if start > 0:
-            capture.set(cv2.CAP_PROP_POS_MSEC, 1000 * start)
-        return max(_remaining_times(capture), default=-math.inf)
-
-
-def _choose_times(times: list[float], count: int) -> list[float]:
-    if len(times) <= count:
-        return times
-    duration = (times[-1] - times[0]) * len(times) / (len(times) - 1)
-    middles = (times[0] + duration * (span + 0.5) / count for span in range(count))
-    return sorted({times[bisect_right(times, middle + _TOLERANCE_SECONDS) - 1] for middle in middles})
-
-
-def _decode(location: str, times: list[float], seek: bool, name: str) -> Iterator[Frame]:
-    """Ends early at the first time that it cannot reach."""
-    with _capture(location, name) as capture:
-        while times:
-            time = times[0]
-            if seek and time - _seconds(capture) > _SEEK_BEYOND_SECONDS:
-                capture.set(cv2.CAP_PROP_POS_MSEC, 1000 * (time - 1))
-            reached = any(now >= time - _TOLERANCE_SECONDS for now in _remaining_times(capture))
-            if not reached or (seek and _seconds(capture) > time + _TOLERANCE_SECONDS):
-                return
-            decoded, bgr = capture.retrieve()
-            if not decoded:
-                return
-            rgb = with_square_pixels(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), np.uint8), _pixel_aspect(capture))
-            frame = Frame(rgb, _seconds(capture))
-            times = _later_than(frame, times)
-            yield frame
-
-
-def _pixel_aspect(capture: cv2.VideoCapture) -> float:
-    across, down = capture.get(cv2.CAP_PROP_SAR_NUM), capture.get(cv2.CAP_PROP_SAR_DEN)
-    if across <= 0 or down <= 0:
-        return 1
-    return down / across if capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 else across / down
-
-
-def _later_than(frame: Frame, times: list[float]) -> list[float]:
-    return times[bisect_right(times, frame.seconds + _TOLERANCE_SECONDS) :]
-
-
-def _remaining_times(capture: cv2.VideoCapture) -> Iterator[float]:
-    """Steps through the frames; the capture holds the one whose time was yielded last."""
-    while capture.grab():
-        yield _seconds(capture)
-
-
-def _seconds(capture: cv2.VideoCapture) -> float:
-    return capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-
-
-@contextmanager
-def _capture(location: str, name: str) -> Iterator[cv2.VideoCapture]:
-    ffmpeg_level = os.environ.setdefault(_FFMPEG_LOG_LEVEL, "-8")  # quiet
-    if sys.platform == "win32":  # there FFmpeg has another C runtime than Python, with its own copy of the environment
-        ctypes.cdll.msvcrt._wputenv_s(_FFMPEG_LOG_LEVEL, ffmpeg_level)
-    level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-    try:
-        capture = cv2.VideoCapture(location, cv2.CAP_FFMPEG)
-    finally:
-        cv2.utils.logging.setLogLevel(level)
-    try:
-        if not capture.isOpened():
-            raise unreadable(name, "it is damaged, has no picture or uses an unknown codec. Export it as H.264 MP4.")
-        check_size(int(capture.get(cv2.CAP_PROP_FRAME_WIDTH)), int(capture.get(cv2.CAP_PROP_FRAME_HEIGHT)), name)
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        yield capture
-    finally:
-        capture.release()
+    return sample_frames(location, name, count)

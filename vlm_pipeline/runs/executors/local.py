@@ -8,6 +8,7 @@ from threading import Lock
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.images.isolation import ReadingThreads
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.base import InputOrder, Item, Numbered, Outcome, Requests, Row, T, Task, failure
 
@@ -55,7 +56,7 @@ class _RequestPool(Requests):
         self.size = size
         self._task = task
         self._requests = ThreadPoolExecutor(size, "vlm-ask")
-        self._readers = ThreadPoolExecutor(READERS, "vlm-read")
+        self._readers = ReadingThreads(READERS, "vlm-read")
         self._streams: set[Stream] = set()
         self._stopped = False
         self._lock = Lock()
