@@ -1,6 +1,5 @@
 """Files and folders that appear whole or not at all, whatever other processes, kills and full disks do."""
 
-import hashlib
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.drafts import new_draft
 from vlm_pipeline.storage.paths import vlm_home
 
 SYNC_SECONDS = 1.0  # the most that a power cut loses of a file that is appended to
@@ -40,10 +40,10 @@ def writing(path: Path | str, remedy: str | None = None) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A draft that takes the file's place once it is whole. Close the file before that, as Windows demands."""
-    draft = path.with_name(f".vlm-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.part")
+    draft = new_draft(path.parent)
     try:
         with writing(path):
-            with draft.open("wb") as file:
+            with draft.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
