@@ -14,6 +14,7 @@ from tests.runs.commands import MODEL, read_rows
 from tests.runs.conftest import vlm  # noqa: F401
 from tests.runs.test_reading import read, said  # noqa: F401
 from tests.tasks.search.colours import colour_pipeline
+from vlm_pipeline.metadata.xmp import SUBJECT, Xmp
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.storage.cache import Checksums, digest
 
@@ -101,7 +102,7 @@ def test_xmp_sidecars_in_a_ready_made_style_resume(restore):
     run = restore("xmp-v1")
     before = Path("tags/00.png.xmp").read_bytes()
     assert not run("caption", "tags/00.png", "--xmp", "--style", "tags").asked
-    assert Path("tags/00.png.xmp").read_bytes() == before
+    assert Xmp(Path("tags/00.png.xmp").read_bytes()).texts(SUBJECT) == Xmp(before).texts(SUBJECT) != []
 
 
 def test_reading_resumes_and_stored_pages_give_other_formats(restore, read):  # noqa: F811

@@ -4,18 +4,24 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vlm_pipeline.images.suffixes import CAMERA_SUFFIXES, DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, RAW_SUFFIXES, split_name
+from vlm_pipeline.metadata.pairs import are_unrelated, is_pair
 from vlm_pipeline.storage.paths import folded, is_case_blind
+
+Naming = Literal["auto", "short", "long"]  # as most sidecars are named; a.xmp; a.jpg.xmp
 
 _SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES
 
 
 class PhotoFile(NamedTuple):
+    """One file of a photo, and its sidecars."""
+
     path: str
     sidecars: list[str]  # that exist, and are this photo's alone
     has_namesake: bool  # another photo has the same stem
+    shared: str | None  # an a.xmp that may describe it, but is not its alone: read, and never written
 
 
 class _FolderListing(NamedTuple):
@@ -27,9 +33,10 @@ class _FolderListing(NamedTuple):
 class SidecarNames:
     """Remembers the last folders that it listed. Make a new one for each run."""
 
-    def __init__(self, folders: Iterable[str] = ()) -> None:
+    def __init__(self, folders: Iterable[str] = (), naming: Naming = "auto") -> None:
         """`folders` show the library's habit, for a folder that has no sidecars to go by."""
         self._folders = folders
+        self._naming = naming
         self._short_lead: int | None = None
         self._listing = lru_cache(64)(_list_folder)
 
@@ -37,27 +44,32 @@ class SidecarNames:
         """The picture, and the other half of a RAW and JPEG pair."""
         folder, name = os.path.split(picture)
         listing, stem = self._listing(folder), split_name(name)[0]
-        namesakes = listing.pictures.get(stem, [])
-        raw = [each for each in namesakes if split_name(each)[1] in RAW_SUFFIXES]
-        rendered = [each for each in namesakes if split_name(each)[1] in CAMERA_SUFFIXES]
-        pair = [rendered[0], *raw] if raw and rendered else []
-        names = [name, *(each for each in pair if each != name)] if name in pair else [name]
-        others = [each for each in namesakes if each not in names]
-        if listing.alike[folded(stem)] > 1 and is_case_blind(picture):  # A.jpg and a.png would share a.xmp
-            others, raw = [name], []
+        namesakes = [os.path.join(folder, each) for each in listing.pictures.get(stem, []) if each != name]  # noqa: PTH118
+        halves = [picture, *_other_halves(picture, namesakes)]
+        others = [each for each in namesakes if each not in halves]
+        other_raws = list(filter(_is_raw, others))
         # Beside a RAW file and what was exported from it, a.xmp is the RAW file's.
-        owns_short = not others or (bool(raw) and set(raw) <= set(names))
+        owns_short = not others or (any(map(_is_raw, halves)) and not other_raws)
+        if listing.alike[folded(stem)] > 1 and is_case_blind(picture):  # A.jpg and a.png would share a.xmp
+            owns_short = False
         files = []
-        for path in (os.path.join(folder, each) for each in names):  # noqa: PTH118
+        for path in halves:
             long, short = _existing(path), _existing(_without_suffix(path))
-            own = dict.fromkeys(filter(None, (long, short if owns_short else None)))
-            files.append(PhotoFile(path, list(own), not owns_short))
+            own = list(filter(None, (long, short if owns_short else None)))
+            is_shared = not owns_short and short and not any(are_unrelated(path, raw) for raw in other_raws)
+            files.append(PhotoFile(path, own, not owns_short, short if is_shared else None))
         return files
 
-    def new_sidecar(self, file: PhotoFile) -> str:
-        """a.jpg.xmp, or a.xmp where most sidecars are named so."""
-        is_short = not file.has_namesake and self._lead_of_short_names(os.path.dirname(file.path)) > 0  # noqa: PTH120
-        return f"{_without_suffix(file.path) if is_short else file.path}.xmp"
+    def targets(self, file: PhotoFile) -> list[str]:
+        """The sidecars to write: those that it has, and a new one if it has none or none of the chosen name."""
+        if self._naming == "auto":
+            if file.sidecars:
+                return file.sidecars
+            is_short = self._lead_of_short_names(os.path.dirname(file.path)) > 0  # noqa: PTH120
+        else:
+            is_short = self._naming == "short"
+        stem = _without_suffix(file.path) if is_short and not file.has_namesake else file.path
+        return list(dict.fromkeys([*file.sidecars, _existing(stem) or f"{stem}.xmp"]))
 
     def _lead_of_short_names(self, folder: str) -> int:
         if lead := self._listing(folder).short_lead:
@@ -85,6 +97,21 @@ def _list_folder(folder: str) -> _FolderListing:
     chosen = (each for each in long if len(each) == 1 or any(split_name(name)[1] in RAW_SUFFIXES for name in each))
     lead = sum(stem in pictures for stem in described) - sum(1 for _ in chosen)
     return _FolderListing(pictures, lead, Counter(map(folded, pictures)))
+
+
+def _other_halves(picture: str, namesakes: list[str]) -> list[str]:
+    if _is_raw(picture):
+        rendered = [each for each in namesakes if split_name(each)[1] in CAMERA_SUFFIXES and is_pair(picture, each)]
+        if not rendered:
+            return []
+        return [rendered[0], *_other_halves(rendered[0], namesakes)]
+    if split_name(picture)[1] in CAMERA_SUFFIXES:
+        return [each for each in namesakes if _is_raw(each) and is_pair(picture, each)]
+    return []
+
+
+def _is_raw(path: str) -> bool:
+    return split_name(path)[1] in RAW_SUFFIXES
 
 
 def _without_suffix(path: str) -> str:

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from tests.metadata.photos import CAMERA, dng, jpeg, said
 from tests.runs.commands import write_pictures
-from vlm_pipeline.metadata.xmp import DESCRIPTION, SUBJECT, Xmp
+from vlm_pipeline.metadata.xmp import SUBJECT
+from vlm_pipeline.runs.inputs.paths import find_pictures
 
 HISTORY = '<darktable:history><rdf:Seq><rdf:li darktable:operation="exposure"/></rdf:Seq></darktable:history>'
 OWNERS = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
@@ -20,10 +22,6 @@ OWNERS = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 
 def caption(vlm, text, *flags, **keywords):
     return vlm("caption", "in", "--xmp", *flags, script=lambda *_: [text], **keywords)
-
-
-def said(path, name=DESCRIPTION):
-    return Xmp(Path(path).read_bytes()).texts(name)
 
 
 def test_only_vlms_own_text_is_ever_replaced(vlm):
@@ -78,3 +76,26 @@ def test_exiftool_reads_what_was_merged(vlm):
     )
     assert merged["Subject"] == merged["HierarchicalSubject"] == merged["TagsList"] == ["Anna", "cat", "rug"]
     assert merged["AltTextAccessibility"] == "A tabby."
+
+
+def test_a_document_is_described_by_the_first_of_the_chosen_pages(vlm):
+    Path("in").mkdir()
+    first, *rest = (Image.new("RGB", (8, 8), (shade, 0, 0)) for shade in range(3))
+    first.save("in/a.tif", save_all=True, append_images=rest)
+    vlm("caption", "in", "--xmp", "--pages", "2-3", "--xmp-name", "short")
+    assert said("in/a.xmp")[0].startswith("1,0,0")
+
+
+def test_a_replaced_picture_gets_a_new_caption(vlm):
+    write_pictures("in", 2)
+    caption(vlm, "Old.")
+    Image.new("RGB", (9, 9)).save("in/01.png")
+    assert caption(vlm, "New.").asked == 1
+    assert (said("in/00.png.xmp"), said("in/01.png.xmp")) == (["Old."], ["New."])
+
+
+def test_namesakes_from_other_cameras_are_two_photos(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    for camera, count in ((CAMERA, 1), ("Phone 3", 2)):
+        (tmp_path / "a.dng").write_bytes(dng(camera=camera))
+        assert len(find_pictures(tmp_path, print)) == count

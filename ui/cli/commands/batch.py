@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -56,6 +56,10 @@ def caption(
     prompt_file: PromptFile = None,
     sidecar: Annotated[bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt.")] = False,
     xmp: Annotated[bool, typer.Option("--xmp", help="Merge captions and keywords into XMP sidecars.")] = False,
+    xmp_name: Annotated[
+        Literal["auto", "short", "long"],
+        typer.Option(help="short is a.xmp (Lightroom), long is a.jpg.xmp (darktable); auto follows the library."),
+    ] = "auto",
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
     """Caption files and folders. The same command resumes a run that was stopped."""
@@ -72,7 +76,9 @@ def caption(
     outputs = _row_outputs(run) if run.output_file or not (sidecar or xmp) else []
     outputs += [Report(expand_home(report), run.overwrite)] if report else []
     outputs += [Sidecars(run.overwrite, say, is_all_wanted=not (xmp or captions.keywords))] if sidecar else []
-    outputs += [XmpSidecars(run.overwrite, say, is_alone=not outputs)] if xmp else []
+    outputs += [XmpSidecars(run.overwrite, say, is_alone=not outputs, naming=xmp_name)] if xmp else []
+    if xmp_name != "auto" and not xmp:
+        raise InputError("[[xmp_name]] names the sidecars of [[xmp]]. Add that, or drop it.")
     if captions.keywords and sidecar and not (run.output_file or xmp):
         raise InputError("A .txt sidecar has no place for [[keywords]]. Add [[xmp]] or [[output_file]].")
     lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}

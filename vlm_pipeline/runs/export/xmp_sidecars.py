@@ -1,18 +1,18 @@
-"""Captions and keywords in XMP sidecars, where photo programs look for them. What the owner wrote is never replaced."""
+"""A run's captions and keywords as XMP sidecars, where photo programs look for them."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.images.sources import is_url
-from vlm_pipeline.metadata.reading import read_embedded, read_sidecar
-from vlm_pipeline.metadata.sidecar_names import PhotoFile, SidecarNames
-from vlm_pipeline.metadata.xmp import ALT_TEXT, DESCRIPTION, SUBJECT, Xmp, storable
+from vlm_pipeline.metadata.library import SidecarLibrary
+from vlm_pipeline.metadata.merge import Description
+from vlm_pipeline.metadata.sidecar_names import Naming
+from vlm_pipeline.metadata.xmp import ALT_TEXT, DESCRIPTION, SUBJECT
 from vlm_pipeline.runs.export.base import Output
 from vlm_pipeline.runs.state import RunSettings
-from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path
 from vlm_pipeline.tasks.base import Item, Outcome, Row, Spool, Task
@@ -25,16 +25,18 @@ _PLACES = {
     "keywords": SUBJECT,
     "tags": SUBJECT,
 }
-_HIERARCHIES = {"lr:hierarchicalSubject": ("Bag", "|"), "digiKam:TagsList": ("Seq", "/")}
-# Of each thing that vlm wrote, the property and a digest: only these may be replaced. And a digest of each run.
-_WRITTEN, _RUNS = "vlm:Written", "vlm:Runs"
+# A digest of these settings stands in users' sidecars, so they cannot change.
 _DECIDING = ("model", "style", "prompt", "system", "prefix", "suffix", "keywords", "schema", "choices")
 
 
 class XmpSidecars(Output):
-    def __init__(self, overwrite: bool, note: Callable[[str], None], is_alone: bool) -> None:
+    """Hands each row to the sidecar library. A document's sidecar describes the first of its chosen pages."""
+
+    def __init__(self, overwrite: bool, note: Callable[[str], None], is_alone: bool, naming: Naming = "auto") -> None:
         """If it `is_alone`, it also says what is done. Otherwise another output needs every row."""
         self._overwrite, self._note, self._is_alone = overwrite, note, is_alone
+        self._naming = naming
+        self._first_pages: dict[str, int] = {}
         self._unwritten = self._spared = 0
 
     def check(self, items: Spool, protected: Sequence[Path]) -> None:
@@ -43,7 +45,9 @@ class XmpSidecars(Output):
             if is_url(path := item.fields["path"]):
                 raise InputError(f"{path} is a URL, so it has no place for a sidecar. Download it, or drop [[xmp]].")
             folders.add(os.path.dirname(as_path(path)))  # noqa: PTH120
-        self._names = SidecarNames(folders)
+            if "page" in item.fields:
+                self._first_pages.setdefault(path, item.fields["page"])
+        self._library = SidecarLibrary(folders, self._naming)
 
     @contextmanager
     def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
@@ -51,27 +55,24 @@ class XmpSidecars(Output):
             raise InputError(f"[[xmp]] has a place for the fields {', '.join(_PLACES)}. Put one in the schema.")
         self._place = {"alt-text": ALT_TEXT, "tags": SUBJECT}.get(settings["style"], DESCRIPTION)
         self._run = digest([settings[name] for name in _DECIDING])
-        yield
+        with self._library:
+            yield
 
     def settle(self, item: Item) -> Item:
-        if self._is_alone and not self._overwrite:
-            with suppress(InputError):
-                files = self._names.files(as_path(item.fields["path"]))
-                if all(file.sidecars and self._run in read_sidecar(file.sidecars[0]).texts(_RUNS) for file in files):
-                    return item._replace(result={"kept": True})
+        if self._is_alone and not self._overwrite and self._library.has(as_path(item.fields["path"]), self._run):
+            return item._replace(result={"kept": True})
         return item
 
     def write(self, outcome: Outcome) -> None:
-        """A document's sidecar describes its first page."""
-        if "caption" not in (row := outcome.row) or row.get("page", 1) != 1:
+        row = outcome.row
+        if not ("caption" in row or row.get("kept")) or row.get("page") != self._first_pages.get(row["path"]):
             return
-        for file in self._names.files(as_path(row["path"])):
-            for sidecar in file.sidecars or [self._names.new_sidecar(file)]:
-                try:
-                    self._merge(file, sidecar, row)
-                except VlmError as error:
-                    self._note(error.template)
-                    self._unwritten += 1
+        description = self._description(row) if "caption" in row else None
+        written = self._library.write(as_path(row["path"]), description, self._run, self._overwrite)
+        for problem in dict.fromkeys(error.template for error in written.problems):
+            self._note(problem)
+        self._unwritten += len(written.problems)
+        self._spared += written.kept_caption
 
     def finish(self) -> None:
         if self._spared:
@@ -79,42 +80,7 @@ class XmpSidecars(Output):
         if self._unwritten:
             raise VlmError(f"XMP sidecars that could not be written: {self._unwritten:,}. Mend that and run again.")
 
-    def _merge(self, file: PhotoFile, sidecar: str, row: Row) -> None:
-        xmp = read_sidecar(sidecar) if file.sidecars else Xmp()
-        if self._run in xmp.texts(_RUNS) and not self._overwrite:
-            return
-        # Programs prefer a sidecar, so it must not hide what the photo itself says.
-        inside, written, (texts, keywords) = read_embedded(file.path).xmp, set(xmp.texts(_WRITTEN)), self._contents(row)
-        for name, text in texts.items():
-            before = xmp.texts(name) or inside.texts(name)
-            if before and not (self._overwrite and _mark(name, before[0]) in written):
-                self._spared += 1
-                continue
-            xmp.set_text(name, text)
-            xmp.add_items(_WRITTEN, "Bag", [_mark(name, storable(text))])
-        flat = [each for each in xmp.texts(SUBJECT) or inside.texts(SUBJECT) if _mark(SUBJECT, each) not in written]
-        paths = [
-            each.split(joint)
-            for name, (_, joint) in _HIERARCHIES.items()
-            for each in xmp.texts(name) or inside.texts(name)
-            if _mark(name, each) not in written
-        ]
-        owners = paths + [each.split("|") for each in flat if not any(each in path for path in paths)]
-        for name, (kind, joint) in ({SUBJECT: ("Bag", "")} | _HIERARCHIES).items() if keywords else ():
-            if self._overwrite:
-                xmp.remove_items(name, [each for each in xmp.texts(name) if _mark(name, each) in written])
-            if not xmp.texts(name):  # some programs read only the first of these lists that they find
-                xmp.add_items(
-                    name, kind, inside.texts(name) or (joint.join(path) if joint else path[-1] for path in owners)
-                )
-            added = xmp.add_items(name, kind, (joint.join(path) if joint else path[-1] for path in keywords))
-            xmp.add_items(_WRITTEN, "Bag", [_mark(name, each) for each in added])
-        xmp.add_items(_RUNS, "Bag", [self._run])
-        with replacing(Path(sidecar).resolve()) as draft:
-            draft.write(xmp.to_bytes())
-
-    def _contents(self, row: Row) -> tuple[dict[str, str], list[list[str]]]:
-        """Texts by property, and keywords with their parents."""
+    def _description(self, row: Row) -> Description:
         fields = row.get("fields")
         values = (
             {_PLACES[name]: fields[name] for name in _PLACES if fields.get(name)}
@@ -122,14 +88,7 @@ class XmpSidecars(Output):
             else {self._place: row["caption"]}
         )
         tags = values.pop(SUBJECT, [])
-        keywords = [
-            [str(each).strip()]
-            for each in (tags if isinstance(tags, list) else str(tags).split(","))
-            if str(each).strip()
-        ]
-        keywords += [each.split("|") for each in row.get("keyword_paths") or row.get("keywords") or ()]
-        return {name: str(text) for name, text in values.items()}, keywords
-
-
-def _mark(name: str, text: str) -> str:
-    return digest(name, text)
+        words = [str(each).strip() for each in (tags if isinstance(tags, list) else str(tags).split(","))]
+        paths = [tuple(each.split("|")) for each in row.get("keyword_paths") or row.get("keywords") or ()]
+        texts = {name: str(text) for name, text in values.items()}
+        return Description(texts, [*((word,) for word in words if word), *paths])

@@ -143,8 +143,17 @@ class _Search:
         raw = [key for key in self._found if key[1].lower().endswith(raw_endings)]
         if not raw:
             return set()
-        rendered = {(at, split_name(name)[0]) for at, name in self._found if name.lower().endswith(camera_endings)}
-        return {(at, name) for at, name in raw if (at, split_name(name)[0]) in rendered}
+        from vlm_pipeline.metadata.pairs import is_pair  # slow to import
+
+        rendered: dict[tuple[object, str], list[str]] = {}
+        for (at, name), path in self._found.items():
+            if name.lower().endswith(camera_endings):
+                rendered.setdefault((at, split_name(name)[0]), []).append(path)
+        return {
+            (at, name)
+            for at, name in raw
+            if any(is_pair(self._found[at, name], each) for each in rendered.get((at, split_name(name)[0]), ()))
+        }
 
 
 def _entries(folder: str) -> Iterator[tuple[str, str, bool]]:
