@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation
-from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Sources
+from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.transcript import Transcript
 
 if TYPE_CHECKING:

@@ -26,7 +26,9 @@ class Conversation:
         return self.stream(prompt, images, **options).collect()
 
     def stream(self, prompt: str, images: Sources = (), **options: Unpack[AskKeywords]) -> Stream:
-        attached, image_options, generation = from_keywords(options, AttachmentOptions, ImageOptions, GenerationOptions)
+        attached, image_options, generation = from_keywords(
+            options, AttachmentOptions, ImageOptions, GenerationOptions, arguments=("prompt", "images", "system")
+        )
         question = user_message(self._models.pipeline, prompt, images, attached, image_options)
         if self._last and (answer := self._last[1].answer) and answer.finish_reason != "cancelled":
             self._turns.append(Turn(self._last[0], answer.text))

@@ -3,10 +3,12 @@
 A message refers to an option as [[detail]] or [[detail=low]], and each front end spells that in its own way.
 """
 
+import logging
 import re
-import warnings
 from collections.abc import Callable
 from typing import Self
+
+log = logging.getLogger("vlm")
 
 CLOSED = "The model has been closed. Load it again to ask more."
 _OPTION = re.compile(r"(?<![^\s(])\[\[([a-z_]+)(?:=([^\]]+))?\]\](?![./]?\w)")
@@ -96,6 +98,10 @@ class ContextOverflowError(InputError):
         )
 
 
-def warn(note: str) -> None:
-    """How the Python interface passes on what a command would print."""
-    warnings.warn(Notice(note), stacklevel=3)
+def notify(message: object) -> None:
+    """Tell the user something that is about no single result. What is about one goes into that result's `notes`.
+
+    This is a warning of the logger "vlm", which Python prints on stderr unless the program has set up logging.
+    The command line prints it with its options spelt as flags.
+    """
+    log.warning(Notice(message))

@@ -7,16 +7,16 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Self
 
-from vlm_pipeline.errors import InputError, Spelling, as_keyword, warn
+from vlm_pipeline.errors import InputError, Spelling, as_keyword, notify
 from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.resolver import absolute_name
-from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pool import ModelPool
 from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.index import update_index
 from vlm_pipeline.runs.inputs.paths import Paths
 from vlm_pipeline.runs.job import ProgressReporter
+from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.runs.state import model_settings
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.paths import expand_home
@@ -44,9 +44,9 @@ class Index:
         file = IndexFile(self._path, create=True)
         try:
             options = self._options(file)
-            runner = Dispatcher(options, RunnerOptions(), warn, self._pool)
+            runner = Dispatcher(options, RunnerOptions(), notify, self._pool)
             return dict(
-                +update_index(file, paths, options.model, runner, _Warnings(), warn, list(map(Path, listings)), prune)
+                +update_index(file, paths, options.model, runner, _Warnings(), notify, list(map(Path, listings)), prune)
             )
         finally:
             file.close()
@@ -105,4 +105,4 @@ class _Warnings(ProgressReporter):
 
     def advance(self, outcome: Outcome) -> None:
         if "error" in outcome.row:
-            warn(outcome.row["error"])
+            notify(outcome.row["error"])

@@ -18,14 +18,14 @@ LOAD = {
     **{"gpu_memory": 1.5, "lora": Path("l.gguf"), "lora_scale": 0.5, "family": "qwen3-vl", "embedding_width": 8},
     **{"encoder_input_shape": "64x96", "img_start_token": "", "img_end_token": "", "img_content_token": "<i>"},
     **{"lib": "librkllmrt.so", "rkllm_version": "1.2.3", "n_keep": 4, "role": "tool", "keep_history": False},
-    **{"cpu_mask": 0xF0, "base_domain_id": 1, "embed_flash": 0},
+    **{"cpu_mask": 0xF0, "base_domain_id": 1, "embed_flash": False},
 }
 EACH_ANSWER = [
     {"detail": "low", "max_image_tokens": 64, "fit": "letterbox", "image_background": (0, 0, 0), "norm": "clip"},
     {"norm_mean": "0.5,0.5,0.5", "norm_std": [1, 1, 1], "system": "Be brief.", "max_new_tokens": 50, "seed": 1},
     {"temperature": 1, "top_k": 4, "top_p": 0.9, "min_p": 0.1, "repeat_penalty": 1.1, "stop": "never"},
     {"frequency_penalty": 0.1, "presence_penalty": 0.1, "mirostat": 2, "mirostat_tau": 4, "mirostat_eta": 0.2},
-    {"enable_thinking": None, "skip_special_token": False, "choices": ["yes", "no"], "schema": None, "pages": None},
+    {"enable_thinking": False, "skip_special_token": False, "choices": ["yes", "no"], "schema": None, "pages": None},
 ]
 ANSWER_FIELDS = "text finish_reason prompt_tokens completion_tokens cached_tokens timings probability images notes"
 INSPECT_FIELDS = """path architecture tensors vocabulary layers width heads kv_heads head_size rotary_size context

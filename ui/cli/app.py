@@ -14,7 +14,7 @@ import typer
 from vlm_pipeline import __version__
 from vlm_pipeline.errors import InputError, VlmError, template_of
 from vlm_pipeline.ui.cli import commands
-from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.console import print_notices, say
 
 # A command's flags take long to build, so one that is named here is loaded alone.
 _MODULES = {"ask": "ask", "caption": "batch", "batch": "batch", "read": "read", "search": "search"}
@@ -54,6 +54,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print_notices()
     try:
         build_app("".join(sys.argv[1:2]))(prog_name="vlm")
     except KeyboardInterrupt:

@@ -1,9 +1,10 @@
 """Everything that commands write to stderr. Answers alone go to stdout."""
 
+import logging
 import sys
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import as_flag, spell
+from vlm_pipeline.errors import as_flag, log, spell
 from vlm_pipeline.options.model import ModelOptions
 
 if TYPE_CHECKING:
@@ -12,6 +13,16 @@ if TYPE_CHECKING:
 
 def say(message: object) -> None:
     print(spell(message, as_flag), file=sys.stderr, flush=True)
+
+
+class _NoticePrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage() if record.args else record.msg)
+
+
+def print_notices() -> None:
+    """Have `notify` print as `say` does."""
+    log.handlers = [_NoticePrinter()]
 
 
 def open_models(options: ModelOptions) -> "Models":

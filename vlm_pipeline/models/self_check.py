@@ -13,7 +13,7 @@ from vlm_pipeline.decoders.asker import Asker
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.vision import Vision, fingerprint
-from vlm_pipeline.errors import ContextOverflowError, VlmError
+from vlm_pipeline.errors import ContextOverflowError, VlmError, log
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import read_image
@@ -22,7 +22,7 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.storage.cache import derived, derived_root, digest, log
+from vlm_pipeline.storage.cache import derived, derived_root, digest
 
 VERSION = 1  # raise when the questions change
 RECORD = "answers.json"

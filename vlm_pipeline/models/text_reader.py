@@ -3,10 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import VlmError, template_of
+from vlm_pipeline.errors import VlmError, log, template_of
 from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.runtime.progress import Progress, silent
-from vlm_pipeline.storage.cache import log
 
 if TYPE_CHECKING:
     from vlm_pipeline.ocr.reader import TextReader

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from functools import cache
@@ -23,7 +23,7 @@ def _text(value: Any) -> str:
 
 
 _SCALARS: dict[type, tuple[Callable[[Any], bool], Callable[[Any], Any], str]] = {
-    bool: (lambda value: value in (True, False, None), bool, "True or False"),
+    bool: (lambda value: value is True or value is False, bool, "True or False"),
     str: (lambda value: isinstance(value, str | Integral | PathLike), _text, "text"),
     Path: (lambda value: isinstance(value, str | PathLike), expand_home, "a path"),
 }
@@ -37,9 +37,20 @@ def option(
     high: float | None = None,
     metavar: str | None = None,
     flags: tuple[str, ...] = (),
+    also: type | None = None,
 ) -> T:
-    """A field with help text and inclusive bounds. `flags` replaces the flag made from its name."""
-    metadata = {"help": help, "low": low, "high": high, "metavar": metavar, "flags": flags}
+    """Declare an option. Its flag, keyword, request field and check are all made from this.
+
+    Args:
+        default: Its value when it is not given.
+        help: A sentence or two for `--help` and for editors.
+        low: The least value of a number.
+        high: The greatest value of a number.
+        metavar: What `--help` calls its value.
+        flags: Its flags, in place of the one that is made from its name.
+        also: Another type that Python callers may give for text, such as `int` for a page.
+    """
+    metadata = {"help": help, "low": low, "high": high, "metavar": metavar, "flags": flags, "also": also}
     return field(default=default, metadata=metadata)
 
 
@@ -107,12 +118,15 @@ def _checked(name: str, value: Any, kind: Any, metadata: Mapping[str, Any]) -> A
     return value
 
 
-def from_keywords(keywords: Mapping[str, Any], *groups: type[Options]) -> list[Any]:
-    """One instance of each group, filled from `keywords`. A keyword that no group knows is an error."""
+def from_keywords(keywords: Mapping[str, Any], *groups: type[Options], arguments: Sequence[str] = ()) -> list[Any]:
+    """One instance of each group, filled from `keywords`.
+
+    A keyword that no group knows is an error, which suggests the closest option or one of the call's own `arguments`.
+    """
     known = [name for group in groups for name in declared(group)]
     for name in keywords:
         if name not in known:
-            closest = difflib.get_close_matches(name, known, n=1)
+            closest = difflib.get_close_matches(name, [*known, *arguments], n=1)
             hint = f"Did you mean {closest[0]}?" if closest else f"Known here: {', '.join(known)}."
             raise InputError(f"Unknown option {name!r}. {hint}")
     return [group.of(keywords) for group in groups]

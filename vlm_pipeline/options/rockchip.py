@@ -39,7 +39,7 @@ class RockchipOptions(Options):
     role: Literal["user", "tool"] = option("user", "Send messages as the user's, or as a tool's results.")
     keep_history: bool = option(True, "Show the model a conversation's earlier turns.")
     cpu_mask: str | None = option(
-        None, "CPUs for the runtime, a bit for each, such as 0xf0. Default: the chip's fast ones."
+        None, "CPUs for the runtime, a bit for each, such as 0xf0. Default: the chip's fast ones.", also=int
     )
     base_domain_id: int | None = option(
         None, "First NPU memory domain. Default: 1 on RK3588 and RK3576, else 0.", low=0, high=255

@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import json
-import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -15,8 +14,9 @@ from pathlib import Path
 import platformdirs
 from xxhash import xxh3_128
 
-from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.errors import ModelError, VlmError, notify
 from vlm_pipeline.storage.atomic import locked, remove, replacing, staged
+from vlm_pipeline.storage.formats import read_record
 from vlm_pipeline.storage.paths import vlm_home
 
 FORMAT_VERSION = 1
@@ -27,7 +27,8 @@ MAX_THREADS = 4
 READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 Build = Callable[[Path], None]
-log = logging.getLogger("vlm")
+
+_verified: set[tuple[object, str]] = set()  # the state and checksum of each file that was found sound
 
 
 def digest(*parts: object) -> str:
@@ -54,29 +55,33 @@ class Checksums:
     @classmethod
     def read(cls, folder: Path) -> "Checksums | None":
         """None if there is no record. One that is itself damaged lists no files."""
+        record = read_record(folder / CHECKSUMS, FORMAT_VERSION, ModelError)
         try:
-            record = json.loads((folder / CHECKSUMS).read_bytes())
-            if (version := record["format_version"]) <= FORMAT_VERSION:
-                return cls(str(record["key"]), dict(record["files"]))
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, KeyError, TypeError):
+            return None if record is None else cls(str(record["key"]), dict(record["files"]))
+        except (ValueError, KeyError, TypeError):
             return cls("", {})
-        raise ModelError(
-            f"{folder / CHECKSUMS} has format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
-            "Upgrade vlm."
-        )
 
     def damage(self, folder: Path) -> str | None:
-        """What is wrong, if anything is. Every byte is read."""
+        """Say what is wrong, if anything is. Every byte is read, unless this process has already read the same file."""
         try:
-            found = _checksums(folder, self.files)
+            states = {name: _state(folder / name) for name in self.files}
+            unread = [name for name in self.files if (states[name], self.files[name]) not in _verified]
+            found = self.files | _checksums(folder, unread)
         except OSError as error:
             return f"{error.filename or folder} cannot be read ({error.strerror})"
         except ValueError:  # a name with a null in it
             found = {}
         changed = [name for name in found if found[name] != self.files[name]] if found else [CHECKSUMS]
-        return f"{folder / changed[0]} is damaged" if changed else None
+        if changed:
+            return f"{folder / changed[0]} is damaged"
+        _verified.update((states[name], found[name]) for name in found)
+        return None
+
+
+def _state(path: Path) -> tuple[object, ...]:
+    """Return what changes when a file is written or replaced, even by a program that restores its time."""
+    status = path.stat()
+    return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def derived_root(source: Path) -> Path:
@@ -115,7 +120,7 @@ def discard_damaged(root: Path) -> None:
         with suppress(VlmError):  # a newer format, or a read-only store
             if (record := Checksums.read(folder)) and (damage := record.damage(folder)):
                 remove(folder)
-                log.warning("%s. It will be rebuilt.", damage)
+                notify(f"{damage}. It will be rebuilt.")
 
 
 def _kept(folder: Path, key: str, build: Build) -> Path:
@@ -124,7 +129,7 @@ def _kept(folder: Path, key: str, build: Build) -> Path:
     with locked(folder):
         if (flaw := _flaw(folder, key)) is not None:  # unless another process was quicker
             if flaw:
-                log.warning("%s. Rebuilding it.", flaw)
+                notify(f"{flaw}. Rebuilding it.")
             with staged(folder) as draft:
                 build(draft)
                 Checksums.sign(draft, key)

@@ -9,7 +9,6 @@ from pathlib import Path
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
-from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -21,6 +20,7 @@ from vlm_pipeline.runs.inputs.lists import ListFile
 from vlm_pipeline.runs.inputs.picture_lists import is_picture_name, locate
 from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Requests, Row, TaskResult, assessment, check_options, failure
+from vlm_pipeline.tasks.options import RecordOptions
 
 _ASSESSMENTS = frozenset((*ASSESSMENTS, *(f"output_{name}" for name in ASSESSMENTS)))
 _USUAL_IMAGE_KEYS = {"image", "images", "image_path", "image_paths", "image_url", "image_file", "img", "Image"}

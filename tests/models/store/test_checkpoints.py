@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from vlm_pipeline.models.resolver import resolve
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.manifest import MANIFEST, Manifest
 from vlm_pipeline.runtime.progress import silent
+from vlm_pipeline.storage import cache
+from vlm_pipeline.ui.cli.app import build_app
 
 FIXTURE = Path(__file__).parents[2] / "compatibility" / "released" / "model-v1"
 
@@ -123,6 +126,20 @@ def test_pull_mends_damage_from_before_there_were_checksums(checkpoint):
     flip_a_byte(folder / "decoder.gguf")
     checkpoints.fetch(resolve(checkpoint), None, silent, mend=True)
     assert (folder / "decoder.gguf").read_bytes() == whole
+
+
+def test_a_command_reads_each_stored_file_once_for_its_checksum(tmp_path, samples, monkeypatch):
+    def caption(output):
+        arguments = [samples / "text.png", "-m", folder, "--choices=a,b", "--detail=low", "-o", tmp_path / output]
+        build_app()(["caption", *map(str, arguments)], standalone_mode=False)
+
+    folder, reads, hash_segment = tiny_checkpoint(tmp_path / "seeing"), Counter(), cache._hash_segment
+    caption("first.jsonl")
+    monkeypatch.setattr(cache, "_verified", set())  # as in a new process
+    monkeypatch.setattr(cache, "_hash_segment", lambda *where: reads.update([where]) or hash_segment(*where))
+    caption("second.jsonl")
+    assert {"decoder.gguf", "mmproj.gguf", "encoder.data"} <= {path.name for path, _ in reads}
+    assert set(reads.values()) == {1}
 
 
 @pytest.mark.parametrize("name", ["encoder.data", "encoder.onnx", "decoder.data", "mmproj.gguf"])

@@ -8,13 +8,13 @@ import pytest
 from tests.runs.commands import write_records
 from tests.scripted import scripted_pipeline
 from vlm_pipeline.errors import ModelError, VlmError
-from vlm_pipeline.options.batch import RecordOptions
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors import dispatch, replicas
 from vlm_pipeline.runtime.devices import CUDA
 from vlm_pipeline.tasks.base import Item
+from vlm_pipeline.tasks.options import RecordOptions
 from vlm_pipeline.tasks.records import Answering
 
 WORK = Answering(RecordOptions(), ImageOptions(), GenerationOptions())

@@ -166,7 +166,7 @@ def test_odd_names_are_files_and_odd_suffixes_are_remarked(vlm):
     assert vp.read_image("~cat.png").shape == (8, 8, 3)
 
 
-def test_python_warns_of_files_that_are_passed_over():
+def test_python_warns_of_files_that_are_passed_over(caplog):
     Path("p/00.png").rename("p/nameless")
-    with pytest.warns(UserWarning, match="Passed over"):
-        assert len(list(vp.Model(scripted_pipeline()).caption("p"))) == 2
+    assert len(list(vp.Model(scripted_pipeline()).caption("p"))) == 2
+    assert "Passed over" in caplog.text

@@ -65,13 +65,13 @@ def test_an_unplugged_drive_does_not_empty_it(index, place):
     assert index.update("photos", prune=True)["removed"] == (3 if place == "photos" else 1)
 
 
-def test_a_bad_file_is_reported_once_and_a_document_has_a_hit_for_each_page(index):
+def test_a_bad_file_is_reported_once_and_a_document_has_a_hit_for_each_page(index, caplog):
     Path("photos/bad.jpg").write_text("no")
     Image.new("RGB", (8, 8), "red").save(
         "photos/doc.pdf", save_all=True, append_images=[Image.new("RGB", (8, 8), "blue")]
     )
-    with pytest.warns(UserWarning, match="bad.jpg"):
-        assert index.update("photos") == {"indexed": 1, "failed": 1, "unchanged": 3}
+    assert index.update("photos") == {"indexed": 1, "failed": 1, "unchanged": 3}
+    assert "bad.jpg" in caplog.text
     assert index.update("photos") == {"unchanged": 5}
     assert [hit["page"] for hit in index.search("blue") if "page" in hit] == [2, 1]
 

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import BatchOptions, CaptionOptions, RecordOptions
 from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
+from vlm_pipeline.runs.options import BatchOptions
 from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.tasks.caption.options import CaptionOptions
+from vlm_pipeline.tasks.options import RecordOptions
 from vlm_pipeline.ui.cli.arguments import PromptFile, one_prompt
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 import typer
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import ReadOptions, RunnerOptions
 from vlm_pipeline.options.fields import option
 from vlm_pipeline.options.model import READING_MODEL, ModelOptions
+from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import SEARCH_MODEL, Device, ModelOptions
+from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options

@@ -35,7 +35,10 @@ def serve(
     from vlm_pipeline.ui.server.service import Service
 
     options = replace(options, api_key=options.api_key or os.environ.get("VLM_API_KEY") or None)
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False  # a request is no notice
     log.setLevel(logging.INFO)
     with (
         _listener(options, None if options.api_key else "--api-key") as listener,

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import Field as DataclassField
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_origin
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, create_model, model_validator
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Role, ToolCall
+from vlm_pipeline.options.fields import declared
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.fitting import RequestMessage
@@ -118,39 +120,51 @@ class BaseMessage(Body):
         return RequestMessage(self.role, tuple(filter(None, parts)), calls)
 
 
-class SamplingFields(Body):
-    """Named as in `GenerationOptions`, which checks the ranges. Only the fields that were sent are used."""
+# Each protocol has its own way to ask for these, or none.
+_NOT_SAMPLING = {"max_new_tokens", "schema", "choices", "regex", "answer_start", "draft", "logprobs", "enable_thinking"}
+_REQUEST_NAMES = {
+    "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
+    "skip_special_token": ("skip_special_tokens",),
+}
 
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 0
-    min_p: float = 0
-    repeat_penalty: float = Field(default=0, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    mirostat: int = 0
-    mirostat_tau: float = 0
-    mirostat_eta: float = 0
-    seed: int = 0
-    stop: Annotated[list[str], OneOrMany] = []
-    skip_special_token: bool = Field(default=True, validation_alias="skip_special_tokens")
-    sampling: str = ""
-    beams: int = 0
-    extraction: str = ""
-    date_order: str = ""
+
+def _request_field(option: "DataclassField[Any]") -> tuple[Any, Any]:
+    """Make an option into a request's field. Its choices and bounds are left for its own group to check."""
+    kinds: dict[Any, Any] = {Literal: str, tuple: Annotated[list[str], OneOrMany]}
+    names = AliasChoices(*_REQUEST_NAMES.get(option.name, (option.name,)))
+    described = Field(default=None, validation_alias=names, description=option.metadata["help"])
+    return kinds.get(get_origin(option.type), option.type), described
+
+
+if TYPE_CHECKING:
+    _SamplingOptions = Body
+else:
+    _SamplingOptions = create_model(
+        "SamplingOptions",
+        __base__=Body,
+        **{
+            name: _request_field(each)
+            for name, each in declared(GenerationOptions).items()
+            if name not in _NOT_SAMPLING
+        },
+    )
+
+
+class SamplingFields(_SamplingOptions):
+    """The generation options that every protocol takes under their own names. Only those that were sent are used."""
 
     def over_defaults(self, service: Service, limit: int | None, **others: Any) -> GenerationOptions:
         """`others` are options too, and None where the request is silent."""
         given = self.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
         # To llama.cpp and Ollama, -1 means no seed, no top-k and no limit.
-        if self.seed == -1:
+        if given.get("seed") == -1:
             given["seed"] = None
-        if self.top_k == -1:
+        if given.get("top_k") == -1:
             given["top_k"] = 0
         if limit is not None:
             given["max_new_tokens"] = service.context_length if limit < 0 else limit
-        if self.stop:
-            given["stop"] = tuple(filter(None, self.stop))
+        if "stop" in given:
+            given["stop"] = tuple(filter(None, given["stop"]))
         asked = {name: value for name, value in others.items() if value is not None}
         shapes = {"schema": None, "choices": (), "regex": None}
         if shapes.keys() & asked.keys():  # the request's shape replaces the server's

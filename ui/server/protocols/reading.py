@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Stream
-from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.tasks.base import Item, Requests, Row, T
+from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.transcript import Format, Transcript
 from vlm_pipeline.ui.server.failures import Json, in_request_terms, json_response
 from vlm_pipeline.ui.server.lifecycle import ModelResponse

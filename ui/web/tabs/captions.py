@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import ClassVar, cast
 from zipfile import ZIP_DEFLATED, ZipFile
 
-from vlm_pipeline.options.batch import CaptionOptions
 from vlm_pipeline.runs.export.sidecars import sidecar_of
 from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Row, encode_row
+from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.caption.task import Captioning
 from vlm_pipeline.ui.web.settings import number
 from vlm_pipeline.ui.web.tabs.runs import Card, RunPlan, RunTab

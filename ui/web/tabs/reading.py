@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.options.model import READING_MODEL
 from vlm_pipeline.runs.inputs.pages import file_items
 from vlm_pipeline.tasks.base import Item
+from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.task import Reading
 from vlm_pipeline.tasks.read.transcript import SUFFIXES, Transcript, page_html, page_of
 from vlm_pipeline.ui.web.tabs.captions import archive

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from vlm_pipeline.errors import ModelError, VlmError, template_of
+from vlm_pipeline.errors import ModelError, VlmError, log, template_of
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.resolver import QUANTS, TAG_PREFIX, ModelSource, resolve
 from vlm_pipeline.models.store import origins
@@ -11,7 +11,7 @@ from vlm_pipeline.models.store.manifest import MANIFEST, DamagedModelError, Mani
 from vlm_pipeline.options.model import Quant
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage import atomic
-from vlm_pipeline.storage.cache import Checksums, file_sizes, log
+from vlm_pipeline.storage.cache import Checksums, file_sizes
 from vlm_pipeline.storage.paths import same_file, vlm_home
 
 # When a model's checksums were taken. Files that an earlier vlm left without any may have been damaged already.

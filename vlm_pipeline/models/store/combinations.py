@@ -4,13 +4,13 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.models.resolver import FILE_SUFFIXES, resolve
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.formats import read_record
 from vlm_pipeline.storage.paths import vlm_home
 
 FORMAT_VERSION = 1
@@ -55,19 +55,14 @@ def forget(name: str) -> bool:
 
 
 def _read(name: str) -> ModelOptions:
+    stored = read_record(_file(name), FORMAT_VERSION, ModelError, key="version") or {}
     try:
-        stored: Any = json.loads(_file(name).read_bytes())
-        version = int(stored["version"])
-        if version <= FORMAT_VERSION:
-            options: ModelOptions = from_keywords(stored["options"], ModelOptions)[0]
-            return options
+        options: ModelOptions = from_keywords(stored["options"], ModelOptions)[0]
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError(
             f"The combination {name} in {_file(name)} is damaged ({error}). Make it again with `vlm save`."
         ) from error
-    raise ModelError(
-        f"The combination {name} has format version {version}, but this vlm reads up to {FORMAT_VERSION}. Upgrade vlm."
-    )
+    return options
 
 
 def _absolute(path: Path) -> str:

@@ -17,10 +17,10 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
-from vlm_pipeline.errors import ModelError, VlmError, template_of
+from vlm_pipeline.errors import ModelError, VlmError, log, template_of
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.atomic import replacing
-from vlm_pipeline.storage.cache import digest, log
+from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import vlm_home
 
 WEIGHTS = "model*.safetensors"

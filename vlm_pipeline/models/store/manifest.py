@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.storage.formats import read_record
 
 FORMAT_VERSION = 1
 MANIFEST, DECODER, MMPROJ = "manifest.json", "decoder.gguf", "mmproj.gguf"
@@ -28,21 +29,16 @@ class Manifest:
 
     @classmethod
     def parse(cls, folder: Path) -> "Manifest":
+        record = read_record(folder / MANIFEST, FORMAT_VERSION, ModelError) or {}
         try:
-            record = json.loads((folder / MANIFEST).read_bytes())
-            if (version := record["format_version"]) <= FORMAT_VERSION:
-                named = {key: str(record[key]) for key in ("source", "revision", "quant")}
-                if record["files"].keys() not in ({DECODER}, {DECODER, MMPROJ}):
-                    raise KeyError("files")
-                return cls(**named, files=record["files"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            named = {key: str(record[key]) for key in ("source", "revision", "quant")}
+            if record["files"].keys() not in ({DECODER}, {DECODER, MMPROJ}):
+                raise KeyError("files")
+        except (KeyError, AttributeError) as error:
             raise DamagedModelError(
-                f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error}). "
-                "Run `vlm pull` with the model's name and --quant again."
+                f"{folder / MANIFEST} is damaged or missing. Run `vlm pull` with the model's name and --quant again."
             ) from error
-        raise ModelError(
-            f"{folder} has manifest format version {version}, and this vlm reads up to {FORMAT_VERSION}. Upgrade vlm."
-        )
+        return cls(**named, files=record["files"])
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

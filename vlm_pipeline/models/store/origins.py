@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.errors import ModelError, VlmError, log
 from vlm_pipeline.models.resolver import ModelSource
 from vlm_pipeline.models.store import hub_gguf
 from vlm_pipeline.models.store.manifest import MMPROJ, Manifest
 from vlm_pipeline.options.model import Quant
 from vlm_pipeline.runtime.progress import Progress, silent
-from vlm_pipeline.storage.cache import digest, log
+from vlm_pipeline.storage.cache import digest
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import ModelError, VlmError, template_of
+from vlm_pipeline.errors import ModelError, VlmError, log, template_of
 from vlm_pipeline.models.store.manifest import MANIFEST, DamagedModelError
 from vlm_pipeline.ocr.files import CHARACTERS, DETECTION, RECOGNITION
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.storage import atomic
-from vlm_pipeline.storage.cache import Checksums, log
+from vlm_pipeline.storage.cache import Checksums
+from vlm_pipeline.storage.formats import read_record
 from vlm_pipeline.storage.paths import vlm_home
 
 if TYPE_CHECKING:
@@ -64,16 +65,8 @@ def damage() -> str | None:
 
 def _source() -> str:
     """The repositories or the folder that the stored copy came from. It is empty if the manifest is damaged."""
-    try:
-        record = json.loads((location() / MANIFEST).read_bytes())
-        version = record["format_version"]
-        if version <= FORMAT_VERSION:
-            return str(record["source"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return ""
-    raise ModelError(
-        f"{location()} has manifest format version {version}, and this vlm reads up to {FORMAT_VERSION}. Upgrade vlm."
-    )
+    record = read_record(location() / MANIFEST, FORMAT_VERSION, ModelError) or {}
+    return str(record.get("source", ""))
 
 
 def _obtain(source: Path | None, progress: Progress) -> "ReaderOriginal":

@@ -7,10 +7,10 @@ from functools import partial
 from importlib.util import find_spec
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pool import ModelPool, Models
 from vlm_pipeline.runs.executors.local import run_local
+from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.runs.state import RunSettings, model_settings
 from vlm_pipeline.runtime.devices import CUDA, choose_provider
 from vlm_pipeline.runtime.progress import terminal_progress

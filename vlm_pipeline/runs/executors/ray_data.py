@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from vlm_pipeline.errors import InputError, ModelError, VlmError
 from vlm_pipeline.models.resolver import absolute_name
-from vlm_pipeline.options.batch import RunnerOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import run_local
 from vlm_pipeline.runs.executors.ray_session import ray_session
+from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.runs.state import RunSettings, difference, model_settings
 from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.runtime.progress import silent

@@ -8,8 +8,8 @@ from typing import cast
 from vlm_pipeline.answers import Answer, Chunk, Chunks
 from vlm_pipeline.decoders.asker import Asker, answer_of, asking, combined
 from vlm_pipeline.messages import Message, Prompt
-from vlm_pipeline.options.batch import Style
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.tasks.caption.options import Style
 from vlm_pipeline.tasks.caption.sentences import one_sentence, paragraphs
 from vlm_pipeline.tasks.caption.tags import distinct, tags_in
 

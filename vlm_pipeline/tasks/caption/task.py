@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.errors import InputError, VlmError, warn
+from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.messages import Message, Prompt, PromptImage
-from vlm_pipeline.options.batch import CaptionOptions, Style
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
@@ -25,6 +24,7 @@ from vlm_pipeline.storage.text import as_typed
 from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult, assessment, check_options
 from vlm_pipeline.tasks.caption.keywords import tagger_for
+from vlm_pipeline.tasks.caption.options import CaptionOptions, Style
 from vlm_pipeline.tasks.caption.sentences import whole_sentences
 from vlm_pipeline.tasks.caption.styles import STYLES, affixed, caption
 from vlm_pipeline.tasks.caption.vocabulary import Vocabulary, read_vocabulary
@@ -122,4 +122,4 @@ class Captioning:
 def caption_rows(models: Models, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
     """Rows in input order. The paths and options are checked at the call."""
     task = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    return rows_in_order(models, task, task.items(paths, warn))
+    return rows_in_order(models, task, task.items(paths, notify))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlm_pipeline.options.batch import Style
+from vlm_pipeline.tasks.caption.options import Style
 
 Kind = Literal["text", "number", "integer", "date", "boolean", "choice", "list", "json"]
 

@@ -6,12 +6,12 @@ from threading import BoundedSemaphore
 
 from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages, read_page
 from vlm_pipeline.images.sources import name_of
-from vlm_pipeline.options.batch import ReadOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import rows_in_order
 from vlm_pipeline.runs.inputs.pages import read_item
 from vlm_pipeline.runtime.sessions import return_free_memory
 from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult
+from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.page import PageImage
 from vlm_pipeline.tasks.read.page_model import check_model
 from vlm_pipeline.tasks.read.page_reader import PageReader

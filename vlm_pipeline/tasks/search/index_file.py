@@ -10,6 +10,7 @@ import numpy as np
 
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.storage.formats import check_version
 from vlm_pipeline.storage.paths import vlm_home
 
 FORMAT_VERSION = 1
@@ -93,11 +94,7 @@ class IndexFile:
             sql.executescript(_SCHEMA)
         if sql.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise InputError(f"{self.path} is not an index of vlm's. Name another file with [[index]].")
-        if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has index format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
-                "Upgrade vlm."
-            )
+        check_version(self.path, sql.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
         sql.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
 
     @contextmanager
