@@ -21,25 +21,39 @@ def text(lines, top, left=72, size=11, font="F1", state=""):
     return f"q BT {state} /{font} {size} Tf {1.25 * size} TL {left} {792 - top + 1.25 * size} Td {shown} ET Q "
 
 
+def field(top, settings, left=200, width=150):
+    """A widget for `pdf`, beside text whose baseline is at `top`."""
+    return f"/Rect [{left} {789 - top} {left + width} {803 - top}] {settings}"
+
+
 def table(top):
     return "".join(text(column, top, 72 + 120 * at) for at, column in enumerate(zip(*ROWS, strict=True)))
 
 
-def pdf(*contents, page=""):
-    """F1 and F2 are Helvetica and its bold. F3 looks like F1, but claims that each letter is the next."""
-    shifted = "1 begincodespacerange <00> <ff> endcodespacerange 1 beginbfrange <61> <79> <0062> endbfrange"
-    fonts = {"F1": "/Helvetica", "F2": "/Helvetica-Bold", "F3": "/Helvetica /ToUnicode 3 0 R"}
+def pdf(*contents, page="", claims="bfrange <61> <79> <0062>", fields=()):
+    """F1 and F2 are Helvetica and its bold, and F4 is Courier. `fields` are the first page's widgets.
+
+    F3 looks like F1, but has `claims` as its map to Unicode. By default, each letter claims to be the next.
+    """
+    kind, entries = claims.split(" ", 1)
+    count = entries.count("<") // (3 if kind == "bfrange" else 2)
+    cmap = f"1 begincodespacerange <00> <ff> endcodespacerange {count} begin{kind} {entries} end{kind}"
+    fonts = {"F1": "/Helvetica", "F2": "/Helvetica-Bold", "F3": "/Helvetica /ToUnicode 3 0 R", "F4": "/Courier"}
     named = " ".join(f"/{name} << /Type /Font /Subtype /Type1 /BaseFont {font} >>" for name, font in fonts.items())
 
     def stream(data):
         return f"<< /Length {len(data)} >>\nstream\n{data}\nendstream"
 
     kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(contents)))
-    objects = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(contents)} >>"]
-    objects.append(stream(f"begincmap {shifted} endcmap"))
+    widgets = " ".join(f"{4 + 2 * len(contents) + at} 0 R" for at in range(len(fields)))
+    form = f"/AcroForm << /Fields [{widgets}] /DA (/F1 11 Tf 0 g) /DR << /Font << {named} >> >> >>" * bool(fields)
+    objects = [f"<< /Type /Catalog /Pages 2 0 R {form} >>", f"<< /Type /Pages /Kids [{kids}] /Count {len(contents)} >>"]
+    objects.append(stream(f"begincmap {cmap} endcmap"))
     for content in contents:
         resources = f"/Resources << /Font << {named} >> >> /Contents {len(objects) + 2} 0 R"
+        resources += f" /Annots [{widgets}]" * (bool(fields) and len(objects) == 3)
         objects += [f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {page} {resources} >>", stream(content)]
+    objects += [f"<< /Type /Annot /Subtype /Widget /T (field {at}) {each} >>" for at, each in enumerate(fields)]
     data, entries = "%PDF-1.4\n", "0000000000 65535 f \n"
     for number, each in enumerate(objects, 1):
         entries += f"{len(data):010} 00000 n \n"

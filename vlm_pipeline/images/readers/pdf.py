@@ -54,8 +54,8 @@ def _render(pdf: pdfium.PdfDocument, index: int, name: str) -> Rgb:
 
 
 def _read_text(pdf: pdfium.PdfDocument, name: str, index: int) -> PdfText:
-    with _LOCK, decoding(f"page {index + 1} of {name}"), closing(pdf[index]) as page:
-        return read_text(page, partial(_draw, page))
+    with _LOCK, decoding(f"page {index + 1} of {name}"):
+        return read_text(pdf, index, _draw, LONG_EDGE)
 
 
 def _draw(page: pdfium.PdfPage) -> Rgb:

@@ -1,7 +1,8 @@
-"""A PDF page's own text, placed on its picture."""
+"""A PDF page's own text, with its form's values, placed on its picture."""
 
 import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,56 +13,129 @@ import pypdfium2.raw as raw
 
 from vlm_pipeline.images import Rgb
 
-LINE_END_HYPHEN = 2  # PDFium's code for one
+Placing = Callable[[float, float], tuple[float, float]]
+Sides = tuple[float, float, float, float]  # Left, top, right and bottom, in pixels.
+
+LINE_END_HYPHEN = 2  # PDFium's code for one.
+_BOLD_NAMES = ("bold", "black", "heavy", "-medi", "cmbx")
+_ANNOTATIONS_WITH_TEXT = (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT, raw.FPDF_ANNOT_STAMP)
+_TICK_FIELDS = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
+_UNSEEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 
 
 class Glyph(NamedTuple):
+    """One character, in the pixels of its page's picture."""
+
     text: str
-    box: tuple[float, float, float, float]  # of its ink, in pixels
+    box: Sides  # Of its ink.
     origin: tuple[float, float]
-    size: float  # of its font, in pixels
-    angle: float  # of its line, anticlockwise in degrees
-    font: str
-    is_bold: bool
-    starts_word: bool
-    is_visible: bool  # as far as the file says
+    size: float  # Of its font.
+    angle: float  # Of its line, anticlockwise in degrees.
+    font: str = ""
+    is_bold: bool = False
+    starts_word: bool = True
+    is_visible: bool = True  # As far as the file says.
+    is_tick_box: bool = False  # It stands for a field of a form.
 
 
 @dataclass(frozen=True, eq=False)
 class PdfText:
-    glyphs: list[Glyph]  # in the file's order
-    graphics: Rgb  # the page without its text. Text that changes no pixel is hidden
-    points: float  # for each pixel
+    """A page's glyphs in the file's order. It is plain data, which can be sent between processes."""
+
+    glyphs: list[Glyph]
+    graphics: Rgb  # The page without its text, which is empty if there are no glyphs.
+    points: float  # For each pixel.
 
     @property
     def quarter_turns(self) -> int:
-        """Anticlockwise, to set most of it upright."""
-        return int(np.bincount([round(-glyph.angle / 90) % 4 for glyph in self.glyphs] or [0]).argmax())
+        """The anticlockwise turns that set most of the text upright. A diagonal watermark has no say."""
+        turns = [round(-glyph.angle / 90) % 4 for glyph in self.glyphs if abs((glyph.angle + 45) % 90 - 45) < 5]
+        return int(np.bincount(turns or [0]).argmax())
 
 
-def read_text(page: Any, render: Callable[[], Rgb]) -> PdfText:
-    for each in list(page.get_objects([raw.FPDF_PAGEOBJ_TEXT])):
+def read_text(pdf: Any, index: int, draw: Callable[[Any], Rgb], long_edge: int) -> PdfText:
+    """The text of a page. `draw` renders a page with `long_edge` pixels along its longer side."""
+    with closing(pdf[index]) as page:
+        points = max(page.get_size()) / long_edge
+        if not raw.FPDFPage_GetAnnotCount(page) and not any(page.get_objects([raw.FPDF_PAGEOBJ_TEXT])):
+            return PdfText([], np.empty((0, 0, 3), np.uint8), points)
+        graphics = _without_text(page, draw)
+        fields = list(_fields(page, _placing(page, graphics)))
+        # PDFium gives the text of fields and notes only once they are part of the page, which must then be reloaded.
+        if not fields or raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) != raw.FLATTEN_SUCCESS:
+            return _with_ticks(_text_of(page, graphics, points), fields)
+    with closing(pdf[index]) as page:
+        flat = _without_text(page, draw)
+        for sides, _ in fields if flat.shape == graphics.shape else ():
+            left, top, right, bottom = (max(round(side), 0) for side in sides)
+            graphics[top:bottom, left:right] = flat[top:bottom, left:right]
+        return _with_ticks(_text_of(page, graphics, points), fields)
+
+
+def _without_text(page: Any, draw: Callable[[Any], Rgb]) -> Rgb:
+    texts = list(page.get_objects([raw.FPDF_PAGEOBJ_TEXT]))
+    for each in texts:
         raw.FPDFPageObj_SetIsActive(each, False)
-    graphics = render()
-    for each in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+    graphics = draw(page)
+    for each in texts:
         raw.FPDFPageObj_SetIsActive(each, True)
-    scale, turn = max(graphics.shape[:2]) / max(page.get_size()), page.get_rotation()
-    place = _placing(page, graphics)
+    return graphics
 
-    def glyphs() -> list[Glyph]:
+
+def _text_of(page: Any, graphics: Rgb, points: float) -> PdfText:
+    turn, place = page.get_rotation(), _placing(page, graphics)
+
+    def read() -> PdfText:
         with closing(page.get_textpage()) as text:
-            return list(_glyphs(text, place, scale, turn))
+            return PdfText(list(_glyphs(text, place, points, turn)), graphics, points)
 
-    if turns := PdfText(found := glyphs(), graphics, 1 / scale).quarter_turns:
-        page.set_rotation((turn - 90 * turns) % 360)  # PDFium sorts lines that lie sideways as if they were one
-        found = glyphs()
+    found = read()
+    if found.quarter_turns:  # PDFium sorts lines that lie sideways as if they were one.
+        page.set_rotation((turn - 90 * found.quarter_turns) % 360)
+        found = read()
         page.set_rotation(turn)
-    return PdfText(found, graphics, 1 / scale)
+    return found
 
 
-def _placing(page: Any, picture: Rgb) -> Callable[[float, float], tuple[float, float]]:
-    """From the page's space to pixels, through its crop box and rotation."""
-    (height, width), corners = picture.shape[:2], []
+def _fields(page: Any, place: Placing) -> Iterator[tuple[Sides, bool | None]]:
+    """The place of each field or note that shows text, and for a tick box whether it is ticked."""
+    rect = raw.FS_RECTF()
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        try:
+            is_shown = annotation and not raw.FPDFAnnot_GetFlags(annotation) & _UNSEEN
+            if is_shown and raw.FPDFAnnot_GetSubtype(annotation) in _ANNOTATIONS_WITH_TEXT:
+                raw.FPDFAnnot_GetRect(annotation, rect)
+                is_box = page.formenv and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) in _TICK_FIELDS
+                is_ticked = bool(raw.FPDFAnnot_IsChecked(page.formenv, annotation)) if is_box else None
+                yield _sides(place, rect.left, rect.bottom, rect.right, rect.top), is_ticked
+        finally:
+            raw.FPDFPage_CloseAnnot(annotation)
+
+
+def _with_ticks(text: PdfText, fields: list[tuple[Sides, bool | None]]) -> PdfText:
+    """Put a glyph for each tick box in place of the letter that its tick is drawn with."""
+    glyphs, turns = text.glyphs, text.quarter_turns
+    for (left, top, right, bottom), is_ticked in fields:
+        if is_ticked is None:
+            continue
+        glyphs = [
+            each
+            for each in glyphs
+            if not (left < (each.box[0] + each.box[2]) / 2 < right and top < (each.box[1] + each.box[3]) / 2 < bottom)
+        ]
+        size = min(right - left, bottom - top)
+        across, down = ((0, 1), (-1, 0), (0, -1), (1, 0))[turns]
+        origin = (left + right) / 2 + 0.3 * size * across, (top + bottom) / 2 + 0.3 * size * down
+        tick = "☒" if is_ticked else "☐"
+        glyphs.append(Glyph(tick, (left, top, right, bottom), origin, size, -90 * turns, is_tick_box=True))
+    return PdfText(glyphs, text.graphics, text.points)
+
+
+def _placing(page: Any, picture: Rgb) -> Placing:
+    """The map from the page's space to pixels, through its crop box and rotation."""
+    height, width = picture.shape[:2]
+    corners = []
     for across, down in ((0, 0), (width, 0), (0, height)):
         x, y = ctypes.c_double(), ctypes.c_double()
         raw.FPDF_DeviceToPage(page, 0, 0, width, height, 0, across, down, x, y)
@@ -70,9 +144,12 @@ def _placing(page: Any, picture: Rgb) -> Callable[[float, float], tuple[float, f
     return lambda x, y: (a * x + c * y + e, b * x + d * y + f)
 
 
-def _glyphs(
-    text: Any, place: Callable[[float, float], tuple[float, float]], scale: float, turn: int
-) -> Iterator[Glyph]:
+def _sides(place: Placing, left: float, bottom: float, right: float, top: float) -> Sides:
+    across, down = map(sorted, zip(place(left, top), place(right, bottom), strict=True))
+    return across[0], down[0], across[1], down[1]
+
+
+def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Glyph]:
     x, y, matrix, name = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX(), ctypes.create_string_buffer(256)
     starts_word = True
     for index in range(text.count_chars()):
@@ -81,25 +158,23 @@ def _glyphs(
         if letter.isspace():
             starts_word = True
             continue
-        left, bottom, right, top = text.get_charbox(index)
-        across, down = map(sorted, zip(place(left, top), place(right, bottom), strict=True))
+        box = _sides(place, *text.get_charbox(index))
         raw.FPDFText_GetCharOrigin(text, index, x, y)
         raw.FPDFText_GetMatrix(text, index, matrix)
+        name.value = b""
         raw.FPDFText_GetFontInfo(text, index, name, len(name), None)
-        size = abs(raw.FPDFText_GetFontSize(text, index)) * math.hypot(matrix.c, matrix.d) * scale
-        font, angle = name.value.decode(errors="replace").lower(), math.degrees(math.atan2(matrix.b, matrix.a)) - turn
-        is_bold = any(word in font for word in ("bold", "black", "heavy", "-medi", "cmbx"))
-        box = across[0], down[0], across[1], down[1]
+        font = sys.intern(name.value.decode(errors="replace").lower())
+        size = abs(raw.FPDFText_GetFontSize(text, index)) * math.hypot(matrix.c, matrix.d) / points
         mode = raw.FPDFTextObj_GetTextRenderMode(raw.FPDFText_GetTextObject(text, index))
         yield Glyph(
-            letter,
-            box,
-            place(x.value, y.value),
-            size,
-            angle,
-            font,
-            is_bold,
-            starts_word,
-            mode != raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+            text=letter,
+            box=box,
+            origin=place(x.value, y.value),
+            size=size,
+            angle=math.degrees(math.atan2(matrix.b, matrix.a)) - turn,
+            font=font,
+            is_bold=any(word in font for word in _BOLD_NAMES),
+            starts_word=starts_word,
+            is_visible=mode != raw.FPDF_TEXTRENDERMODE_INVISIBLE,
         )
         starts_word = code == LINE_END_HYPHEN

@@ -1,0 +1,87 @@
+"""Level rectangles on a page."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Matrix = NDArray[np.float64]  # An affine map, as 2 rows of 3.
+
+
+class Box(NamedTuple):
+    """A rectangle, measured from the top left of its page."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @classmethod
+    def around(cls, boxes: Iterable["Box"]) -> "Box":
+        lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+        return cls(min(lefts), min(tops), max(rights), max(bottoms))
+
+    @property
+    def width(self) -> float:
+        return self.right - self.left
+
+    @property
+    def height(self) -> float:
+        return self.bottom - self.top
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
+    @property
+    def x(self) -> float:
+        """The centre's distance from the left."""
+        return (self.left + self.right) / 2
+
+    @property
+    def y(self) -> float:
+        """The centre's distance from the top."""
+        return (self.top + self.bottom) / 2
+
+    @property
+    def corners(self) -> tuple[tuple[float, float], tuple[float, float], tuple[float, float], tuple[float, float]]:
+        """The corners, clockwise from the top left."""
+        return (self.left, self.top), (self.right, self.top), (self.right, self.bottom), (self.left, self.bottom)
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        """The rows and columns of a picture that it covers, and at least one of each."""
+        left, top, right, bottom = (max(round(side), 0) for side in self)
+        return slice(top, max(bottom, top + 1)), slice(left, max(right, left + 1))
+
+    def grown(self, by: float) -> "Box":
+        return Box(self.left - by, self.top - by, self.right + by, self.bottom + by)
+
+    def within(self, other: "Box") -> "Box":
+        """This box, cut off at the other's edges."""
+        left, right = (min(max(side, other.left), other.right) for side in (self.left, self.right))
+        top, bottom = (min(max(side, other.top), other.bottom) for side in (self.top, self.bottom))
+        return Box(left, top, right, bottom)
+
+    def holds(self, other: "Box") -> bool:
+        """Whether the other's centre lies in this box."""
+        return self.left <= other.x <= self.right and self.top <= other.y <= self.bottom
+
+    def shares_columns(self, other: "Box") -> bool:
+        return self.left < other.right and other.left < self.right
+
+    def overlaps(self, other: "Box") -> bool:
+        return self.shares_columns(other) and self.top < other.bottom and other.top < self.bottom
+
+    def part(self, shares: "Box") -> "Box":
+        """A part of this box. `shares` counts from 0 to 1 within it."""
+        starts, sizes = (self.left, self.top) * 2, (self.width, self.height) * 2
+        return Box(*(start + share * size for start, share, size in zip(starts, shares, sizes, strict=True)))
+
+    def moved(self, matrix: Matrix) -> "Box":
+        """The smallest box around this one, after an affine map."""
+        (a, b, c), (d, e, f) = matrix.tolist()
+        xs = [a * x + b * y + c for x, y in self.corners]
+        ys = [d * x + e * y + f for x, y in self.corners]
+        return Box(min(xs), min(ys), max(xs), max(ys))
