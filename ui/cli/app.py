@@ -14,21 +14,23 @@ import typer
 from vlm_pipeline import __version__
 from vlm_pipeline.errors import InputError, VlmError, template_of
 from vlm_pipeline.ui.cli import commands
+from vlm_pipeline.ui.cli.command_table import COMMANDS
 from vlm_pipeline.ui.cli.console import print_notices, say
+from vlm_pipeline.ui.cli.help import HelpfulCommand, HelpfulGroup
 
-# A command's flags take long to build, so one that is named here is loaded alone.
-_MODULES = {"ask": "ask", "caption": "batch", "batch": "batch", "read": "read", "search": "search"}
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a tenth of a short command
 
 
 def build_app(command: str = "") -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+    """Gather the commands. Their flags take long to build, so if one is named, only its module is loaded."""
+    app = typer.Typer(cls=HelpfulGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    names = (
-        [_MODULES[command]] if command in _MODULES else [each.name for each in pkgutil.iter_modules(commands.__path__)]
-    )
-    for name in names:
-        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
+    modules = [each.name for each in pkgutil.iter_modules(commands.__path__)]
+    for name in [COMMANDS[command].module] if command in COMMANDS else modules:
+        part = importlib.import_module(f"{commands.__name__}.{name}").app
+        for registered in part.registered_commands:
+            registered.cls = HelpfulCommand
+        app.add_typer(part)
     return app
 
 

@@ -7,16 +7,15 @@ from typing import Annotated
 
 import typer
 
-from vlm_pipeline.options.model import SEARCH_MODEL, Device, ModelOptions
+from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import expand_options
+from vlm_pipeline.ui.cli.groups import Only, expand_options
 
 app = typer.Typer()
 
 IndexFlag = Annotated[Path | None, typer.Option("--index", help="The index's file. Default: index.sqlite in VLM_HOME.")]
-Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: one per core.")]
 
 
 @app.command()
@@ -26,6 +25,7 @@ def index(
         list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
     ],
     run: RunnerOptions,
+    placement: Annotated[ModelOptions, Only("threads", "device")],
     file: IndexFlag = None,
     captions: Annotated[
         list[Path] | None, typer.Option(help="Also search the rows of `vlm caption` in this JSONL file.")
@@ -36,8 +36,6 @@ def index(
     model: Annotated[
         str | None, typer.Option("--model", "-m", help=f"Default: the index's own, or {SEARCH_MODEL}.")
     ] = None,
-    threads: Threads = None,
-    device: Annotated[Device, typer.Option(help="Where the model runs.")] = "auto",
 ) -> None:
     """Make photos searchable. The same command brings the index up to date."""
     from vlm_pipeline.index import search_model
@@ -47,7 +45,7 @@ def index(
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     with closing(IndexFile(expand_home(file) if file else default_index(), create=True)) as opened:
-        options = search_model(opened, model, ModelOptions(threads=threads, device=device))
+        options = search_model(opened, model, placement)
         with BatchProgress(prints_rows=False) as progress:
             listings = list(map(expand_home, captions or ()))
             counts = +update_index(
@@ -61,18 +59,19 @@ def index(
 
 
 @app.command()
+@expand_options
 def search(
+    placement: Annotated[ModelOptions, Only("threads")],
     words: Annotated[list[str] | None, typer.Argument(help="What to look for, in any major language.")] = None,
     like: Annotated[str | None, typer.Option(metavar="IMAGE", help="Find pictures like this one.")] = None,
     file: IndexFlag = None,
     limit: Annotated[int, typer.Option(help="How many to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")] = False,
-    threads: Threads = None,
 ) -> None:
     """List the indexed photos that match best."""
     from vlm_pipeline.index import Index
 
-    with Index(file, threads=threads) as opened:
+    with Index(file, threads=placement.threads) as opened:
         hits = opened.search(" ".join(words or ()), like=like, limit=limit)
     for hit in hits:
         remarks = (f", page {hit['page']}" if "page" in hit else "") + ("  (missing)" if "missing" in hit else "")
