@@ -99,7 +99,7 @@ class ScriptedDecoder:
             yield Chunk(piece)
         answer = Answer(text="".join(pieces), finish_reason=reason, prompt_tokens=length, completion_tokens=len(pieces))
         shares = dict(zip(options.choices, (0.75, 0.25), strict=False))
-        yield Chunk("", replace(answer, probability=0.75, confidence=0.75, probabilities=shares) if shares else answer)
+        yield Chunk("", replace(answer, confidence=0.75, probabilities=shares) if shares else answer)
 
     def close(self):
         pass

@@ -4,10 +4,12 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pydantic
 import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
+from tests.scripted import scripted_pipeline
 
 ANIMAL = "What animal is this?"
 QUICK = {"detail": "low", "max_new_tokens": 12}
@@ -19,6 +21,24 @@ def test_public_names_are_deliberate():
         "Index", "load", "read_image", "read_video",
     }  # fmt: skip
     assert all(getattr(vp, name) for name in vp.__all__)
+    assert set(dir(vp)) == {*vp.__all__, "__version__"}
+
+
+def test_a_structured_answer_is_parsed():
+    class Pet(pydantic.BaseModel):
+        legs: int
+
+    class Spider(Pet):
+        @pydantic.field_validator("legs")
+        def has_eight(cls, legs):
+            raise ValueError("too few legs")
+
+    model = vp.Model(scripted_pipeline(lambda *_: ['{"legs": 4}']))
+    assert model.ask("Go.").parsed is None
+    assert model.ask("Go.", schema="legs int", extraction="joint").parsed == {"legs": 4}
+    assert model.stream("Go.", schema=Pet, extraction="joint").collect().parsed == Pet(legs=4)
+    refused = model.ask("Go.", schema=Spider, extraction="joint")
+    assert refused.parsed is None and "too few legs" in refused.notes[-1]
 
 
 def test_answers_about_a_photo(model, samples):
@@ -94,7 +114,7 @@ def test_system_prompt_reaches_the_model(model):
 def test_choices_and_schema(model, samples):
     cat = [samples / "chelsea.png"]
     chosen = model.ask(ANIMAL, cat, detail="low", choices=["dog", "cat", "horse"])
-    assert (chosen.text, chosen.probability > 0.5) == ("cat", True)
+    assert (chosen.text, chosen.confidence > 0.5) == ("cat", True)
     with pytest.raises(vp.VlmError, match="cut off"):
         model.ask(ANIMAL, cat, detail="low", schema="animal, colour", max_new_tokens=1)
 

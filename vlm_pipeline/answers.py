@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from vlm_pipeline.errors import VlmError
 
@@ -32,21 +32,41 @@ class TokenLogprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
+    """A model's whole answer, with how it came about.
+
+    Attributes:
+        text: The answer.
+        finish_reason: "stop" if the model ended it, and otherwise "length", "repetition" or "cancelled".
+        prompt_tokens: The length of the prompt, image tokens included.
+        completion_tokens: The length of the answer.
+        cached_tokens: The prompt tokens that an earlier request had already computed.
+        timings: The seconds that each stage took.
+        parsed: With `schema`, the answer as Python values, or as an instance if the schema is a pydantic class.
+        images: How each image was shown to the model, such as "2x2 tiles and an overview, 320 tokens".
+        notes: What the user should know, such as an option that could not be applied.
+        confidence: From 0 to 1. With `choices`, it is the answer's share among them. RKLLM gives None.
+        confidences: With `schema`, the confidence of each field.
+        probabilities: With `choices`, the share of each one.
+        logprobs: With `logprobs`, the log-probability of each token of the text.
+        thinking: A reasoning model's thoughts, which are not part of `text`.
+        scales: For each image, its pixels for each pixel of the model's view: across, and down.
+    """
+
     text: str
     finish_reason: FinishReason
-    prompt_tokens: int  # image tokens included
+    prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = 0  # prompt tokens that an earlier request had already computed
+    cached_tokens: int = 0
     timings: Timings = field(default_factory=Timings)
-    probability: float | None = None  # of the answer among `choices`
-    images: tuple[str, ...] = ()  # how each image was shown to the model
-    notes: tuple[str, ...] = ()  # what the user should know, such as an option that could not be applied
-    confidence: float | None = None  # from 0 to 1; RKLLM has none
-    confidences: dict[str, float] = field(default_factory=dict, hash=False)  # of each of a schema's fields
-    probabilities: dict[str, float] = field(default_factory=dict, hash=False)  # of each of `choices`
-    logprobs: tuple[TokenLogprob, ...] = ()  # of the text's tokens, if `logprobs` was given
-    thinking: str = ""  # a reasoning model's thoughts, which are not part of `text`
-    scales: tuple[tuple[float, float], ...] = ()  # for each image, its pixels per pixel of the view: across, and down
+    parsed: Any = field(default=None, hash=False)
+    images: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    confidence: float | None = None
+    confidences: dict[str, float] = field(default_factory=dict, hash=False)
+    probabilities: dict[str, float] = field(default_factory=dict, hash=False)
+    logprobs: tuple[TokenLogprob, ...] = ()
+    thinking: str = ""
+    scales: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,11 +103,11 @@ class Stream:
         self._cancel.set()
 
     def through(self, change: Callable[[Chunks], Chunks]) -> "Stream":
-        """The changed chunks, which closing either stream cancels."""
+        """Return a stream of the chunks that `change` makes of these. Closing either stream cancels both."""
         return Stream(change(self._chunks), self._cancel)
 
     def collect(self) -> Answer:
-        """Read to the end."""
+        """Read the stream to its end, and return the whole answer."""
         with self:
             for _ in self:
                 pass

@@ -21,7 +21,19 @@ if TYPE_CHECKING:
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
-    """Load an alias, hub id, folder, .gguf or .rkllm file. A first use downloads and converts it."""
+    """Load a model. A first use downloads and converts it.
+
+    Args:
+        model: An alias such as "smolvlm-256m", a hub id, a checkpoint folder, or a .gguf or .rkllm file.
+        **options: Where and how it runs, such as `threads`, `device`, `quant` and `max_context_len`.
+            `vlm_pipeline.options.keywords.LoadKeywords` explains each one.
+
+    Returns:
+        The model. Close it, or use it in a `with` block, to free its memory.
+
+    Raises:
+        ModelError: The model is unknown, damaged or unsupported.
+    """
     (settings,) = from_keywords({"model": model, **options}, ModelOptions)
     return Model(Models(settings))
 
@@ -37,19 +49,56 @@ class Model:
     def ask(
         self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Unpack[AskKeywords]
     ) -> Answer:
+        """Ask a question, and wait for the whole answer.
+
+        Args:
+            prompt: The question.
+            images: One image or several: paths, URLs, bytes, PIL images or arrays. A PDF gives each of its pages.
+            system: A system prompt.
+            **options: Such as `schema`, `choices`, `detail`, `pages`, `video`, `max_new_tokens` and `temperature`.
+                `vlm_pipeline.options.keywords.AskKeywords` explains each one.
+
+        Raises:
+            ImageError: An image cannot be read.
+            ContextOverflowError: The question and its images leave no room for an answer.
+        """
         return self.chat(system).ask(prompt, images, **options)
 
     def stream(
         self, prompt: str, images: Sources = (), *, system: str | None = None, **options: Unpack[AskKeywords]
     ) -> Stream:
-        """Answer piece by piece. A bad request fails at this call; close the stream to cancel."""
+        """Ask a question, and return its answer piece by piece. A bad request fails at this call.
+
+        Args:
+            prompt: The question.
+            images: One image or several, as for `ask`.
+            system: A system prompt.
+            **options: The keywords of `ask`.
+
+        Returns:
+            An iterator of chunks, the last of which carries the whole answer. Close it to cancel.
+        """
         return self.chat(system).stream(prompt, images, **options)
 
     def chat(self, system: str | None = None) -> Conversation:
+        """Begin a conversation, in which each question follows those before it.
+
+        Args:
+            system: A system prompt.
+        """
         return Conversation(self.models, system)
 
     def caption(self, paths: "Paths", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
-        """The rows of `vlm caption` for files, folders and globs, in input order. Close it to cancel."""
+        """Caption many pictures, several at a time.
+
+        Args:
+            paths: Files, folders, globs and lists of pictures.
+            **options: Such as `style`, `prompt`, `prefix` and `keywords`, and those of `ask`.
+                `vlm_pipeline.options.keywords.CaptionKeywords` explains each one.
+
+        Returns:
+            A row for each picture or page, in input order, with `caption` or `error`. Close it to cancel.
+        """
         from vlm_pipeline.tasks.caption.task import caption_rows
 
         return caption_rows(self.models, paths, options)
@@ -62,13 +111,24 @@ class Model:
         text_layer: bool = True,
         prompt: str | None = None,
     ) -> Transcript:
-        """What `vlm read` makes of one file or image. Load "granite-docling" for it, and look at `problems`."""
+        """Turn a scan, a photographed page or a PDF into text. Load "granite-docling" for this.
+
+        Args:
+            source: A path, URL, bytes, PIL image or array.
+            pages: The pages to read, such as 2 or "1-3,5". By default all are read.
+            text_layer: Whether to use a PDF's own text, where it matches the page.
+            prompt: What to ask a model that writes Markdown, in place of vlm's own words.
+
+        Returns:
+            The transcript. Its `problems` say which pages were not read whole.
+        """
         from vlm_pipeline.tasks.read.task import transcribe
 
         (options,) = from_keywords({"pages": pages, "text_layer": text_layer, "prompt": prompt}, ReadOptions)
         return transcribe(self.models, source, options)
 
     def close(self) -> None:
+        """Free this model, and any others that were loaded for its work."""
         self.models.close()
 
     def __enter__(self) -> Self:

@@ -55,10 +55,8 @@ def _print_as_written(stream: Stream) -> None:
 def _statistics(answer: Answer) -> str:
     timings = answer.timings
     lines = [f"image {number}: {shown}" for number, shown in enumerate(answer.images, 1)]
-    if answer.probability is not None:
-        lines.append(f"probability {answer.probability:.3f}{_each(answer.probabilities)}")
-    elif answer.confidence is not None:
-        lines.append(f"confidence {answer.confidence:.3f}{_each(answer.confidences)}")
+    if answer.confidence is not None:
+        lines.append(f"confidence {answer.confidence:.3f}{_each(answer.probabilities or answer.confidences)}")
     stages = [f"read {timings.read:.2f} s", f"encode {timings.encode:.2f} s"] if answer.images else []
     stages.append(f"prefill {timings.prefill:.2f} s ({answer.prompt_tokens} tokens)")
     # The first token comes with the prefill.

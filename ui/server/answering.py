@@ -81,7 +81,7 @@ def protocol_reason(answer: Answer) -> str:
 
 def assessment(answer: Answer) -> Json:
     """vlm's own fields, which every protocol's reply gains."""
-    names = ("confidence", "confidences", "probability", "probabilities", "scales")
+    names = ("confidence", "confidences", "probabilities", "scales")
     return {"notes": answer.notes} | {
         name: value for name in names if (value := getattr(answer, name)) not in (None, {}, ())
     }

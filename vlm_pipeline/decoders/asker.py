@@ -54,7 +54,6 @@ def combined(answers: Sequence[Answer], text: str, seconds: float) -> Answer:
         timings=Timings(prefill=first.timings.prefill, decode=max(seconds - first.timings.prefill, 0)),
         notes=tuple(dict.fromkeys(note for each in answers for note in each.notes)),
         thinking="\n\n".join(filter(None, (each.thinking for each in answers))),
-        probability=None,
         probabilities={},
         confidences={},
     )

@@ -70,8 +70,6 @@ class Answering:
     def _row(self, item: Item, answer: Answer) -> Row:
         tagged = f"<s>{answer.text}{'</s>' if answer.finish_reason == 'stop' else ''}"
         row: Row = {"output": answer.text if self.options.output_style == "plain" else tagged}
-        if answer.probability is not None:
-            row["probability"] = answer.probability
         # A record's own `confidence` keeps its name, as it did before rows had one.
         found = assessment(answer, self.options.review_below)
         return row | {f"output_{name}" if name in item.fields else name: value for name, value in found.items()}

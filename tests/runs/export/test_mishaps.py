@@ -137,11 +137,11 @@ def test_the_default_style_may_be_spelt_out(vlm):
 
 
 def test_choices_keep_their_probability(vlm):
-    assert vlm("caption", "p", "--choices", "a,b").rows[0]["probability"] == 0.75
+    assert vlm("caption", "p", "--choices", "a,b").rows[0]["confidence"] == 0.75
     write_records("in.jsonl", [{"query": "a", "probability": 1}])
     batch = ("batch", "--input-file", "in.jsonl", "-o", "out.jsonl", "--choices", "a,b")
     vlm(*batch)
-    said = {"output": "a", "probability": 0.75, "confidence": 0.75, "probabilities": {"a": 0.75, "b": 0.25}}
+    said = {"output": "a", "confidence": 0.75, "probabilities": {"a": 0.75, "b": 0.25}}
     assert read_rows("out.jsonl") == [{"query": "a", "previous_probability": 1} | said]
     assert vlm(*batch).asked == 0
 

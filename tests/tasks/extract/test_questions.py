@@ -127,5 +127,5 @@ def test_real_probabilities_rank_photos(model, samples):
         model.ask("Is this a cat?", [samples / name], choices=["yes", "no"]) for name in ("chelsea.png", "rocket.jpg")
     )
     assert cat.probabilities["yes"] > 0.5 > rocket.probabilities["yes"]
-    assert sum(rocket.probabilities.values()) == pytest.approx(1) and rocket.probability == rocket.probabilities["no"]
+    assert sum(rocket.probabilities.values()) == pytest.approx(1) and rocket.confidence == rocket.probabilities["no"]
     assert cat.scales == ((451 / 512, 300 / 512),)

@@ -49,7 +49,7 @@ class CaptionTab(RunTab):
         """With its edit, to which the model's confidence does not apply."""
         if card.edit is None:
             return card.row
-        row = {name: value for name, value in card.row.items() if name not in (*ASSESSMENTS, "probability", "fields")}
+        row = {name: value for name, value in card.row.items() if name not in (*ASSESSMENTS, "fields")}
         row |= {"caption": card.edit, "edited": True}
         if "fields" in card.row:
             with suppress(ValueError, RecursionError):

@@ -87,8 +87,6 @@ class Captioning:
         else:
             prefix, suffix = as_typed(self.options.prefix), as_typed(self.options.suffix)
             row = {"caption": affixed(self._caption(answer), prefix, suffix, self.style == "tags")}
-        if answer.probability is not None:
-            row["probability"] = answer.probability
         counts = {name: getattr(answer, name) for name in ("finish_reason", "prompt_tokens", "completion_tokens")}
         return row | counts | assessment(answer, self.options.review_below)
 

@@ -244,7 +244,7 @@ def test_choices(choices, steps, expected, probability):
     completion = start(choices=choices)
     assert finish(completion, believing(*steps)) == expected
     assert (completion.finish_reason, completion.answer().completion_tokens) == ("stop", len(steps))
-    assert completion.answer().probability == pytest.approx(probability, abs=1e-4)
+    assert completion.answer().confidence == pytest.approx(probability, abs=1e-4)
 
 
 def test_a_second_group_of_choices_gets_a_pass_of_its_own():
@@ -253,7 +253,7 @@ def test_a_second_group_of_choices_gets_a_pass_of_its_own():
         completion.accept(logits[None])
     assert completion.starts_over
     assert finish(completion, believing(first, {"1": 0.1, "2": 0.9})) == "b2"
-    assert (completion.answer().probability, completion.answer().completion_tokens) == (pytest.approx(0.405), 2)
+    assert (completion.answer().confidence, completion.answer().completion_tokens) == (pytest.approx(0.405), 2)
 
 
 def test_one_token_is_enough_for_choices_that_start_differently():
@@ -279,7 +279,7 @@ def test_any_model_gives_one_of_the_choices():
         choices = tuple({"".join(rng.choice([*"aA 1é,", "<s>"], rng.integers(1, 4))): 0 for _ in range(5)})
         completion = start(choices=choices)
         assert finish(completion, babbling(seed)) in choices
-        assert 1 / len(choices) - 1e-6 <= completion.answer().probability <= 1
+        assert 1 / len(choices) - 1e-6 <= completion.answer().confidence <= 1
 
 
 @pytest.mark.full

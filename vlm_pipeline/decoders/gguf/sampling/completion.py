@@ -96,9 +96,7 @@ class Completion:
         )
         if self.finish_reason == "stop" and self._scorer:
             shares = dict(zip(self._options.choices, self._scorer.shares.clip(0, 1).tolist(), strict=True))
-            return replace(
-                answer, probability=shares[answer.text], confidence=shares[answer.text], probabilities=shares
-            )
+            return replace(answer, confidence=shares[answer.text], probabilities=shares)
         if self.finish_reason == "stop" and self._options.schema is not None:
             doubted = [
                 replace(each, logprob=-np.inf, token="?x") if at in self._looped_at else each
