@@ -34,6 +34,7 @@ def user_message(
     """Every page of each image in order, then a video's frames, then the text."""
     if not isinstance(text, str):
         raise InputError(f"The question must be text, not {type(text).__name__}. Pass pictures as images=[...].")
+    attached.check_frames()
     sources = _listed(images)
     if attached.pages and not sources:
         raise InputError("[[pages]] chooses from a document, and none was given. Add [[images]].")

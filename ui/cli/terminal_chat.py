@@ -7,10 +7,11 @@ from typing import Any
 
 from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.options.image import AttachmentOptions
+from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.cli.answers import print_answer
 from vlm_pipeline.ui.cli.console import say
+from vlm_pipeline.ui.cli.named_files import files_in_question, whole_line_file, with_video
 
 HELP = "/image FILE attaches to the next question, /clear starts again, /exit leaves. Ctrl-C stops an answer."
 
@@ -25,6 +26,7 @@ class TerminalChat:
         self._conversation = Conversation(models, system)
         self._images: list[str | bytes] = []
         self._attached = AttachmentOptions()
+        self._shown: set[str] = set()  # naming one of these again does not attach it again
 
     def run(self, images: list[str | bytes], attached: AttachmentOptions) -> None:
         self._images, self._attached = images, attached
@@ -59,16 +61,32 @@ class TerminalChat:
         if command == "/image":
             if not argument:
                 raise InputError("/image needs a file or URL after it.")
-            self._images.append(argument.strip().strip("'\""))
+            self._attach([whole_line_file(argument.strip()) or argument.strip().strip("'\"")])
         elif line == "/clear":
             self._conversation = Conversation(self._models, self._system)
+            self._shown.clear()
             self._detach()
         elif line == "/help":
             say(HELP)
+        elif file := whole_line_file(line):
+            self._attach([file])
+            self._ask(DEFAULT_QUESTION)
         elif line:
-            stream = self._conversation.stream(line, self._images, **self._options, **asdict(self._attached))
-            print_answer(stream, hide_stats=self._hide_stats)
-            self._detach()
+            self._attach(files_in_question(line, self._shown | self._attached_names()))
+            self._ask(line)
+
+    def _ask(self, question: str) -> None:
+        stream = self._conversation.stream(question, self._images, **self._options, **asdict(self._attached))
+        print_answer(stream, hide_stats=self._hide_stats)
+        self._shown |= self._attached_names()
+        self._detach()
+
+    def _attach(self, files: list[str]) -> None:
+        pictures, self._attached = with_video(files, self._attached)
+        self._images += pictures
+
+    def _attached_names(self) -> set[str]:
+        return {str(each) for each in (*self._images, self._attached.video) if each}
 
     def _detach(self) -> None:
         self._images, self._attached = [], AttachmentOptions()

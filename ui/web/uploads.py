@@ -4,9 +4,7 @@ import re
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable
 from contextlib import closing, suppress
-from mimetypes import guess_type
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,9 +12,7 @@ from PIL import Image
 
 from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.readers.containers import check_video
-from vlm_pipeline.images.readers.pillow_formats import identify
-from vlm_pipeline.images.readers.video import read_frames
+from vlm_pipeline.images.readers.video import is_video, read_frames
 from vlm_pipeline.images.reading import has_pages, read_page
 
 PREVIEW_PIXELS = 512  # of the longer side
@@ -60,25 +56,9 @@ def cover(path: Path, page: int = 1, edge: int = PREVIEW_PIXELS) -> Rgb:
     return read_page(path, page, edge**2).rgb
 
 
-def is_video(path: Path) -> bool:
-    """By content. The name only decides which error a damaged file gets."""
-    if _passes(identify, path):
-        return False
-    return _passes(check_video, path) or (guess_type(path.name)[0] or "").startswith("video/")
-
-
 def pages_of(path: Path, pages: str | None) -> str | None:
     """The pages setting stays on from one question to the next, so it applies to documents alone."""
     if pages is not None:
         with suppress(ImageError):  # reading it will report the error
             return pages if has_pages(path) else None
     return None
-
-
-def _passes(check: Callable[[BinaryIO, str], object], path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
-            check(file, path.name)
-        except ImageError:
-            return False
-    return True

@@ -11,6 +11,9 @@ PHOTO_SUFFIXES = RAW_SUFFIXES | (
 )
 # Files that may hold several pages.
 DOCUMENT_SUFFIXES = frozenset({".pdf", ".tif", ".tiff"})
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
+)
 # What a camera saves beside a RAW file.
 CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".heic", ".heif", ".hif"})
 

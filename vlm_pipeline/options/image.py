@@ -70,5 +70,8 @@ class AttachmentOptions(Options):
         super().__post_init__()
         if self.video and self.video.parts[:1] in [("http:",), ("https:",)]:
             raise InputError("[[video]] reads local files only. Download it first.")
+
+    def check_frames(self) -> None:
+        """Call it once the video is known: on a command line that may be among the arguments."""
         if self.frames and self.video is None:
             raise InputError("[[frames]] samples a video, and none was given. Add [[video]].")

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from vlm_pipeline.answers import Answer
 from vlm_pipeline.errors import ContextOverflowError, InputError
+from vlm_pipeline.images.readers.video import is_video
 from vlm_pipeline.images.reading import choose_pages, count_pages
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions
@@ -16,7 +17,7 @@ from vlm_pipeline.tasks.ask import stream_answer
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.settings import PageSettings
 from vlm_pipeline.ui.web.tabs.base import Tab
-from vlm_pipeline.ui.web.uploads import Upload, cover, is_video, pages_of
+from vlm_pipeline.ui.web.uploads import Upload, cover, pages_of
 
 MAX_QUESTION_FILES = 16
 MAX_TURNS = 200

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import ImageError, InputError
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.isolation import isolated_stream
 from vlm_pipeline.images.readers.containers import check_video
+from vlm_pipeline.images.readers.pillow_formats import identify
 from vlm_pipeline.images.sources import FileSource, is_url, name_of, open_file, shared_path, unreadable
+from vlm_pipeline.images.suffixes import VIDEO_SUFFIXES
 from vlm_pipeline.options.image import DEFAULT_FRAMES
 
 T = TypeVar("T")
@@ -61,6 +63,22 @@ def stream_video(
             with Path(path).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
         yield from isolated_stream(name, _in_worker, path, name, function, *arguments)
+
+
+def is_video(path: Path) -> bool:
+    """By content. The name only decides which error a damaged file gets."""
+    if _passes(identify, path):
+        return False
+    return _passes(check_video, path) or path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _passes(check: Callable[[BinaryIO, str], object], path: Path) -> bool:
+    with open_file(path) as file:
+        try:
+            check(file, path.name)
+        except ImageError:
+            return False
+    return True
 
 
 def _in_worker(
