@@ -35,6 +35,7 @@ _thread = threading.local()
 
 def isolated(name: str, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
     """The result of a function that reads the file which errors call `name`."""
+    result: T
     (result,) = isolated_stream(name, _once, function, arguments, keywords)
     return result
 

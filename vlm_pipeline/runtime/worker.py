@@ -97,9 +97,8 @@ class Worker:
                     continue
                 kind, value = receive(self._link)
                 if kind == "allow":
-                    reason, *amounts = value
-                    seconds, memory = map(max, amounts, self._allowances.get(reason, (0, 0)))
-                    self._allowances[reason] = seconds, memory
+                    reason, seconds, memory = value
+                    self._allowances[reason] = max((seconds, memory), self._allowances.get(reason, (0, 0)))
                 elif kind == "progress":
                     watch = _Watch(self._process.pid)
                 else:

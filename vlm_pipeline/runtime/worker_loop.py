@@ -28,8 +28,9 @@ def send(link: socket.socket, message: object) -> None:
     body = pickle.dumps(message, 5, buffer_callback=buffers.append)
     arrays = [each.raw() for each in buffers]
     link.sendall(_SIZES.pack(len(body), len(arrays)) + struct.pack(f"<{len(arrays)}Q", *map(len, arrays)))
-    for part in (body, *arrays):
-        link.sendall(part)
+    link.sendall(body)
+    for array in arrays:
+        link.sendall(array)
 
 
 def receive(link: socket.socket) -> Any:

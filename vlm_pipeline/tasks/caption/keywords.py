@@ -21,7 +21,8 @@ from vlm_pipeline.pool import Models
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.cache import derived, digest
 from vlm_pipeline.storage.paths import vlm_home
-from vlm_pipeline.tasks.caption.vocabulary import Keyword, Vocabulary
+from vlm_pipeline.tasks.caption.keyword_tables import Keyword
+from vlm_pipeline.tasks.caption.vocabulary import Vocabulary
 
 CANDIDATES, MAX_KEYWORDS = 10, 25
 # Similarities: below the first a word is out, at the second it is as likely as not, and above the third it is in.
