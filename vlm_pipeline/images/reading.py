@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 ImageSource: TypeAlias = FileSource | Image.Image | NDArray[Any]
+MAX_PAGE_RANGES = 1000
 ENOUGH_PIXELS = 12_000_000  # three times what any model is shown
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
 
@@ -84,6 +85,8 @@ def has_pages(source: ImageSource) -> bool:
 
 def choose_pages(pages: str | None, count: int, name: str) -> list[int]:
     """Page numbers in the order written, each once."""
+    if str(pages).count(",") >= MAX_PAGE_RANGES:
+        raise InputError(f"[[pages]] has over {MAX_PAGE_RANGES:,} parts. Join them into ranges, as in 1-3,5.")
     chosen: dict[int, None] = {}
     for part in ("1-" if pages is None else str(pages)).split(","):
         match = _RANGE.fullmatch(part)

@@ -8,6 +8,9 @@ from vlm_pipeline.options.fields import Options, option
 from vlm_pipeline.options.schema import parse_schema
 
 MAX_BEAMS = 16
+MAX_STOPS = 256  # each is looked for after every token, on the thread that all requests share
+MAX_STOP_CHARACTERS = 1000
+MAX_REGEX_CHARACTERS = 100_000
 _NOT_BEAMS = {
     "sampling",
     "temperature",
@@ -68,6 +71,12 @@ class GenerationOptions(Options):
         self._store("choices", tuple(dict.fromkeys(self.choices or ())))
         if not all(isinstance(text, str) and text for text in (*self.stop, *self.choices)):
             raise InputError("[[stop]] and [[choices]] take text that is not empty. Remove the empty entry.")
+        if len(self.stop) > MAX_STOPS or any(len(text) > MAX_STOP_CHARACTERS for text in self.stop):
+            raise InputError(
+                f"[[stop]] takes up to {MAX_STOPS} texts of {MAX_STOP_CHARACTERS:,} characters. Give fewer or shorter."
+            )
+        if self.regex and len(self.regex) > MAX_REGEX_CHARACTERS:
+            raise InputError(f"[[regex]] is over the limit of {MAX_REGEX_CHARACTERS:,} characters. Shorten it.")
         shaping = [name for name in ("schema", "choices", "regex") if name in self.changed()]
         if len(shaping) > 1:
             raise InputError(f"[[{shaping[0]}]] and [[{shaping[1]}]] both shape the answer. Give only one.")

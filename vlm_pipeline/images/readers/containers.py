@@ -11,6 +11,7 @@ _MATROSKA = rb"\x1aE\xdf\xa3"
 _AVI = rb"RIFF....AVI "
 _OTHERS = rb"(....)?G(.{187}|.{191})G|\0\0\x01\xba|FLV\x01|0&\xb2u|GIF8[79]a"  # TS, PS, FLV, WMV, GIF
 _MATROSKA_SEGMENT = b"\x18S\x80g"
+_MAX_BOXES = 500_000  # a day of video in fragments of half a second has fewer
 _PDF_TAIL_BYTES = 1 << 20  # some writers pad the file after its end marker
 
 
@@ -19,7 +20,7 @@ def check_video(file: BinaryIO, name: str) -> None:
     head = file.read(256)
     size = stream_size(file)
     if re.match(_MP4, head, re.DOTALL):
-        declared = _mp4_size(file, size)
+        declared = _mp4_size(file, size, name)
     elif re.match(_MATROSKA, head):
         declared = _matroska_size(head)
     elif re.match(_AVI, head, re.DOTALL):
@@ -37,7 +38,7 @@ def check_video(file: BinaryIO, name: str) -> None:
 def check_heif(file: BinaryIO, name: str) -> None:
     """libheif leaves the missing tiles of a phone photo blank."""
     size = stream_size(file)
-    if _mp4_size(file, size) > size:
+    if _mp4_size(file, size, name) > size:
         raise _cut_off(name)
     file.seek(0)
 
@@ -55,10 +56,13 @@ def _cut_off(name: str) -> ImageError:
     return unreadable(name, "it is cut off. Copy or export it again.")
 
 
-def _mp4_size(file: BinaryIO, size: int) -> int:
+def _mp4_size(file: BinaryIO, size: int, name: str) -> int:
     """Where the last box that matters ends. Some phones append data that is not a box."""
-    position = end = 0
+    position = end = boxes = 0
     while position + 8 <= size:
+        boxes += 1
+        if boxes > _MAX_BOXES:
+            raise unreadable(name, f"it is over the limit of {_MAX_BOXES:,} parts. Export it again, or split it.")
         file.seek(position)
         box = file.read(16)
         length = int.from_bytes(box[:4])

@@ -65,6 +65,8 @@ def decoding(name: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
         raise unreadable(name, f"it is over the limit of {limit} megapixels. Shrink it.") from None
+    except ModuleNotFoundError as error:
+        raise unreadable(name, f"its decoder, {error.name}, is not installed. Install it, or use JPEG.") from None
     except MemoryError:
         raise unreadable(name, "it does not fit in memory. Shrink it.") from None
     except Exception as error:  # decoders raise almost any type on damaged data
