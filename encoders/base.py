@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.runtime.devices import CPU
 
 Embeddings = NDArray[np.float32]  # (tokens, width), or (tokens, k * width) with deepstack features
 
@@ -49,6 +50,8 @@ class ImageProcessor(Protocol):
 
 
 class Encoder(Protocol):
+    provider: str = CPU  # ONNX Runtime's name for where it runs
+
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
         """Encode one view. Safe to call from several threads."""
 

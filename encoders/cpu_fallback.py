@@ -1,4 +1,4 @@
-"""Moves an encoder to the CPU when its GPU runs out of memory, at loading or on an image."""
+"""Moves an encoder to the CPU when its GPU fails, at loading or on an image."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -6,19 +6,26 @@ from threading import Event, Lock
 
 from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
-from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError
+from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError, as_flag, spell
 from vlm_pipeline.images import Rgb
 
 log = logging.getLogger("vlm")
 
 
 class CpuFallback(Encoder):
-    def __init__(self, open_on_gpu: Callable[[], Encoder], open_on_cpu: Callable[[], Encoder]) -> None:
+    """A lack of memory always moves it. Any other failure does only if nobody asked for the GPU."""
+
+    def __init__(
+        self, open_on_gpu: Callable[[], Encoder], open_on_cpu: Callable[[], Encoder], *, was_asked_for: bool = True
+    ) -> None:
         self._open_on_cpu, self._lock, self._is_closed = open_on_cpu, Lock(), False
+        self._moves_after = GpuMemoryError if was_asked_for else VlmError
+        self._has_moved = False
         try:
             self._encoder = open_on_gpu()
-        except GpuMemoryError:
-            self._encoder = self._fall_back()
+        except self._moves_after as error:
+            self._move(error)
+        self.provider = self._encoder.provider
 
     def encode(self, rgb: Rgb, norm: Preset) -> Embeddings:
         return next(self.encode_all([rgb], norm, Event()))
@@ -32,9 +39,9 @@ class CpuFallback(Encoder):
                 if self._is_closed:
                     raise VlmError(CLOSED) from None
                 if self._encoder is encoder:  # or another caller has moved it, and closed this one
-                    if not isinstance(error, GpuMemoryError):
+                    if self._has_moved or not isinstance(error, self._moves_after):
                         raise
-                    self._encoder = self._fall_back()
+                    self._move(error)
                     encoder.close()
         return self._encoder.encode_all(views, norm, cancel)
 
@@ -43,6 +50,11 @@ class CpuFallback(Encoder):
             self._is_closed = True
             self._encoder.close()
 
-    def _fall_back(self) -> Encoder:
-        log.warning("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
-        return self._open_on_cpu()
+    def _move(self, error: VlmError) -> None:
+        self._encoder = self._open_on_cpu()  # a fault of the model's own is raised here
+        self.provider = self._encoder.provider
+        self._has_moved = True
+        if isinstance(error, GpuMemoryError):
+            log.warning("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
+        else:
+            log.warning("The encoder runs on the CPU, because it failed on the GPU: %s", spell(error, as_flag))

@@ -43,7 +43,7 @@ class OnnxEncoder(Encoder):
     ) -> None:
         """vlm's own `operators` keep all threads busy with one view, and so need no lanes."""
         threads = threads or core_count()
-        self._provider, self._processor = provider, CPU_LOCK if provider == CPU else GPU_LOCK
+        self.provider, self._processor = provider, CPU_LOCK if provider == CPU else GPU_LOCK
         with nullcontext() if provider == CPU else GPU_LOCK:
             self._session = open_session(graph, provider, threads, operators=operators)
         self._lanes = LANES if provider == CPU and threads % LANES == 0 and not operators else 1
@@ -57,7 +57,7 @@ class OnnxEncoder(Encoder):
         return next(self.encode_all([rgb], norm, Event()))
 
     def encode_all(self, views: Sequence[Rgb], norm: Preset, cancel: Event) -> Iterator[Embeddings]:
-        if self._provider != CPU:  # the GPU is free while a view is normalised
+        if self.provider != CPU:  # the GPU is free while a view is normalised
             for rgb in takewhile(lambda _: not cancel.is_set(), views):
                 inputs = self._feeds(norm.normalise(rgb))
                 with GPU_LOCK:
@@ -110,7 +110,7 @@ class OnnxEncoder(Encoder):
     def _run_graph(self, session: Session, inputs: dict[str, NDArray[Any]]) -> Embeddings:
         if session is None:
             raise VlmError(CLOSED)
-        with runtime_errors("encoding an image", self._provider):
+        with runtime_errors("encoding an image", self.provider):
             rows: Embeddings = session.run(None, inputs)[0]
         # The copy hands the runtime's buffer back, so that cached rows do not pin its arena.
         return rows.copy()

@@ -62,7 +62,11 @@ class VlmError(Exception):
         return spell(self, as_keyword)
 
 
-class GpuMemoryError(VlmError):
+class GpuError(VlmError):
+    """The GPU failed at work that the CPU can take over."""
+
+
+class GpuMemoryError(GpuError):
     """The GPU ran out of memory."""
 
 

@@ -3,16 +3,19 @@
 import json
 import logging
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from vlm_pipeline import __version__
+from vlm_pipeline.encoders.base import Encoder
 from vlm_pipeline.encoders.vision_tower.base import VisionTower
 from vlm_pipeline.encoders.vision_tower.calibration import MeasuringLayers, measure
 from vlm_pipeline.encoders.vision_tower.fallback import (
@@ -36,6 +39,7 @@ from vlm_pipeline.options.model import Precision
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.gpu import GPUS, has_float16, has_fused_attention
 from vlm_pipeline.runtime.graph import Graph
+from vlm_pipeline.runtime.probe import require_match
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.runtime.sessions import OperatorLibrary, Session, open_session, return_free_memory, runtime_errors
 from vlm_pipeline.samples import SAMPLES
@@ -107,6 +111,28 @@ def compile_for_gpu(tower: VisionTower, precision: Precision, provider: str, pro
     name = f"encoder-{GPUS[provider]}-{np.dtype(kinds[0]).name}{'' if is_fused else '-plain'}{_merging(tower)}"
     key = digest(GRAPH_VERSION, __version__, ort.__version__, tower.file.identity)
     return derived(derived_root(tower.file.path) / name, key, build) / GRAPH
+
+
+def compare_with_cpu(tower: VisionTower, encoder: Encoder, graph: Path, progress: Progress) -> None:
+    """Raise unless `encoder`, which runs `graph` on a GPU, is as close to the CPU's float32 as int8 has to be."""
+
+    def measure() -> float:
+        progress("Comparing the GPU with the CPU", 0)
+        views = [tower.view(read_image(SAMPLES / name), ImageOptions(detail="low")).pixels[0] for name in CHECK_IMAGES]
+        found = [encoder.encode(view, tower.norm) for view in views]
+        # Beside the graph, since the temporary folder may be small.
+        parent = graph.parents[1] if os.access(graph.parents[1], os.W_OK) else None
+        with runtime_errors(f"checking {tower.file.path}"), TemporaryDirectory(prefix=".", dir=parent) as folder:
+            with Graph(Path(folder, TRIAL)) as trial:
+                _build(tower, Layers(trial))
+            session = open_session(Path(folder, TRIAL), one_off=True)
+            expected = [session.run(None, tower.feeds(tower.norm.normalise(view)))[0] for view in views]
+            del session  # Windows cannot remove a mapped file
+        pairs = zip(found, expected, strict=True)
+        return max(embedding_error(*pair, tower.setting("projection_dim")) for pair in pairs)
+
+    variant = GRAPH_VERSION, tower.file.identity, graph.parent.name
+    require_match(tower.file.path, "encoder", encoder.provider, variant, measure, MAX_ERROR)
 
 
 def encoder_operators(tower: VisionTower, precision: Precision) -> OperatorLibrary | None:

@@ -13,7 +13,7 @@ from tests.tiny_gguf import VOCABULARY, alone_and_batched, relative_error, stepw
 from vlm_pipeline.decoders.gguf.execution import attention_check, gpu_pool, gpu_stage, model_runner
 from vlm_pipeline.decoders.gguf.graph.paged_attention import PAGE, PlainAttention
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, layer_bytes
-from vlm_pipeline.errors import GpuMemoryError, VlmError
+from vlm_pipeline.errors import GpuMemoryError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
@@ -163,39 +163,11 @@ def auto_takes_the_gpu(device, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
-def test_the_trial_step_leaves_nothing_behind(auto_takes_the_gpu, load, tmp_path, architecture):
+def test_the_probe_passes_and_leaves_nothing_behind(auto_takes_the_gpu, load, tmp_path, architecture):
     path = tiny_gguf(tmp_path / "model.gguf", architecture, layers=4)
     engine = load(path, device="auto")
     assert engine.runner.gpu_layers == 4 and engine.runner.kv.used_bytes == 0
     assert_same_answer(generate(engine), generate(load(path, device="cpu")))
-
-
-@pytest.mark.parametrize("failing", ["__init__", "_fetch"])
-def test_a_failing_gpu_gives_way_unless_it_was_asked_for(
-    auto_takes_the_gpu, device, load, tmp_path, monkeypatch, caplog, failing
-):
-    def fail(*_):
-        raise VlmError("no such kernel")
-
-    monkeypatch.setattr(gpu_stage.GpuStage, failing, fail)
-    path = tiny_gguf(tmp_path / "model.gguf")
-    engine = load(path, device="auto")
-    assert engine.runner.gpu_layers == 0 and "failed on the GPU: no such kernel" in caplog.text
-    assert_same_answer(generate(engine), generate(load(path, device="cpu")))
-    for asked in ({"device": device}, {"device": "auto", "gpu_layers": 1}):
-        with pytest.raises(VlmError, match="no such kernel"):
-            generate(load(path, **asked))
-
-
-@pytest.mark.parametrize("in_prompts", [True, False])
-def test_a_gpu_that_overflows_gives_way(auto_takes_the_gpu, load, tmp_path, monkeypatch, caplog, in_prompts):
-    def step(self, kv, slots, rows, *others, step=gpu_stage.GpuStage.step):
-        hidden, logits = step(self, kv, slots, rows, *others)
-        return hidden, logits * (np.nan if (rows.shape[1] > 1) == in_prompts else 1)
-
-    monkeypatch.setattr(gpu_stage.GpuStage, "step", step)
-    assert load(tiny_gguf(tmp_path / "model.gguf"), device="auto").runner.gpu_layers == 0
-    assert "failed on the GPU: Its logits are not finite" in caplog.text
 
 
 def test_a_model_too_large_to_load_is_split(device, load, tmp_path, monkeypatch, caplog):

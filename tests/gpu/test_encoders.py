@@ -74,7 +74,7 @@ def test_an_encoder_that_does_not_fit_runs_on_the_cpu(device, tmp_path, monkeypa
     if when == "loading":
         monkeypatch.setattr(loading, "compile_for_gpu", full)
     monkeypatch.setattr(
-        OnnxEncoder, "_run_graph", lambda self, *given: (run if self._provider == CPU else full)(self, *given)
+        OnnxEncoder, "_run_graph", lambda self, *given: (run if self.provider == CPU else full)(self, *given)
     )
     np.testing.assert_array_equal(rows_on(device), rows_on("cpu"))
     assert "encoder now runs on the CPU" in caplog.text

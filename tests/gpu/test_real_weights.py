@@ -10,6 +10,7 @@ import vlm_pipeline as vp
 from tests.tiny_gguf import tiny_gguf
 from vlm_pipeline.encoders.vision_tower.fallback import embedding_error
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.runtime.devices import CUDA
 from vlm_pipeline.runtime.gpu import nodes_on_cpu
 from vlm_pipeline.samples import SAMPLES
 
@@ -40,6 +41,15 @@ def test_the_cpus_answers(models, device, name):
     print(name, texts, error := embedding_error(*rows, rows[0].shape[1]))
     assert error < (0.02 if device == "cuda" else 0.1)  # the WebGPU plug-in also sums in 16 bits
     assert texts[0] == texts[1] and word in texts[0].lower()
+
+
+@pytest.mark.real_weights
+def test_auto_takes_the_gpu_for_both_parts(device, vlm_home, caplog):
+    if device != "cuda":
+        pytest.skip("the WebGPU plug-in's sums in 16 bits leave the encoder near the probe's limit")
+    with vp.load("smolvlm-256m") as model:
+        assert model.pipeline.decoder.runner.provider == model.pipeline.vision.encoder.provider == CUDA, caplog.text
+        assert "cat" in model.ask(QUESTIONS["chelsea.png"][0], [SAMPLES / "chelsea.png"]).text.lower()
 
 
 def test_the_commands_use_the_gpu_and_keep_stdout_clean(run_vlm, device, tmp_path):

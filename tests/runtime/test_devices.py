@@ -8,18 +8,19 @@ from vlm_pipeline.errors import GpuMemoryError, InputError, VlmError
 from vlm_pipeline.runtime import devices, gpu, sessions, vulkan
 from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
 from vlm_pipeline.runtime.sessions import open_session
+from vlm_pipeline.runtime.vulkan import DISCRETE, INTEGRATED, SOFTWARE
 
-DISCRETE, SOFTWARE = 2, 4
+NVIDIA = 0x10DE
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def machine(cuda_build=False, nvidia_smi=None, listed=None, adapters=()):
+    def machine(cuda_build=False, nvidia_smi=None, listed=None, adapters=(), vendor=vulkan.AMD):
         monkeypatch.setattr(devices.sys, "platform", "linux")
         monkeypatch.setattr(devices.ort, "get_available_providers", lambda: [CUDA] * cuda_build + [CPU])
         device = SimpleNamespace(device=SimpleNamespace(type=SimpleNamespace(name=listed)))
         monkeypatch.setattr(devices, "vulkan_devices", lambda: [device] if listed else [])
-        monkeypatch.setattr(vulkan, "adapter_types", lambda: set(adapters))
+        monkeypatch.setattr(vulkan, "adapters", lambda: [vulkan.Adapter("", kind, vendor, 1) for kind in adapters])
         monkeypatch.setenv("PATH", str(tmp_path))
         if nvidia_smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
@@ -76,6 +77,43 @@ def test_a_gpu_that_shares_the_systems_memory_is_used_and_its_memory_unknown(mac
     assert devices.free_gpu_bytes(CUDA) is None
 
 
+APU = {"vram_total": 512, "vram_used": 400, "gtt_total": 16000, "gtt_used": 100}
+CARD = {"vram_total": 8000, "vram_used": 1000, "gtt_total": 16000, "gtt_used": 0}
+
+
+@pytest.mark.parametrize(
+    ("found", "parts", "free"),
+    [
+        ([APU], {"adapters": [INTEGRATED, SOFTWARE]}, 16012),
+        ([CARD], {"adapters": [DISCRETE]}, 7000),
+        ([APU, CARD], {"adapters": [INTEGRATED, DISCRETE]}, 7000),
+        ([APU], {"adapters": [DISCRETE], "vendor": NVIDIA}, None),
+        ([{"vram_total": 512}], {"adapters": [INTEGRATED]}, None),
+        ([], {"adapters": [INTEGRATED]}, None),
+    ],
+)
+def test_an_apu_has_its_gtt_too_and_a_card_only_its_own_memory(machine, tmp_path, monkeypatch, found, parts, free):
+    machine(**parts)
+    monkeypatch.setattr(devices, "DRM", tmp_path)
+    for number, sizes in enumerate(found):
+        (device := tmp_path / f"card{number}" / "device").mkdir(parents=True)
+        for name, size in sizes.items():
+            (device / f"mem_info_{name}").write_text(f"{size}\n")
+    assert devices.free_gpu_bytes(VULKAN) == free
+
+
+def test_a_new_vulkan_driver_is_another_device(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(devices.metadata, "version", lambda _: "0.4")
+    identities = set()
+    for version in (1, 2, 2):
+        monkeypatch.setattr(
+            vulkan, "adapters", lambda version=version: [vulkan.Adapter("A", DISCRETE, NVIDIA, version)]
+        )
+        identities.add(devices.device_identity(VULKAN))
+    assert len(identities) == 2
+
+
 @pytest.mark.posix
 def test_without_cudas_libraries_auto_takes_the_cpu_and_says_so_once(machine, monkeypatch, capsys, caplog):
     machine(cuda_build=True, nvidia_smi="echo 8000")
@@ -108,7 +146,7 @@ def test_a_gpus_lack_of_memory_is_told_from_other_failures(message):
 
 def test_no_loader_means_no_adapters(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda name, load=ctypes.CDLL: load(f"absent-{name}"))
-    assert vulkan.adapter_types() == set()
+    assert vulkan.adapters() == []
 
 
 def test_a_runtime_error_is_one_line_that_names_the_file(tmp_path):

@@ -113,7 +113,7 @@ def _device(name: str) -> Finding:
         encoder = "fused" if has_fused_attention(provider, decoder.head_size, decoder.dtype) else "plain operators"
     except VlmError as error:
         return Finding(f"Device {name}", "not usable", spell(error, as_flag), True)
-    gpu = devices.nvidia_description() if name == "cuda" else ", ".join(vulkan.adapters())
+    gpu = devices.nvidia_description() if name == "cuda" else ", ".join(each.name for each in vulkan.adapters())
     state = f"{gpu or 'present'}: matches the reference. Attention in the decoder: {decoder}; in the encoder: {encoder}"
     return Finding(f"Device {name}", state)
 

@@ -16,6 +16,7 @@ from vlm_pipeline.encoders.cpu_fallback import CpuFallback
 from vlm_pipeline.encoders.onnx_encoder import OnnxEncoder
 from vlm_pipeline.encoders.vision import Vision
 from vlm_pipeline.encoders.vision_tower.compiler import (
+    compare_with_cpu,
     compile_encoder,
     compile_for_gpu,
     encoder_operators,
@@ -152,7 +153,8 @@ def _load_gguf(
         vision, verdict = _load_vision(family, decoder, engine, options, progress), None
         if vision and files.is_stored and not (options.vision_encoder or options.lora):
             with suppress(ContextOverflowError):  # then a load with more context checks it
-                verdict = check_once(decoder, lambda: ask_samples(engine(), vision, progress), options.model)
+                providers = engine().runner.provider, vision.encoder.provider
+                verdict = check_once(decoder, providers, lambda: ask_samples(engine(), vision, progress), options.model)
         if vision and engine().writes_doctags:  # it skips lines at less detail than it was trained on
             vision.auto_detail = "high"
         loaded = engine(), vision, verdict
@@ -180,7 +182,8 @@ def _load_vision(
     if options.merge_blank and (not family.can_merge or (engine and engine().writes_doctags)):
         _refuse({"merge_blank"}, "SmolVLM")
     family.merges_blank = options.merge_blank
-    provider = start_provider(options.encoder_provider or options.device)
+    device = options.encoder_provider or options.device
+    provider = CPU if device == "auto" and options.precision == "int8" else start_provider(device)
     # GPUs lack the int8 graph's operators, and are fast without them.
     if provider != CPU and options.precision == "int8":
         raise InputError("The int8 encoder runs on the CPU only. Add [[encoder_provider=cpu]], or drop [[precision]].")
@@ -192,9 +195,16 @@ def _load_vision(
 
     def on_gpu() -> Encoder:
         graph = compile_for_gpu(family, options.precision or "fp16", provider, progress)
-        return OnnxEncoder(graph, provider, threads, family.feeds)
+        encoder = OnnxEncoder(graph, provider, threads, family.feeds)
+        if device == "auto":
+            with ExitStack() as on_failure:
+                on_failure.callback(encoder.close)
+                compare_with_cpu(family, encoder, graph, progress)
+                on_failure.pop_all()
+        return encoder
 
-    return Vision(family, CpuFallback(on_gpu, partial(_open_encoder, family, options, CPU, threads, engine, silent)))
+    on_cpu = partial(_open_encoder, family, options, CPU, threads, engine, silent)
+    return Vision(family, CpuFallback(on_gpu, on_cpu, was_asked_for=device != "auto"))
 
 
 def _open_encoder(
@@ -206,7 +216,7 @@ def _open_encoder(
     progress: Progress,
 ) -> Encoder:
     """On any provider but a GPU's."""
-    precision: Precision = "int8" if provider == CPU and options.precision != "fp32" else "fp32"
+    precision: Precision = "int8" if provider == CPU and options.precision in (None, "int8") else "fp32"
 
     def encoder_of(graph: Path) -> Encoder:
         return OnnxEncoder(graph, provider, threads, family.feeds, encoder_operators(family, precision))

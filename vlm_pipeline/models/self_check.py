@@ -20,6 +20,7 @@ from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.runtime.devices import CPU, device_identity
 from vlm_pipeline.runtime.progress import Progress
 from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.cache import derived, derived_root, digest
@@ -99,19 +100,24 @@ def ask_samples(decoder: GgufEngine, vision: Vision, progress: Progress) -> Verd
     return Verdict(len(questions), misses)
 
 
-def check_once(file: GgufFile, ask: Callable[[], Verdict], name: str) -> Verdict:
-    """The verdict is kept with the model, and a bad one is repeated at each use."""
+def check_once(file: GgufFile, providers: tuple[str, str], ask: Callable[[], Verdict], name: str) -> Verdict:
+    """The verdict is kept with the model, and a bad one is repeated at each use.
+
+    It holds only for the devices of the decoder's and the encoder's `providers`, since one of those may be at fault.
+    """
 
     def build(folder: Path) -> None:
         (folder / RECORD).write_text(json.dumps(vars(ask())), encoding="utf-8")
 
-    folder = derived(derived_root(file.path) / "self-check", digest(VERSION, file.identity), build)
+    is_on_cpu = set(providers) == {CPU}
+    place = "cpu" if is_on_cpu else digest([(each, device_identity(each)) for each in providers])
+    folder = derived(derived_root(file.path) / f"self-check-{place}", digest(VERSION, file.identity), build)
     verdict = Verdict(**json.loads((folder / RECORD).read_bytes()))
     if verdict.is_broken:
         log.warning(
             "Warning: %s looks broken. It got %d of %d questions about the sample images wrong: %s. "
             "Unless it was trained for another task, do not trust its answers. "
-            "Try another model or quantisation, and report this one.",
-            *(name, len(verdict.misses), verdict.asked, verdict.misses[0]),
+            "Try %sanother model or quantisation, and report this one.",
+            *(name, len(verdict.misses), verdict.asked, verdict.misses[0], "" if is_on_cpu else "the CPU, or "),
         )
     return verdict

@@ -1,9 +1,11 @@
 """Which processors there are, and which ONNX Runtime provider drives each."""
 
 import os
+import platform
 import subprocess
 import sys
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from vlm_pipeline.runtime import vulkan
 
 CPU, CUDA, VULKAN = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 PROVIDERS = {"cpu": CPU, "cuda": CUDA, "vulkan": VULKAN}
+DRM = Path("/sys/class/drm")
 REMEDIES = {
     CUDA: "Install NVIDIA's driver 580 or later, then onnxruntime-gpu with `python -m vlm_pipeline.install_cuda`",
     VULKAN: "Install a Vulkan driver and this package's `vulkan` extra (onnxruntime-ep-webgpu)",
@@ -42,8 +45,7 @@ def _is_present(provider: str, hardware_only: bool) -> bool:
 def _has_vulkan_driver(hardware_only: bool) -> bool:
     if sys.platform != "linux":
         return True  # there the plug-in drives Direct3D or Metal
-    types = vulkan.adapter_types()
-    return bool(types & vulkan.HARDWARE_TYPES if hardware_only else types)
+    return any(each.kind != vulkan.SOFTWARE or not hardware_only for each in vulkan.adapters())
 
 
 @cache
@@ -64,9 +66,37 @@ def free_gpu_bytes(provider: str) -> int | None:
     if provider == CUDA:
         free = _ask_nvidia("memory.free") or ""  # "[N/A]" where the GPU shares the system's memory
         return int(free) << 20 if free.isdigit() else None
-    for total in sorted(Path("/sys/class/drm").glob("card*/device/mem_info_vram_total")):
-        return int(total.read_bytes()) - int(total.with_name("mem_info_vram_used").read_bytes())
-    return None
+    try:
+        return _free_amd_bytes()
+    except (OSError, ValueError):
+        return None
+
+
+def _free_amd_bytes() -> int | None:
+    """The plug-in prefers a card to an integrated GPU, and a card has the most memory of its own."""
+
+    def size(device: Path, name: str) -> int:
+        return int((device / f"mem_info_{name}").read_bytes())
+
+    cards = [each for each in vulkan.adapters() if each.kind == vulkan.DISCRETE]
+    devices = [path.parent for path in DRM.glob("card*/device/mem_info_vram_total")]
+    if not devices or any(each.vendor != vulkan.AMD for each in cards):
+        return None
+    device = max(devices, key=lambda each: size(each, "vram_total"))
+    # An APU's VRAM is a small carve-out, and GTT is the same memory. A card would reach GTT over the slow bus.
+    pools = ["vram"] if cards else ["vram", "gtt"]
+    return sum(size(device, f"{pool}_total") - size(device, f"{pool}_used") for pool in pools)
+
+
+def device_identity(provider: str) -> str | None:
+    """Names the GPU and its driver's version. None where that version is unknown."""
+    if provider == CUDA:
+        return nvidia_description()
+    if provider != VULKAN or sys.platform not in ("linux", "darwin"):
+        return None
+    # Metal's driver is part of macOS.
+    gpus = vulkan.adapters() if sys.platform == "linux" else (platform.node(), platform.version())
+    return f"{gpus}, plug-in {metadata.version('onnxruntime-ep-webgpu')}"
 
 
 def nvidia_description() -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.errors import GpuMemoryError, VlmError, as_flag, spell
+from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, as_flag, spell
 from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.graph import Graph
@@ -24,11 +24,11 @@ Arrays = Mapping[str, NDArray[Any]]
 log = logging.getLogger("vlm")
 
 
-def fits_gpu_memory(work: Callable[[], object]) -> bool:
-    """Do `work`, and say whether the GPU had the memory for it."""
+def works_on_gpu(work: Callable[[], object]) -> bool:
+    """Do `work`, and return False if layers must move to the CPU first."""
     try:
         work()
-    except GpuMemoryError:
+    except GpuError:
         return False
     return True
 

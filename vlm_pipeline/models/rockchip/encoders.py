@@ -196,7 +196,9 @@ def _open_onnx(path: Path, options: ModelOptions, family: ExportedFamily | None)
     from vlm_pipeline.runtime.gpu import GPUS, has_fused_attention, start_provider
     from vlm_pipeline.runtime.sessions import open_session
 
-    provider = start_provider(options.encoder_provider or options.device)
+    device = options.encoder_provider or options.device
+    # No probe compares someone else's graph with the CPU, so it takes only a GPU that is named.
+    provider = start_provider("cpu" if device == "auto" else device)
     threads = options.encoder_threads or options.threads
     is_wrong = provider in GPUS and not has_fused_attention(provider, 64, np.float32)
     try:

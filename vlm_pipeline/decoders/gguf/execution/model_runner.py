@@ -3,7 +3,9 @@
 import gc
 import logging
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,21 +19,25 @@ from vlm_pipeline.decoders.gguf.execution.embedding import EmbeddingTable
 from vlm_pipeline.decoders.gguf.execution.gpu_stage import GpuStage
 from vlm_pipeline.decoders.gguf.execution.kv_cache import KvCache
 from vlm_pipeline.decoders.gguf.execution.paged_cache import PagedKvCache
+from vlm_pipeline.decoders.gguf.execution.probe import MAX_LOGIT_ERROR, PROBE_CONTEXT, logit_error, probe_logits
 from vlm_pipeline.decoders.gguf.graph.builder import LORA_SCALE
 from vlm_pipeline.decoders.gguf.graph.compiler import compile_decoder, compile_for_gpu
 from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.paged_attention import Feeds
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, gpu_layer_count, gpu_target, layer_bytes
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
-from vlm_pipeline.errors import VlmError, as_flag, spell
+from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, as_flag, spell
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.devices import CPU
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK
-from vlm_pipeline.runtime.gpu import CHECKED_TOKENS, fits_gpu_memory, start_provider
+from vlm_pipeline.runtime.gpu import start_provider, works_on_gpu
+from vlm_pipeline.runtime.probe import require_match
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.runtime.sessions import Session
+
+LEFT_GPU = "The decoder runs on the CPU, because it failed on the GPU: %s"
 
 log = logging.getLogger("vlm")
 
@@ -46,15 +52,27 @@ class ModelRunner:
         self.config = DecoderConfig.of(file)
         self._file, self._options, self._slots, self._context = file, options, slots, context
         self._provider = start_provider(options.device)
-        self.gpu_layers = gpu_layer_count(file, context, self._provider, options)
+        # Nobody asked for such a GPU, so its failure must cost no answer.
+        self._may_leave_gpu = options.device == "auto" and not (options.gpu_layers or options.gpu_memory)
+        self._gpu_fault: VlmError | None = None
+        self.gpu_layers = 0
         self.cpu: CpuStage | None = None
         self.gpu: GpuStage | None = None
         self.kv = KvCache(0, slots, 0, 0, 0, {})
-        if self.gpu_layers and options.device == "auto" and not (options.gpu_layers or options.gpu_memory):
-            self._start_where_it_works(progress)
-        else:
-            self._start(progress)
         self.table = EmbeddingTable(file.tensor("token_embd.weight", None, self.config.width))
+        try:
+            self.gpu_layers = gpu_layer_count(file, context, self._provider, options)
+            self._start(progress)
+            if options.device == "auto":
+                while self.gpu_layers and not works_on_gpu(partial(self._compare_with_cpu, progress)):
+                    self.move_layers_to_cpu(progress)
+        except VlmError as error:
+            self.close()
+            if self._provider == CPU or not self._may_leave_gpu:
+                raise
+            self.gpu_layers = 0
+            self._start(progress)  # a fault of the model's own is raised here
+            log.warning(LEFT_GPU, spell(error, as_flag))
 
     @property
     def provider(self) -> str:
@@ -94,18 +112,24 @@ class ModelRunner:
             with self._cpu_turn:
                 results = self.cpu.step(kv, slots, results[0], feeds)
         if self.gpu and isinstance(kv, PagedKvCache):
-            results = [*self.gpu.step(kv, slots, results[0], feeds, every)]
+            results = [*self._step_on_gpu(partial(self.gpu.step, kv, slots, results[0], feeds, every))]
         kv.lengths[first : first + batch] += tokens
         return results[0], results[1]
 
     def move_layers_to_cpu(self, progress: Progress = silent) -> None:
-        """Half of the GPU's, and again until the rest fit. The KV cache is then a new and empty one."""
+        """Answer a `GpuError`. The KV cache is then a new and empty one.
+
+        For lack of memory, half of the GPU's layers move, and again until the rest fit. After a fault, all do.
+        """
         while self.gpu_layers:
             self.close()
             gc.collect()  # a traceback may hold the old buffers
-            self.gpu_layers //= 2
-            if fits_gpu_memory(partial(self._open, progress)):
+            self.gpu_layers = 0 if self._gpu_fault else self.gpu_layers // 2
+            if works_on_gpu(partial(self._open, progress)):
                 break
+        if self._gpu_fault:
+            log.warning(LEFT_GPU, spell(self._gpu_fault, as_flag))
+            return
         message = "The GPU ran out of memory. %d of the decoder's %d layers now run on the CPU, which is slower."
         log.warning(message, self.config.layers - self.gpu_layers, self.config.layers)
 
@@ -116,31 +140,41 @@ class ModelRunner:
         self.kv.close()
 
     def _start(self, progress: Progress) -> None:
-        if not fits_gpu_memory(partial(self._open, progress)):
+        if not works_on_gpu(partial(self._open, progress)):
             self.move_layers_to_cpu(progress)
         # With a GPU, the CPU's lock is held only while its own layers run.
         self.turn, self._cpu_turn = (nullcontext(), CPU_LOCK) if self.gpu else (CPU_LOCK, nullcontext())
         self.rope = Rope(self._file, self.config, self._context)  # only now have its sizes met the tensors'
 
-    def _start_where_it_works(self, progress: Progress) -> None:
-        """Nobody asked for the GPU, so one that cannot load this model or take a step of it must cost no answer."""
-        try:
-            self._start(progress)
-            fits_gpu_memory(self._take_trial_steps)
-            self.kv.release(0)
-        except VlmError as error:
-            self.close()
-            self.gpu_layers = 0
-            self._start(progress)  # a fault of the model's own is raised here
-            log.warning("The decoder runs on the CPU, because it failed on the GPU: %s", spell(error, as_flag))
+    def _compare_with_cpu(self, progress: Progress) -> None:
+        options = replace(self._options, device="cpu", gpu_layers=None, gpu_memory=None)
+        context = min(self._context, PROBE_CONTEXT)
 
-    def _take_trial_steps(self) -> None:
-        """Prompts and single tokens have different kernels."""
-        for count in (min(CHECKED_TOKENS, self._context), 1):
-            self.kv.release(0)
-            rows = np.ones((1, count, self.config.row_width), np.float32)
-            if not np.isfinite(self.step(0, rows, np.zeros((1, count, 3), np.int64))[1]).all():
+        def measure() -> float:
+            progress("Comparing the GPU with the CPU", 0)
+            logits = probe_logits(self, context)
+            cpu = ModelRunner(self._file, options, self._slots, self._context, progress)
+            with closing(cpu), closing(cpu.table), cpu.turn:
+                return logit_error(logits, probe_logits(cpu, context))
+
+        assert self.gpu is not None
+        adapter = options.lora and (GgufFile(options.lora).identity, options.lora_scale)
+        variant = self._file.identity, adapter, self.gpu_layers, str(self.gpu.attention), context
+        require_match(self._file.path, "decoder", self._provider, variant, measure, MAX_LOGIT_ERROR)
+
+    def _step_on_gpu(self, step: Callable[[], tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+        if not self._may_leave_gpu:
+            return step()
+        try:
+            hidden, logits = step()
+            if not np.isfinite(logits.max()):
                 raise VlmError("Its logits are not finite numbers.")
+        except GpuMemoryError:
+            raise
+        except VlmError as error:
+            self._gpu_fault = VlmError(error.template)  # without the traceback, which holds the GPU's buffers
+            raise GpuError(error.template) from error
+        return hidden, logits
 
     def _open(self, progress: Progress) -> None:
         config, file, options, provider = self.config, self._file, self._options, self._provider

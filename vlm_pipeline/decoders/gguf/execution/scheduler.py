@@ -16,7 +16,7 @@ from vlm_pipeline.errors import CLOSED, VlmError
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.cores import on_fast_cores
 from vlm_pipeline.runtime.fair_lock import CPU_LOCK, GPU_LOCK
-from vlm_pipeline.runtime.gpu import fits_gpu_memory
+from vlm_pipeline.runtime.gpu import works_on_gpu
 from vlm_pipeline.runtime.sessions import return_free_memory
 
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
@@ -147,7 +147,7 @@ class Scheduler:
 
     def _step(self, run: Callable[[list[_Sequence]], None], sequences: list[_Sequence]) -> None:
         try:
-            while sequences and not fits_gpu_memory(partial(run, sequences)):
+            while sequences and not works_on_gpu(partial(run, sequences)):
                 self._move_layers_to_cpu()
         except _StoppedError:
             raise
@@ -169,7 +169,7 @@ class Scheduler:
                 self._runner.move_layers_to_cpu()
                 self._kv = self._runner.kv
                 self.prefixes = PrefixCache(self._kv, self.prefixes.capacity)
-                fits = fits_gpu_memory(partial(self._read_again, lengths))
+                fits = works_on_gpu(partial(self._read_again, lengths))
         except Exception as error:
             raise _StoppedError(str(error)) from error
 
