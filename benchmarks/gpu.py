@@ -1,6 +1,7 @@
 """Speed on a GPU: python -m benchmarks.gpu PHOTO_FOLDER [--device vulkan]
 
-One stream of a decoder of Qwen3-0.6B's shape, and captioning beside transformers on the same card, which needs CUDA.
+One stream of a decoder of Qwen3-0.6B's shape, and captioning, each beside the CPU. With CUDA, captioning is also
+beside transformers on the same card.
 """
 
 import argparse
@@ -43,7 +44,7 @@ def one_stream(path, device):
             prompt = RawPrompt(tuple(range(1000 + turn, 1000 + turn + PROMPT)))
             answer = list(engine.generate(prompt, options, Event(), None))[-1].answer
             rates.append((answer.completion_tokens - 1) / answer.timings.decode)
-        return [str(engine.runner.gpu.attention), spread(rates[1:], 0)]
+        return [device, engine.runner.gpu.attention if engine.runner.gpu else "", spread(rates[1:], 0)]
 
 
 def distinct_copies(photos, folder, count):
@@ -66,29 +67,38 @@ def captioning(contender, photos):
     return [spread(rates[1:], 1), f"{np.mean(lengths):.1f}"]
 
 
+def caption_rows(photos, arguments):
+    def ours(device, batch, photos):
+        contender = Vlm(arguments.checkpoint, device=device, threads=core_count(), batch_size=batch)
+        with contender.model:
+            return [f"vlm, {device}", batch, *captioning(contender, photos)]
+
+    rows = [ours("cpu", BATCHES[0], photos[: len(photos) // 4])]
+    for batch in BATCHES:
+        rows.append(ours(arguments.device, batch, photos))
+        for dtype in ("float16", "bfloat16") if arguments.device == "cuda" else ():
+            peer = Transformers(dtype, batch, arguments.checkpoint, "cuda", core_count())
+            rows.append([f"transformers, {dtype}", batch, *captioning(peer, photos)])
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, nargs="?", help="a folder of JPEG photographs; without it, no captioning")
     parser.add_argument("--device", default="cuda", choices=["cuda", "vulkan"])
     parser.add_argument("--checkpoint", default=CHECKPOINT)
     parser.add_argument("--types", nargs="*", default=["Q8_0", "Q4_0"])
+    parser.add_argument("--images", type=int, default=512, help="to caption on the GPU; the CPU gets a quarter")
     arguments = parser.parse_args()
-    print(machine(), nvidia_description())
+    print(machine(), f"{core_count()} cores;", nvidia_description())
     with tempfile.TemporaryDirectory() as scratch:
         paths = {kind: random_decoder(Path(scratch, f"{kind}.gguf"), Type[kind]) for kind in arguments.types}
-        rows = [[kind, *one_stream(path, arguments.device)] for kind, path in paths.items()]
-        print(table(["Qwen3-0.6B", "Attention", "Tokens/s"], rows), flush=True)
+        rows = [[kind, *one_stream(paths[kind], device)] for kind in paths for device in (arguments.device, "cpu")]
+        print(table(["Qwen3-0.6B", "Device", "Attention", "Tokens/s"], rows), flush=True)
         if not arguments.photos:
             return
-        photos, rows = distinct_copies(sorted(arguments.photos.glob("*.jpg")), Path(scratch), 512), []
-        for batch in BATCHES:
-            ours = Vlm(arguments.checkpoint, device=arguments.device, threads=core_count(), batch_size=batch)
-            with ours.model:
-                rows.append(["vlm", batch, *captioning(ours, photos)])
-            for dtype in ("float16", "bfloat16"):
-                peer = Transformers(dtype, batch, arguments.checkpoint, "cuda", core_count())
-                rows.append([f"transformers, {dtype}", batch, *captioning(peer, photos)])
-        print(table(["SmolVLM-256M", "Batch", "Images/s", "Tokens"], rows))
+        photos = distinct_copies(sorted(arguments.photos.glob("*.jpg")), Path(scratch), arguments.images)
+        print(table(["SmolVLM-256M", "Batch", "Images/s", "Tokens"], caption_rows(photos, arguments)))
 
 
 if __name__ == "__main__":
