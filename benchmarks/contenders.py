@@ -78,7 +78,15 @@ class Transformers:
 
 
 class OpenVino(Transformers):
-    """Through optimum-intel. docs/performance.md says how to set it up."""
+    """In an environment of its own, since optimum-intel 2.4 exports this model only with an older transformers.
+
+    python -m venv .cache/peers/openvino && cd .cache/peers
+    openvino/bin/pip install optimum-intel openvino nncf pillow torch==2.13.0 transformers==4.57.6
+    for weights in int8 fp16; do
+        openvino/bin/optimum-cli export openvino -m HuggingFaceTB/SmolVLM-256M-Instruct \\
+            --task image-text-to-text --weight-format $weights openvino-$weights
+    done
+    """
 
     def __init__(self, weights, batch=1):
         sys.path.insert(0, str(next(OPENVINO.glob("lib/*/site-packages"))))
