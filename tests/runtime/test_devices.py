@@ -20,7 +20,9 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(devices.ort, "get_available_providers", lambda: [CUDA] * cuda_build + [CPU])
         device = SimpleNamespace(device=SimpleNamespace(type=SimpleNamespace(name=listed)))
         monkeypatch.setattr(devices, "vulkan_devices", lambda: [device] if listed else [])
-        monkeypatch.setattr(vulkan, "adapters", lambda: [vulkan.Adapter("", kind, vendor, 1) for kind in adapters])
+        monkeypatch.setattr(
+            vulkan, "adapters", lambda: [vulkan.PhysicalDevice("", kind, vendor, 1) for kind in adapters]
+        )
         monkeypatch.setenv("PATH", str(tmp_path))
         if nvidia_smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{nvidia_smi}\n")
@@ -108,7 +110,7 @@ def test_a_new_vulkan_driver_is_another_device(machine, monkeypatch):
     identities = set()
     for version in (1, 2, 2):
         monkeypatch.setattr(
-            vulkan, "adapters", lambda version=version: [vulkan.Adapter("A", DISCRETE, NVIDIA, version)]
+            vulkan, "adapters", lambda version=version: [vulkan.PhysicalDevice("A", DISCRETE, NVIDIA, version)]
         )
         identities.add(devices.device_identity(VULKAN))
     assert len(identities) == 2

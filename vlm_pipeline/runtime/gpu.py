@@ -86,7 +86,10 @@ def has_float16(provider: str) -> bool:
 
 @cache
 def has_fused_attention(provider: str, head_size: int, dtype: type) -> bool:
-    """Of the kind that encoders use. See "Start-up checks" in docs/gpu.md for a driver on which it is wrong."""
+    """Whether the operator that encoders use is right.
+
+    It is not on lavapipe (Mesa 26.2), which does not zero a variable that the shader declares inside a loop.
+    """
     parts: NDArray[Any] = np.random.default_rng(0).standard_normal((3, CHECKED_TOKENS, 2, head_size)).astype(dtype)
     feeds = {name: part.reshape(1, CHECKED_TOKENS, -1) for name, part in zip("qkv", parts, strict=True)}
     expected = reference_attention(*parts, causal=False)[None]

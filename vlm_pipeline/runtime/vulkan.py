@@ -11,14 +11,14 @@ INTEGRATED, DISCRETE, VIRTUAL, SOFTWARE = 1, 2, 3, 4
 AMD = 0x1002
 
 
-class Adapter(NamedTuple):
+class PhysicalDevice(NamedTuple):
     name: str
     kind: int
     vendor: int
     driver_version: int
 
 
-def adapters() -> list[Adapter]:
+def adapters() -> list[PhysicalDevice]:
     """Empty without Linux's loader or a driver."""
     try:
         loader = ctypes.CDLL("libvulkan.so.1")
@@ -37,8 +37,8 @@ def adapters() -> list[Adapter]:
         loader.vkDestroyInstance(instance, None)
 
 
-def _describe(loader: Any, adapter: int | None) -> Adapter:
+def _describe(loader: Any, adapter: int | None) -> PhysicalDevice:
     properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
     loader.vkGetPhysicalDeviceProperties(ctypes.c_void_p(adapter), properties)
     _, driver_version, vendor, _, kind, name = struct.unpack_from("4Ii256s", properties)
-    return Adapter(name.partition(b"\0")[0].decode(errors="replace"), kind, vendor, driver_version)
+    return PhysicalDevice(name.partition(b"\0")[0].decode(errors="replace"), kind, vendor, driver_version)
