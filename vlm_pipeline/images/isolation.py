@@ -116,6 +116,9 @@ def _begin(job: bytes) -> tuple[Worker, str, Any]:
 
 
 def _end_early(worker: Worker) -> None:
+    if not worker.alive:  # as when a stream is still open at exit
+        _kill(worker)
+        return
     try:
         worker.tell(False)
         worker.reply()

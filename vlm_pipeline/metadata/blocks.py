@@ -3,14 +3,15 @@
 import io
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from PIL.ExifTags import Base
 from PIL.PngImagePlugin import PngStream
 
 from vlm_pipeline.errors import ImageError
+from vlm_pipeline.images.isolation import isolated
 from vlm_pipeline.images.readers.pillow_formats import identify, open_image
 from vlm_pipeline.images.sources import stream_size
 from vlm_pipeline.metadata.tiff_tags import MAX_BLOCK_BYTES, PANASONIC_PREVIEW, Tags, read_exactly, read_tags
@@ -38,8 +39,10 @@ class Blocks:
             kind = identify(stream, name)
         except ImageError:
             kind = ""
-        if kind in ("JPEG", "WebP", "AVIF", "HEIC"):
+        if kind == "JPEG":
             self._read_with_pillow(stream, kind)
+        elif kind in ("WebP", "AVIF", "HEIC"):  # native code parses these headers
+            self._add_info(isolated(name, _pillow_info, stream.read(), kind))
         elif kind == "PNG":
             self._read_png(stream)
         elif re.match(rb"II[*+RU]|MM(\0[*+]|OR)|IIII", head):
@@ -57,7 +60,9 @@ class Blocks:
             self._scan_for_xmp(stream)
 
     def _read_with_pillow(self, stream: BinaryIO, kind: str) -> None:
-        info = open_image(stream, kind).info
+        self._add_info(open_image(stream, kind).info)
+
+    def _add_info(self, info: Mapping[Any, Any]) -> None:
         self.xmp = self.xmp or bytes(info.get("xmp") or b"")
         self.iptc = self.iptc or info.get("photoshop", {}).get(_IPTC_RESOURCE, b"")
         self._add_exif(info.get("exif") or b"")
@@ -103,9 +108,7 @@ class Blocks:
 
     def _add_box(self, kind: bytes, data: bytes) -> None:
         if kind == b"brob" and data[:4] in (b"xml ", b"Exif"):
-            import imagecodecs  # slow to import
-
-            self._add_box(data[:4], bytes(imagecodecs.brotli_decode(data[4:], out=MAX_BLOCK_BYTES)))
+            self._add_box(data[:4], isolated("the metadata", _unpack_brotli, data[4:]))
         elif kind in (_CR3_XMP, b"xml "):
             self.xmp = data
         elif kind == b"Exif":
@@ -125,6 +128,17 @@ class Blocks:
             data = data.removeprefix(_EXIF_PREFIX)
         if data:
             self.tags = read_tags(io.BytesIO(data)) | self.tags
+
+
+def _pillow_info(data: bytes, kind: str) -> dict[str, Any]:
+    info = open_image(io.BytesIO(data), kind).info
+    return {key: info[key] for key in ("xmp", "exif") if key in info}
+
+
+def _unpack_brotli(data: bytes) -> bytes:
+    import imagecodecs  # slow to import
+
+    return bytes(imagecodecs.brotli_decode(data, out=MAX_BLOCK_BYTES))
 
 
 def _boxes(stream: BinaryIO, position: int, end: int) -> Iterator[tuple[bytes, int, int]]:

@@ -1,9 +1,8 @@
-"""The pages of a PDF file, rendered by PDFium."""
+"""The pages of a PDF file, rendered by PDFium. That is not thread-safe, so call this only in a worker process."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from threading import RLock
 from typing import BinaryIO
 
 import numpy as np
@@ -17,26 +16,21 @@ from vlm_pipeline.images.sources import unreadable
 
 LONG_EDGE = 2048
 
-# PDFium is not thread-safe, even across documents. Re-entrant, because the garbage collector may
-# close an abandoned document while its thread is rendering another.
-_LOCK = RLock()
-
 
 @contextmanager
 def open_pdf(stream: BinaryIO, name: str) -> Iterator[tuple[list[Callable[[], Rgb]], Callable[[int], PdfText]]]:
     """What draws each page, and what reads the text of the page with an index."""
     check_pdf(stream, name)
-    with _LOCK, decoding(name):
+    with decoding(name):
         pdf = _load(stream, name)
     try:
-        with _LOCK, decoding(name):
+        with decoding(name):
             pdf.init_forms()  # or filled-in fields stay blank
             count = len(pdf)
         check_page_count(count, name)
         yield [partial(_render, pdf, index, name) for index in range(count)], partial(_read_text, pdf, name)
     finally:
-        with _LOCK:
-            pdf.close()
+        pdf.close()
 
 
 def _load(stream: BinaryIO, name: str) -> pdfium.PdfDocument:
@@ -49,12 +43,12 @@ def _load(stream: BinaryIO, name: str) -> pdfium.PdfDocument:
 
 
 def _render(pdf: pdfium.PdfDocument, index: int, name: str) -> Rgb:
-    with _LOCK, decoding(f"page {index + 1} of {name}"), closing(pdf[index]) as page:
+    with decoding(f"page {index + 1} of {name}"), closing(pdf[index]) as page:
         return _draw(page)
 
 
 def _read_text(pdf: pdfium.PdfDocument, name: str, index: int) -> PdfText:
-    with _LOCK, decoding(f"page {index + 1} of {name}"):
+    with decoding(f"page {index + 1} of {name}"):
         return read_text(pdf, index, _draw, LONG_EDGE)
 
 
