@@ -12,8 +12,8 @@ from time import perf_counter
 from PIL import Image
 
 from benchmarks import contenders, peers
-from benchmarks.full_size import QWEN3_VL_2B, write_checkpoint
 from benchmarks.report import machine, resident_megabytes, spread, table
+from tests.qwen_checkpoint import QWEN3_VL_2B, write_checkpoint
 from vlm_pipeline.models.loading import locate, prepare_model
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runtime.progress import silent

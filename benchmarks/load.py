@@ -27,13 +27,8 @@ import httpx
 from PIL import Image, ImageDraw, ImageFont
 from prometheus_client.parser import text_string_to_metric_families
 
-WORDS: tuple[str, ...] = ("tiger", "doctor", "monkey", "pirate", "dragon", "farmer", "rabbit", "teacher")
-WORDS += ("queen", "robot", "horse", "sailor", "wizard", "baker", "lion", "soldier")
-STORY = (  # longer than 64 tokens, with the word all through it
-    "One day a {0} went to town. The {0} had no money, so the {0} sat down and sang. People liked the {0} and gave "
-    "it food. At night the {0} was cold, but a boy let the {0} in. The next day, the {0} said thank you. Then the "
-    "{0} went home, and the {0} was very happy."
-)
+from tests.ui.server.stories import STORY, WORDS, is_about
+
 QUESTION = "Transcribe the text."
 HANG_UP_EVERY = 10
 MIN_SPEED_UP = 1.5
@@ -52,7 +47,7 @@ class Result:
 
     @property
     def is_right(self) -> bool:
-        return [word for word in WORDS if re.search(rf"\b{word}", self.text.lower())] == [self.word]
+        return is_about(self.word, self.text)
 
 
 def poster(word: str, serial: int) -> str:

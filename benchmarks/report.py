@@ -6,6 +6,8 @@ import statistics
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from tests.memory import resident_megabytes as resident_megabytes
+
 
 def machine():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
@@ -13,12 +15,6 @@ def machine():
     features = [flag for flag in ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "asimddp") if f" {flag}" in info]
     versions = [_version(each) for each in ("onnxruntime", "torch", "transformers", "llama-cpp-python")]
     return f"{name[1] if name else platform.machine()} ({', '.join(features)}); {', '.join(filter(None, versions))}"
-
-
-def resident_megabytes(process="self", peak=False):
-    """Linux only."""
-    status = Path(f"/proc/{process}/status").read_text()
-    return int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
 def spread(values, digits=2):

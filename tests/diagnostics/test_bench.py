@@ -1,8 +1,6 @@
 import json
 from dataclasses import replace
 
-import pytest
-
 from tests.scripted import scripted_pipeline
 from vlm_pipeline.answers import Timings
 from vlm_pipeline.diagnostics.bench import Bench
@@ -10,16 +8,16 @@ from vlm_pipeline.diagnostics.bench import Bench
 
 def test_figures_follow_from_the_answers_timings():
     pipeline = scripted_pipeline(lambda *_: ["x"] * 99, batch_size=1)
-    generate, seconds = pipeline.decoder.generate, iter([9, 9, 1, 2, 4, 1, 2, 4])
+    respond, seconds = pipeline.respond, iter([9, 9, 1, 2, 4, 1, 2, 4])
 
-    def timed(*arguments):
-        *chunks, last = generate(*arguments)
-        timings = Timings(prefill=(taken := next(seconds)), decode=10 * taken)
+    def timed(stream):
+        *chunks, last = stream
+        timings = Timings(read=0.25, encode=0.5, prefill=(taken := next(seconds)), decode=10 * taken)
         yield from (*chunks, replace(last, answer=replace(last.answer, timings=timings, cached_tokens=8)))
 
-    pipeline.decoder.generate = timed
+    pipeline.respond = lambda *arguments: respond(*arguments).through(timed)
     _, first, whole, prefill, decode = Bench(pipeline, repeats=3).run()
-    assert (first.median, whole.median) == pytest.approx((2, 22), abs=0.9)  # reading and encoding are real
+    assert (first.median, whole.median) == (2.75, 22.75)
     assert (prefill.name, prefill.least, prefill.median, prefill.most) == ("Prefill 32 tokens", 6, 12, 24)
     assert (decode.least, decode.median, decode.most) == (31 / 40, 31 / 20, 31 / 10)
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from benchmarks.transfers import transferred_bytes
+from tests.gpu.transfers import transferred_bytes
 from tests.tiny_gguf import VOCABULARY, alone_and_batched, relative_error, stepwise_logits, tiny_gguf
 from vlm_pipeline.decoders.gguf.execution import attention_check, gpu_pool, gpu_stage, model_runner
 from vlm_pipeline.decoders.gguf.graph.paged_attention import PAGE, PlainAttention

@@ -1,7 +1,6 @@
 """The decoder in its child process, against the C stand-in."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from threading import Event
@@ -127,14 +126,19 @@ def test_requests_take_turns_and_an_abandoned_one_holds_nobody_up(stand_in, load
 
 
 def test_a_waiting_request_can_be_cancelled(stand_in, load):
-    decoder, cancel = load().decoder, Event()
+    class CancelledOnceQueued(Event):
+        """A request first looks at this after it has joined the queue."""
+
+        def is_set(self):
+            was_set = super().is_set()
+            self.set()
+            return was_set
+
+    decoder = load().decoder
     running = decoder.generate(messages("@hang"), GenerationOptions(), Event(), None)
     next(running)
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(list, decoder.generate(messages("never"), GenerationOptions(), cancel, None))
-        time.sleep(0.05)
-        cancel.set()
-        assert waiting.result()[-1].answer.finish_reason == "cancelled"
+    *_, last = decoder.generate(messages("never"), GenerationOptions(), CancelledOnceQueued(), None)
+    assert last.answer.finish_reason == "cancelled"
     assert len(stand_in.calls("run")) == 1
 
 

@@ -1,6 +1,6 @@
 """A tiny Qwen3-VL with random weights, made without torch."""
 
-from benchmarks.full_size import QWEN3_VL_2B, write_checkpoint
+from tests.qwen_checkpoint import QWEN3_VL_2B, write_checkpoint
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.gguf_format.writer import write_joined
 from vlm_pipeline.models.convert.conversion import convert

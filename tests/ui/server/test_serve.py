@@ -11,9 +11,9 @@ import ollama
 import openai
 import pytest
 
-from benchmarks.report import resident_megabytes
 from tests.decoders.rkllm.stand_in import StandIn
 from tests.encoders.exported import install_rknnlite
+from tests.memory import resident_megabytes
 from tests.ui.server.review import REVIEW_FORMAT, REVIEW_SCHEMA
 from tests.ui.server.serving import (
     CHAT,

@@ -45,6 +45,7 @@ PRE_TOKENIZERS = {
     for names, rules in {
         "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
         "gpt-2 phi-2 olmo granite-docling": PreTokenizer((_GPT2,)),
+        # Digits split first, as in the published tokenizer.json and llama.cpp. transformers 5.27 drops that rule.
         "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
         "smaug-bpe dbrx": PreTokenizer((_LLAMA3,)),
