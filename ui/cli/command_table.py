@@ -15,14 +15,14 @@ class CommandHelp:
     everyday_flags: str  # in the order in which they are shown; `--help-all` shows the rest
 
 
-ROOT_EXAMPLES = ('vlm ask --image photo.jpg "What is this?"', "vlm read scan.pdf")
+ROOT_EXAMPLES = ('vlm ask photo.jpg "What is this?"', "vlm read scan.pdf")
 
 COMMANDS = {
     "ask": CommandHelp(
         "ask",
         "Everyday",
         "Answer a question about images, a document or a video",
-        ('vlm ask --image photo.jpg "What is this?"', 'vlm ask -i receipt.png --schema "shop, total float"'),
+        ('vlm ask photo.jpg "What is this?"', 'vlm ask receipt.png --schema "shop, total float"'),
         "--image --schema --choices --pages --video --system --json --model --detail --max-new-tokens --temperature",
     ),
     "chat": CommandHelp(
