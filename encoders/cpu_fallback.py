@@ -1,15 +1,12 @@
 """Moves an encoder to the CPU when its GPU fails, at loading or on an image."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from threading import Event, Lock
 
 from vlm_pipeline.encoders.base import Embeddings, Encoder
 from vlm_pipeline.encoders.normalise import Preset
-from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError, as_flag, spell
+from vlm_pipeline.errors import CLOSED, GpuMemoryError, VlmError, notify, template_of
 from vlm_pipeline.images import Rgb
-
-log = logging.getLogger("vlm")
 
 
 class CpuFallback(Encoder):
@@ -55,6 +52,6 @@ class CpuFallback(Encoder):
         self.provider = self._encoder.provider
         self._has_moved = True
         if isinstance(error, GpuMemoryError):
-            log.warning("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
+            notify("The GPU ran out of memory. The encoder now runs on the CPU, which is slower.")
         else:
-            log.warning("The encoder runs on the CPU, because it failed on the GPU: %s", spell(error, as_flag))
+            notify(f"The encoder runs on the CPU, because it failed on the GPU: {template_of(error)}")

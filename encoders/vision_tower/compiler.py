@@ -1,7 +1,6 @@
 """An mmproj to an ONNX encoder, cached on disk."""
 
 import json
-import logging
 import math
 import os
 import weakref
@@ -30,7 +29,7 @@ from vlm_pipeline.encoders.vision_tower.gpu import GpuLayers
 from vlm_pipeline.encoders.vision_tower.int8 import Int8Layers, signed_products_are_exact
 from vlm_pipeline.encoders.vision_tower.layers import Layers
 from vlm_pipeline.encoders.vision_tower.portable import PORTABLE_OPSET, PortableLayers
-from vlm_pipeline.errors import ModelError, VlmError
+from vlm_pipeline.errors import ModelError, VlmError, notify
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.images.reading import read_image
 from vlm_pipeline.kernels.library import own_kernels, source_digest
@@ -54,7 +53,6 @@ SINGLE_FILE_BYTES = 1800 << 20  # an ONNX file holds under 2 GiB
 # Fingerprints of the encoders that are known to pass the check, and so are spared it.
 VERIFIED = {"f5f61b35532d4926": "SmolVLM-256M-Instruct", "8e0193fe225afe38": "SmolVLM-500M-Instruct"}
 
-log = logging.getLogger("vlm")
 Judge = Callable[[Path], bool]  # whether the model answers well with the graph at this path
 
 
@@ -104,7 +102,7 @@ def compile_for_gpu(tower: VisionTower, precision: Precision, provider: str, pro
             error = max(embedding_error(*pair, tower.setting("projection_dim")) for pair in pairs)
             _remove_trial(folder)
             if error > MAX_ERROR:
-                log.warning("%s is not accurate in fp16, so it runs in fp32, which is slower.", tower.file.path)
+                notify(f"{tower.file.path} is not accurate in fp16, so it runs in fp32, which is slower.")
                 write(folder / GRAPH, np.float32)
         return_free_memory()
 

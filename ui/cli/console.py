@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import as_flag, log, spell
+from vlm_pipeline.errors import Notice, as_flag, log, spell
 from vlm_pipeline.options.model import ModelOptions
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ def say(message: object) -> None:
 
 class _NoticePrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage() if record.args else record.msg)
+        say(record.msg if isinstance(record.msg, Notice) else self.format(record))
 
 
 def print_notices() -> None:

@@ -1,6 +1,5 @@
 """Whether this machine can use the kernels, and their machine code, which is generated once and kept."""
 
-import logging
 import os
 import platform
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.gguf_format import blocks
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from vlm_pipeline.kernels.jit.operators import operator_library
@@ -26,8 +25,6 @@ SETTING = "VLM_KERNELS"
 CODE = "kernels.bin"
 KEPT_VERSIONS = 6
 MAX_ERROR = 0.03  # 8-bit attention has half of it
-
-log = logging.getLogger("vlm")
 
 
 class _KernelError(Exception):
@@ -106,9 +103,7 @@ def _portable(reason: str) -> Kernels:
 
 @cache
 def _warn_once(reason: str) -> None:
-    log.warning(
-        "Using the slower portable kernels, as %s. Set %s=portable to go on without this note.", reason, SETTING
-    )
+    notify(f"Using the slower portable kernels, as {reason}. Set {SETTING}=portable to go on without this note.")
 
 
 def _machine_code(instructions: InstructionSet) -> bytes:

@@ -13,7 +13,7 @@ from vlm_pipeline.decoders.asker import Asker
 from vlm_pipeline.decoders.gguf.engine import GgufEngine
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.encoders.vision import Vision, fingerprint
-from vlm_pipeline.errors import ContextOverflowError, VlmError, log
+from vlm_pipeline.errors import ContextOverflowError, VlmError, notify
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import read_image
@@ -114,10 +114,9 @@ def check_once(file: GgufFile, providers: tuple[str, str], ask: Callable[[], Ver
     folder = derived(derived_root(file.path) / f"self-check-{place}", digest(VERSION, file.identity), build)
     verdict = Verdict(**json.loads((folder / RECORD).read_bytes()))
     if verdict.is_broken:
-        log.warning(
-            "Warning: %s looks broken. It got %d of %d questions about the sample images wrong: %s. "
-            "Unless it was trained for another task, do not trust its answers. "
-            "Try %sanother model or quantisation, and report this one.",
-            *(name, len(verdict.misses), verdict.asked, verdict.misses[0], "" if is_on_cpu else "the CPU, or "),
+        notify(
+            f"Warning: {name} looks broken. It got {len(verdict.misses)} of {verdict.asked} questions about the sample "
+            f"images wrong: {verdict.misses[0]}. Unless it was trained for another task, do not trust its answers. "
+            f"Try {'' if is_on_cpu else 'the CPU, or '}another model or quantisation, and report this one."
         )
     return verdict

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import VlmError, log, template_of
+from vlm_pipeline.errors import VlmError, notify, template_of
 from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.runtime.progress import Progress, silent
 
@@ -37,5 +37,5 @@ def find_text_reader(threads: int | None = None, progress: Progress = silent) ->
         cause = template_of(error)
         if cause not in _reported:
             _reported.add(cause)
-            log.warning("Going on without the text reader. %s %s", cause, stored_reader.HOW_TO_GET)
+            notify(f"Going on without the text reader. {cause} {stored_reader.HOW_TO_GET}")
         return None

@@ -1,6 +1,5 @@
 """Starts a GPU, and finds out what it computes correctly. Some drivers give wrong results and report nothing."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, as_flag, spell
+from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, as_flag, notify, spell
 from vlm_pipeline.runtime.devices import CPU, CUDA, VULKAN, choose_provider
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
 from vlm_pipeline.runtime.graph import Graph
@@ -21,7 +20,6 @@ TOLERANCE = 0.01  # 16-bit floats stay within a third of it
 CHECKED_TOKENS = 48  # the WebGPU plug-in changes kernels at 32
 
 Arrays = Mapping[str, NDArray[Any]]
-log = logging.getLogger("vlm")
 
 
 def works_on_gpu(work: Callable[[], object]) -> bool:
@@ -112,7 +110,7 @@ def _fault(provider: str) -> VlmError | None:
 
 @cache
 def _warn_once(cause: str) -> None:
-    log.warning("Using the CPU, because the GPU did not start: %s", cause)
+    notify(f"Using the CPU, because the GPU did not start: {cause}")
 
 
 def _multiplies(provider: str, dtype: type) -> bool:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from vlm_pipeline.errors import ModelError, VlmError, log, template_of
+from vlm_pipeline.errors import ModelError, VlmError, notify, template_of
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.models.resolver import QUANTS, TAG_PREFIX, ModelSource, resolve
 from vlm_pipeline.models.store import origins
@@ -102,7 +102,7 @@ def _rebuild(source: ModelSource, folder: Path, progress: Progress) -> None:
     """From the same revision if that can be had, so that the answers stay the same."""
     with atomic.locked(folder):
         if damage := _damage(folder):
-            log.warning("%s. Rebuilding the model.", damage)
+            notify(f"{damage}. Rebuilding the model.")
             original = None
             with suppress(ModelError):
                 original = origins.obtain_again(source, Manifest.parse(folder), progress, online=True)
@@ -122,7 +122,8 @@ def _adopt(source: ModelSource, folder: Path, progress: Progress, mend: bool) ->
     except VlmError as error:
         Checksums.sign(folder, AS_FOUND, [MANIFEST, *manifest.files])
         if mend:
-            log.warning("%s was stored without checksums, and earlier damage cannot be ruled out. %s", folder, error)
+            doubt = f"{folder} was stored without checksums, and earlier damage cannot be ruled out."
+            notify(f"{doubt} {template_of(error)}")
 
 
 def _write(source: ModelSource, original: origins.Original, folder: Path, progress: Progress) -> None:

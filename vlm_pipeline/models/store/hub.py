@@ -17,7 +17,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import ModelInfo, RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
-from vlm_pipeline.errors import ModelError, VlmError, log, template_of
+from vlm_pipeline.errors import ModelError, VlmError, notify, template_of
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
@@ -103,7 +103,7 @@ def _mend(repo: str, folder: Path, names: list[str], progress: Progress, online:
             continue
         if not online:
             raise ModelError(f"The download {path} is damaged. Run `vlm pull` with the model's name.")
-        log.warning("The download %s is damaged. Fetching it again.", path)
+        notify(f"The download {path} is damaged. Fetching it again.")
         try:
             with hub_errors(repo):
                 bar = _reporter(repo, progress)

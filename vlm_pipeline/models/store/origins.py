@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from vlm_pipeline.errors import ModelError, VlmError, log
+from vlm_pipeline.errors import ModelError, VlmError, notify, template_of
 from vlm_pipeline.models.resolver import ModelSource
 from vlm_pipeline.models.store import hub_gguf
 from vlm_pipeline.models.store.manifest import MMPROJ, Manifest
@@ -70,7 +70,7 @@ def mend_download(source: ModelSource, revision: str, progress: Progress) -> Non
         try:
             hub.mend_cached(source.name, revision, progress)
         except VlmError as error:
-            log.warning("%s The stored model is not affected.", error)
+            notify(f"{template_of(error)} The stored model is not affected.")
 
 
 def write(original: Original, target: Path, quant: str, progress: Progress) -> None:

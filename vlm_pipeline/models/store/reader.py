@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm_pipeline.errors import ModelError, VlmError, log, template_of
+from vlm_pipeline.errors import ModelError, VlmError, notify, template_of
 from vlm_pipeline.models.store.manifest import MANIFEST, DamagedModelError
 from vlm_pipeline.ocr.files import CHARACTERS, DETECTION, RECOGNITION
 from vlm_pipeline.runtime.progress import Progress
@@ -33,7 +33,7 @@ def fetch(progress: Progress) -> Path:
     if not folder.is_dir():
         _store(_obtain(None, progress), unless_sound=True)
     elif problem := damage():
-        log.warning("%s. Fetching the text reader again.", problem)
+        notify(f"{problem}. Fetching the text reader again.")
         source = _source()
         try:
             _store(_obtain(Path(source) if Path(source).is_absolute() else None, progress), unless_sound=True)

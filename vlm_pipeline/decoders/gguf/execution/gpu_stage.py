@@ -1,6 +1,5 @@
 """Runs the layers that are on a GPU. With CUDA, a step whose shape keeps coming is recorded, and then replayed."""
 
-import logging
 from collections import Counter
 from contextlib import suppress
 from itertools import count
@@ -17,7 +16,7 @@ from vlm_pipeline.decoders.gguf.graph.builder import KV, STATE
 from vlm_pipeline.decoders.gguf.graph.compiler import ROWS
 from vlm_pipeline.decoders.gguf.graph.gpu_builder import STATE_SOURCES, STATE_TARGETS
 from vlm_pipeline.decoders.gguf.graph.paged_attention import HOST_INPUTS, PAGE, Feeds, FusedAttention, PagedAttention
-from vlm_pipeline.errors import GpuMemoryError, VlmError
+from vlm_pipeline.errors import GpuMemoryError, VlmError, notify
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.runtime.devices import CUDA
 from vlm_pipeline.runtime.fair_lock import GPU_LOCK
@@ -29,8 +28,6 @@ RECORD_AFTER = 2  # steps of one shape. Recording costs about as much as three
 MAX_RECORDINGS = 64
 MAX_RECORDED_LOGITS = 64  # rows, which each recording keeps in memory
 UNRECORDED = -1
-
-log = logging.getLogger("vlm")
 
 
 class _Call:
@@ -128,7 +125,7 @@ class GpuStage:
             raise
         except VlmError as error:
             cause = str(error)
-        log.warning("Going on without CUDA graphs, which is slower: %s", cause)
+        notify(f"Going on without CUDA graphs, which is slower: {cause}")
         self._may_record = False
         self._forget_recordings()
         return None

@@ -1,7 +1,6 @@
 """Runs a decoder one step at a time: its first layers on the CPU, and its last on a GPU."""
 
 import gc
-import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -26,7 +25,7 @@ from vlm_pipeline.decoders.gguf.graph.lora import Adapter
 from vlm_pipeline.decoders.gguf.graph.paged_attention import Feeds
 from vlm_pipeline.decoders.gguf.graph.placement import GIB, gpu_layer_count, gpu_target, layer_bytes
 from vlm_pipeline.decoders.gguf.graph.rope import Rope
-from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, as_flag, spell
+from vlm_pipeline.errors import GpuError, GpuMemoryError, VlmError, notify, template_of
 from vlm_pipeline.gguf_format import Floats
 from vlm_pipeline.gguf_format.reader import GgufFile
 from vlm_pipeline.options.model import ModelOptions
@@ -37,9 +36,7 @@ from vlm_pipeline.runtime.probe import require_match
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.runtime.sessions import Session
 
-LEFT_GPU = "The decoder runs on the CPU, because it failed on the GPU: %s"
-
-log = logging.getLogger("vlm")
+LEFT_GPU = "The decoder runs on the CPU, because it failed on the GPU: "
 
 
 class ModelRunner:
@@ -72,7 +69,7 @@ class ModelRunner:
                 raise
             self.gpu_layers = 0
             self._start(progress)  # a fault of the model's own is raised here
-            log.warning(LEFT_GPU, spell(error, as_flag))
+            notify(LEFT_GPU + template_of(error))
 
     @property
     def provider(self) -> str:
@@ -128,10 +125,10 @@ class ModelRunner:
             if works_on_gpu(partial(self._open, progress)):
                 break
         if self._gpu_fault:
-            log.warning(LEFT_GPU, spell(self._gpu_fault, as_flag))
+            notify(LEFT_GPU + template_of(self._gpu_fault))
             return
-        message = "The GPU ran out of memory. %d of the decoder's %d layers now run on the CPU, which is slower."
-        log.warning(message, self.config.layers - self.gpu_layers, self.config.layers)
+        moved = f"{self.config.layers - self.gpu_layers} of the decoder's {self.config.layers} layers"
+        notify(f"The GPU ran out of memory. {moved} now run on the CPU, which is slower.")
 
     def close(self) -> None:
         for stage in self.stages:
