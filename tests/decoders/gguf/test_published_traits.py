@@ -1,6 +1,7 @@
 """What publishers' templates do that plain ChatML does not, on a template of our own with the same traits."""
 
 from contextlib import closing
+from dataclasses import replace
 from threading import Event
 
 import pytest
@@ -77,3 +78,16 @@ def test_the_publishers_sampling_is_an_option_that_flags_override(answer):
 
     assert thought() != thought(sampling="publisher") == thought(temperature=5, top_k=50)
     assert thought(sampling="publisher", top_k=1) == thought()
+
+
+@pytest.mark.parametrize("later", [[], HELLO])
+def test_a_later_system_message_joins_the_first_where_the_template_demands_it(later):
+    *earlier, last = Message("system", ("One",)), *HELLO, Message("system", ("Two",)), *later
+    text = text_of([*earlier, replace(last, tools=({"name": "f"},))])
+    assert text.startswith('{"name": "f"}<|im_start|>One\n\nTwo<|im_end|><|im_start|>Hello')
+
+
+def test_a_later_system_message_stays_where_the_template_takes_it():
+    builder = PromptBuilder(byte_level(TEMPLATE.replace("not loop.first", "false")), small_tokenizer())
+    tokens = builder.tokenize([*HELLO, Message("system", ("Two",))], enable_thinking=False).tolist()
+    assert b"Hello<|im_end|><|im_start|>Two" in b"".join(map(small_tokenizer().piece, tokens))

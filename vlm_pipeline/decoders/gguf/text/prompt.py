@@ -1,6 +1,7 @@
 """From messages to token ids, with places for the rows of each image."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -76,7 +77,7 @@ class PromptBuilder:
 
     def _chat(self, messages: Sequence[Message], enable_thinking: bool) -> list[int]:
         _check_size(messages)
-        messages = _with_one_system_message(messages)
+        messages = _with_one_system_message(messages, self._takes_later_system_message)
         texts = (part for each in messages for part in (*each.parts, *map(repr, (*each.calls, *each.tools))))
         self._refuse_hopeless("".join(part for part in texts if isinstance(part, str)))
         images = [image.views for image in images_in(messages)]
@@ -173,6 +174,15 @@ class PromptBuilder:
         printed_whole = repr(_PROBE) in pictured or f'"{_PROBE}"' in pictured
         return _PROBE in pictured and pictured != plain and not printed_whole
 
+    @cached_property
+    def _takes_later_system_message(self) -> bool:
+        said = (("system", "a"), ("user", "b"), ("assistant", "c"), ("system", _PROBE), ("user", "d"))
+        turns = [{"role": role, "content": self._content([text])} for role, text in said]
+        try:
+            return _PROBE in self._template.render(turns, enable_thinking=False)
+        except (InputError, ModelError):
+            return False
+
     def _try(self, content: object) -> str:
         try:
             return self._template.render([{"role": "user", "content": content}], enable_thinking=False)
@@ -218,11 +228,19 @@ class _MarkerEscaper:
         return well_formed(text.translate(self._show))
 
 
-def _with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
-    """Clients send `system` and `developer` messages, and most templates take only one."""
+def _with_one_system_message(messages: Sequence[Message], keeps_later: bool) -> Sequence[Message]:
+    """Clients send `system` and `developer` messages at any point, and most templates take only one, at the start."""
     leading = list(takewhile(lambda message: message.role == "system", messages))
+    rest: list[Message] = []
+    for message in messages[len(leading) :]:
+        # Images are matched to their places by order, so a message that has one cannot move.
+        is_moved = message.role == "system" and not keeps_later and not any(images_in([message]))
+        (leading if is_moved else rest).append(message)
+    if not leading:
+        return messages
     parts = [part for message in leading if message.parts for part in ("\n\n", *message.parts)][1:]
-    return [Message("system", tuple(parts)), *messages[len(leading) :]] if len(leading) > 1 else messages
+    *earlier, last = Message("system", tuple(parts)), *rest
+    return [*earlier, replace(last, tools=messages[-1].tools)]
 
 
 def _check_size(messages: Sequence[Message]) -> None:
