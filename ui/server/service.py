@@ -12,13 +12,12 @@ import numpy as np
 from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.isolation import ReadingThreads
-from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.metrics import Metrics
-from vlm_pipeline.ui.server.settings import ServerOptions
+from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
 MAX_REQUEST_BYTES = 64 << 20  # the body and the images that it links to
 MAX_HELD_BYTES = 256 << 20  # of all requests together
@@ -31,7 +30,7 @@ class Service:
     """The counters belong to the event loop's thread."""
 
     def __init__(
-        self, models: Models, options: ServerOptions, image_options: ImageOptions, generation: GenerationOptions
+        self, models: Models, options: ServerOptions, image_options: ImageOptions, generation: RequestDefaults
     ) -> None:
         self.models, self.options, self.image_options, self.generation = models, options, image_options, generation
         self.model = models.named_model()

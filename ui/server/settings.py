@@ -5,6 +5,9 @@ from urllib.parse import urlsplit
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import Options, option
+from vlm_pipeline.options.generation import GenerationOptions
+
+NO_TOKEN_LIMIT = 1_000_000  # more than any context holds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,15 @@ class ServerOptions(Options):
         self._store("allow_host", tuple(map(host_name, self.allow_host)))
         if "" in self.allow_host:
             raise InputError("--allow-host takes a host name. Write it like vlm.example.org.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestDefaults(GenerationOptions):
+    """How an answer is written where a request is silent. Clients that send no limit do not look for a cut."""
+
+    max_new_tokens: int = option(
+        NO_TOKEN_LIMIT, "For requests that set no limit. By default only a full context cuts an answer.", low=1
+    )
 
 
 def host_name(authority: str) -> str:

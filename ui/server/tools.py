@@ -49,8 +49,8 @@ class Tools:
         functions = [each.get("function", each) for each in tools if each.get("type", "function") == "function"]
         if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
             raise InputError("Each of `tools` needs a function with a `name`. Add it.")
-        if not all(isinstance(each.get("parameters") or {}, dict) for each in functions):
-            raise InputError("The `parameters` of `tools` must be a JSON Schema object. Correct them.")
+        for function in functions:
+            _check_parameters(function)
         if len(functions) < len(tools):
             notes.append("`tools` other than functions were not applied: this server has none of its own.")
         if isinstance(choice, dict):
@@ -87,17 +87,10 @@ class Tools:
             return replace(options, schema=_parameters(self.functions[0]), choices=(), regex=None)
         forms = [
             {"type": "object", "required": ["name", "arguments"], "additionalProperties": False}
-            | {"properties": {"name": {"const": each["name"]}, "arguments": _parameters(each)}}
-            for each in self.functions
+            | {"properties": {"name": {"const": each["name"]}, "arguments": _as_resource(_parameters(each), number)}}
+            for number, each in enumerate(self.functions)
         ]
-        # References inside the parameters start from the root.
-        shared = {
-            key: {
-                name: value for each in self.functions for name, value in dict(_parameters(each).get(key, {})).items()
-            }
-            for key in ("$defs", "definitions")
-        }
-        return replace(options, schema={"anyOf": forms, **shared}, choices=(), regex=None)
+        return replace(options, schema={"anyOf": forms}, choices=(), regex=None)
 
     def parse(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Text from the first call on is held back, and comes with the answer as calls."""
@@ -151,6 +144,21 @@ class Tools:
 
 def _parameters(function: Json) -> Json:
     return {"type": "object", **function.get("parameters", {"additionalProperties": False})}
+
+
+def _as_resource(schema: Json, number: int) -> Json:
+    """With an `$id`, a schema inside another is the root of its own references, so each tool keeps its definitions."""
+    own = {key: value for key, value in schema.items() if key != "$schema"}  # older drafts read `$id` differently
+    return own | {"$id": f"urn:tool:{number}"}
+
+
+def _check_parameters(function: Json) -> None:
+    parameters = function.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise InputError("The `parameters` of `tools` must be a JSON Schema object. Correct them.")
+    for key in ("$defs", "definitions"):
+        if not isinstance(parameters.get(key, {}), dict):
+            raise InputError(f"`{key}` in the tool {function['name'][:80]!r} must be an object. Correct or remove it.")
 
 
 def _typed(text: str, name: str, properties: Any) -> Any:

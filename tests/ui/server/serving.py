@@ -16,12 +16,11 @@ import httpx
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.app import bind, make_server, url_of
 from vlm_pipeline.ui.server.service import Service
-from vlm_pipeline.ui.server.settings import ServerOptions
+from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
 CHAT = "/v1/chat/completions"
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
@@ -62,7 +61,7 @@ class Served:
 @contextmanager
 def running(pipeline, image_options=None, generation=None, on_loopback=True, **flags):
     options = ServerOptions(port=0, **flags)
-    service = Service(Models.of(pipeline), options, image_options or ImageOptions(), generation or GenerationOptions())
+    service = Service(Models.of(pipeline), options, image_options or ImageOptions(), generation or RequestDefaults())
     with bind(options) as listener, closing(service):
         listener.listen()
         server, served = make_server(service, on_loopback), Served(url_of(listener), service)

@@ -8,7 +8,7 @@ import pytest
 from tests.scripted import VIEW_TOKENS, scripted_pipeline
 from tests.ui.server.review import REVIEW_FORMAT, REVIEW_SCHEMA
 from tests.ui.server.serving import BLUE, CHAT, RED, b64, image, picture, question, text_of
-from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.ui.server.settings import RequestDefaults
 
 FRAME = picture((128, 128, 128), size=(320, 180), format="JPEG")
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
@@ -35,7 +35,7 @@ def test_frigate_ollama(server):
         assert "thinking" not in client.show("qwen3-vl:4b").get("capabilities")
         reply = client.generate("qwen3-vl:4b", "Review", images=[FRAME] * 3, options=sampling, format=REVIEW_SCHEMA)
         assert (reply["response"], reply["done_reason"]) == ("128,128,128 " * 3 + "Review", "stop")
-        assert server.asked[1] == GenerationOptions(**sampling, schema=REVIEW_SCHEMA)
+        assert server.asked[1] == RequestDefaults(**sampling, schema=REVIEW_SCHEMA)
         parts = client.chat("qwen3-vl:4b", [{"role": "user", "content": "hi"}], tools=TOOLS, stream=True)
         assert "".join(part.message.content for part in parts) == "hi"
 
@@ -123,7 +123,7 @@ def test_open_webui_openai(server):
     extras = {"reasoning_effort": "medium", "logit_bias": {"1": 5}, "custom": {"key": 1}, "tools": TOOLS}
     events = events_of(server.chat("hi", image(picture(RED)), stream=True, max_tokens=1000, **sampling, **extras))
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == "255,0,0 hi"
-    assert server.asked[1] == GenerationOptions(**sampling, max_new_tokens=1000)
+    assert server.asked[1] == RequestDefaults(**sampling, max_new_tokens=1000)
     assert [note.split("`")[1] for note in events[-1]["notes"]] == ["logit_bias", "custom", "reasoning_effort", "tools"]
 
 
@@ -140,5 +140,5 @@ def test_open_webui_ollama_and_its_returning_images(serve):
         assert "".join(line["message"]["content"] for line in lines) == expected
         assert lines[-1]["done"] and lines[-1]["eval_duration"] > 0 and lines[-1]["prompt_eval_duration"] > 0
         messages += [{"role": "assistant", "content": "Red."}, {"role": "user", "content": "More?"}]
-    assert server.asked[1] == GenerationOptions(max_new_tokens=50, mirostat=2)
+    assert server.asked[1] == RequestDefaults(max_new_tokens=50, mirostat=2)
     assert pipeline.vision.encoder.calls == 3  # the views of one image, once

@@ -7,9 +7,9 @@ import pytest
 from tests.scripted import VIEW_TOKENS, scripted_pipeline
 from tests.ui.server.serving import BLUE, CHAT, GREEN, RED, b64, error_of, image, picture, question, text_of
 from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.ui.server.pictures import MAX_IMAGES
+from vlm_pipeline.ui.server.settings import RequestDefaults
 
 
 def client_of(server):
@@ -76,7 +76,7 @@ def test_failures_before_and_after_the_first_chunk(serve):
 
 
 def test_flags_are_defaults_that_requests_override(serve):
-    generation = GenerationOptions(temperature=0.7, seed=3, stop=("x",), choices=("a",), max_new_tokens=9)
+    generation = RequestDefaults(temperature=0.7, seed=3, stop=("x",), choices=("a",), max_new_tokens=9)
     server = serve(image_options=ImageOptions(detail="low"), generation=generation)
     assert server.chat(image(picture(RED), detail="auto"), seed=None).json()["usage"]["prompt_tokens"] == VIEW_TOKENS
     assert server.asked[1] == generation
@@ -84,7 +84,7 @@ def test_flags_are_defaults_that_requests_override(serve):
     special = {"seed": -1, "top_k": -1, "max_tokens": -1, "response_format": {"type": "json_object"}}
     reply = server.chat(image(picture(RED), detail="high"), **sent, **special)
     assert reply.json()["usage"]["prompt_tokens"] == 3 * VIEW_TOKENS
-    assert server.asked[1] == GenerationOptions(**sent, max_new_tokens=512, schema={"type": "object"})
+    assert server.asked[1] == RequestDefaults(**sent, schema={"type": "object"})
 
 
 def test_a_schema_beside_json_object_is_used(server):

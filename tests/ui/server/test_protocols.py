@@ -141,3 +141,24 @@ def test_refusal_and_video_parts(server, tmp_path):
     }
     assert text_of(server.chat(video, "What?")).count("Frame at") == 8
     assert "Cannot read the video" in error_of(server.chat({"type": "video_url", "video_url": b64(b"#EXTM3U")}))
+
+
+@pytest.mark.parametrize("key", ["$defs", "definitions"])
+def test_definitions_that_are_no_object_are_refused(server, key):
+    tools = [{"type": "function", "function": {"name": name, "parameters": {key: None}}} for name in "ab"]
+    assert key in error_of(server.chat("hi", tools=tools, tool_choice="required"))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, question("hi")),
+        ("/v1/completions", {"prompt": "hi"}),
+        ("/v1/responses", {"input": "hi"}),
+        ("/api/chat", {"messages": [{"role": "user", "content": "hi"}], "stream": False}),
+        ("/api/generate", {"prompt": "hi", "stream": False}),
+    ],
+)
+def test_without_a_token_limit_an_answer_runs_to_its_end(serve, path, body):
+    server = serve(scripted_pipeline(lambda *_: [*"x" * 1500, "END"], context_length=2000))
+    assert "x" * 1500 + "END" in server.post(path, body).text

@@ -78,6 +78,8 @@ def test_real_logprobs_in_each_dialect(real):
     with ollama.Client(real.url) as client:
         first = client.generate("any", "Hello", logprobs=True, top_logprobs=2, options={"num_predict": 3}).logprobs[0]
         assert client.embed("any", "a cat").embeddings[0] == pytest.approx(vectors[0], abs=1e-3)
+        assert client.embeddings("any", "a cat").embedding == pytest.approx(vectors[0], abs=1e-3)
+        assert client.embeddings("any").embedding == []
     assert first.logprob == pytest.approx(chat.logprobs.content[0].top_logprobs[0].logprob, abs=0.05)
 
 
@@ -177,3 +179,22 @@ def test_on_rkllm(tmp_path, monkeypatch, how, status):
         assert "Traceback" not in server.process.communicate(timeout=PATIENCE)[1]
         assert server.process.returncode == status
     assert board.calls()[-1]["call"] == "destroy"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_tool_keeps_its_own_definitions(real, order):
+    def tool(name, values):
+        properties = {"a": {"$ref": "#/$defs/Value"}, "b": {"$ref": "#/properties/a"}}
+        parameters = {"properties": properties, "required": ["a", "b"], "additionalProperties": False}
+        parameters |= {"$defs": {"Value": {"enum": values}}, "$schema": "http://json-schema.org/draft-07/schema#"}
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+    values = {"first": [1], "second": ["two"]}
+    reply = real.chat("Go.", tools=[tool(*each) for each in values.items()][::order], tool_choice="required")
+    (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == dict.fromkeys("ab", *values[call["function"]["name"]])
+
+
+def test_the_real_log_is_escaped(real):
+    real.chat("hi", max_tokens=1, **{"\x1b[2J\nFAKE": 1})
+    assert r"`\x1b[2J\nFAKE` was not applied" in next(line for line in real.process.stderr if "[2J" in line)

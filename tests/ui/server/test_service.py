@@ -22,9 +22,9 @@ from tests.ui.server.serving import (
     wait_until,
 )
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server import app, lifecycle, service
 from vlm_pipeline.ui.server.fitting import RequestImages
+from vlm_pipeline.ui.server.settings import RequestDefaults
 
 ENDLESS = 10**9
 
@@ -40,7 +40,7 @@ def endless_on_request(prompt, options):
 def single(serve):
     """One answer at a time, as on RKLLM."""
     pipeline = scripted_pipeline(endless_on_request, batch_size=1, context_length=ENDLESS)
-    return serve(pipeline, generation=GenerationOptions(max_new_tokens=ENDLESS), max_queue=1)
+    return serve(pipeline, generation=RequestDefaults(max_new_tokens=ENDLESS), max_queue=1)
 
 
 @pytest.mark.parametrize("stream", [False, True])

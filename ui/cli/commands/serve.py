@@ -17,7 +17,7 @@ from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.cli.console import open_models, say
 from vlm_pipeline.ui.cli.groups import expand_options
-from vlm_pipeline.ui.server.settings import ServerOptions
+from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
 app = typer.Typer()
 
@@ -25,21 +25,15 @@ app = typer.Typer()
 @app.command()
 @expand_options
 def serve(
-    options: ServerOptions, model: ModelOptions, image_options: ImageOptions, generation: GenerationOptions
+    options: ServerOptions, model: ModelOptions, image_options: ImageOptions, generation: RequestDefaults
 ) -> None:
     """Serve an OpenAI- and Ollama-compatible API. Image and generation flags are the defaults for requests."""
-    import logging
-
     from vlm_pipeline.ui.server.app import is_loopback, make_server, url_of
-    from vlm_pipeline.ui.server.failures import log
+    from vlm_pipeline.ui.server.logs import log_to_stderr
     from vlm_pipeline.ui.server.service import Service
 
     options = replace(options, api_key=options.api_key or os.environ.get("VLM_API_KEY") or None)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    log.addHandler(handler)
-    log.propagate = False  # a request is no notice
-    log.setLevel(logging.INFO)
+    log_to_stderr()
     with (
         _listener(options, None if options.api_key else "--api-key") as listener,
         open_models(model) as models,
@@ -71,10 +65,12 @@ def ui(
     login = None if auth is None else _login(auth)
     from vlm_pipeline.index import Index
     from vlm_pipeline.ui.server.app import is_loopback, url_of
+    from vlm_pipeline.ui.server.logs import log_to_stderr
     from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer
     from vlm_pipeline.ui.web.settings import PageSettings
 
+    log_to_stderr()
     initial = PageSettings(model=model.model, image_options=image_options, generation=generation, system=system)
     with _listener(ServerOptions(host=host, port=port), None if login else "--auth user:password") as listener:
         listener.listen()

@@ -57,6 +57,14 @@ class InputRequest(Body):
     encoding_format: Literal["float", "base64"] = "float"
 
 
+class PromptRequest(Body):
+    """The body of Ollama's older route."""
+
+    misplaced = ("input", "images", "messages")
+
+    prompt: str = ""
+
+
 Content = str | tuple[int, ...] | Picture
 
 
@@ -71,6 +79,7 @@ def routes(service: Service) -> APIRouter:
     add("/embeddings", lambda admitted, body: (_openai if "input" in body else _llama_cpp)(admitted, body))
     add("/v1/embeddings", _openai)
     add("/api/embed", _ollama)
+    add("/api/embeddings", _older_ollama)
     return router
 
 
@@ -98,6 +107,15 @@ async def _ollama(admitted: AdmittedRequest, body: Json) -> Response:
     vectors, tokens = await _vectors(admitted, request.input)
     said = {"embeddings": [each.tolist() for each in vectors], "prompt_eval_count": tokens, "notes": notes}
     return json_response({"model": admitted.service.name} | said)
+
+
+async def _older_ollama(admitted: AdmittedRequest, body: Json) -> Response:
+    request = PromptRequest.read(body)
+    notes = request.notes()
+    if not request.prompt:  # how clients load a model
+        return json_response({"embedding": [], "notes": notes})
+    (vector,), _ = await _vectors(admitted, [request.prompt])
+    return json_response({"embedding": vector.tolist(), "notes": notes})
 
 
 async def _vectors(admitted: AdmittedRequest, items: Sequence[Content]) -> tuple[list[Embeddings], int]:

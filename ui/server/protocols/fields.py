@@ -17,6 +17,7 @@ from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.service import Service
+from vlm_pipeline.ui.server.settings import NO_TOKEN_LIMIT
 
 ANY_OBJECT = {"type": "object"}
 MAX_NOTED_FIELDS = 20
@@ -162,7 +163,7 @@ class SamplingFields(_SamplingOptions):
         if given.get("top_k") == -1:
             given["top_k"] = 0
         if limit is not None:
-            given["max_new_tokens"] = service.context_length if limit < 0 else limit
+            given["max_new_tokens"] = NO_TOKEN_LIMIT if limit < 0 else limit
         if "stop" in given:
             given["stop"] = tuple(filter(None, given["stop"]))
         asked = {name: value for name, value in others.items() if value is not None}
