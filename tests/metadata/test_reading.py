@@ -28,7 +28,14 @@ def png_with_text_after_its_pixels():
     return png[:-12] + (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + png[-12:]
 
 
+def jpeg_with_extended_xmp():
+    head = b"http://ns.adobe.com/xmp/extension/\0" + b"0" * 32 + len(XMP).to_bytes(4)
+    parts = (head + (99).to_bytes(4) + XMP[99:], head + bytes(4) + XMP[:99])
+    return jpeg()[:2] + b"".join(b"\xff\xe1" + (len(part) + 2).to_bytes(2) + part for part in parts) + jpeg()[2:]
+
+
 FILES = {
+    "extended.jpg": jpeg_with_extended_xmp(),
     "jpg": jpeg(xmp=XMP + b'<?xpacket end="w"?>\0remains'),
     "utf-16.jpg": jpeg(xmp=XMP.decode().encode("utf-16-be")),
     "png": png_with_text_after_its_pixels(),
@@ -59,6 +66,11 @@ def test_xmp_and_the_camera_are_found_in_each_format(file, kind):
     found = read_embedded(path := file(FILES[kind]))
     assert (found.xmp.texts(DESCRIPTION), found.is_whole) == (["Größe"], True)
     assert (read_shot(path).camera, read_shot(path).time.year) == (CAMERA.lower(), 2024)
+
+
+def test_a_drawings_metadata_is_found(file):
+    drawing = b'<!DOCTYPE svg><svg xmlns="http://www.w3.org/2000/svg"><metadata>' + XMP + b"</metadata></svg>"
+    assert read_embedded(file(drawing)).xmp.texts(DESCRIPTION) == ["Größe"]
 
 
 def test_damage_is_reported_and_never_raised(file):

@@ -5,9 +5,10 @@ import mmap
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from PIL.ExifTags import Base
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngStream
 
 from vlm_pipeline.errors import ImageError
@@ -20,16 +21,18 @@ _CR3_XMP = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 _CR3_EXIF = bytes.fromhex("85c0b687820f11e08111f4ce462b6a48")
 _RAF_PREVIEW = 84  # where the header gives its offset and length
 _IPTC_RESOURCE = 0x0404  # among Photoshop's
+_EXTENDED_XMP = b"http://ns.adobe.com/xmp/extension/\0"
 _EXIF_PREFIX = b"Exif\0\0"
 
 
 @dataclass
-class Blocks:
+class MetadataBlocks:
     """A file's metadata, not yet parsed."""
 
     tags: Tags = field(default_factory=dict)
     iptc: bytes = b""
     xmp: bytes = b""
+    more_xmp: bytes = b""  # a second packet: what did not fit in a JPEG's segment, or an SVG file's bare RDF
 
     def read(self, stream: BinaryIO, name: str) -> None:
         """Take all from this file. If it is damaged, what was found before the error stays."""
@@ -40,7 +43,7 @@ class Blocks:
         except ImageError:
             kind = ""
         if kind == "JPEG":
-            self._read_with_pillow(stream, kind)
+            self._read_jpeg(stream)
         elif kind in ("WebP", "AVIF", "HEIC"):  # native code parses these headers
             self._add_info(isolated(name, _pillow_info, stream.read(), kind))
         elif kind == "PNG":
@@ -50,17 +53,23 @@ class Blocks:
         elif head.startswith(b"FUJIFILM"):
             place = read_exactly(stream, _RAF_PREVIEW, 8)
             preview = read_exactly(stream, int.from_bytes(place[:4]), int.from_bytes(place[4:]))
-            self._read_with_pillow(io.BytesIO(preview), "JPEG")
+            self._read_jpeg(io.BytesIO(preview))
         elif head.startswith(b"\0MRM"):
             header = read_exactly(stream, 8, int.from_bytes(head[4:8]))
             self._read_tiff(io.BytesIO(header.partition(b"\0TTW")[2][4:]))
         elif head[4:12] == b"ftypcrx " or head[4:8] == b"JXL ":
             self._read_boxes(stream, 0, stream_size(stream))
+        elif kind == "SVG" and stream_size(stream) <= MAX_BLOCK_BYTES:
+            self.more_xmp = re.sub(rb"<!DOCTYPE[^>[]*>", b"", stream.read())
         elif head and kind not in ("PDF", "BMP", "JPEG XL"):  # a PDF's packets may describe the pictures in it
             self._scan_for_xmp(stream)
 
-    def _read_with_pillow(self, stream: BinaryIO, kind: str) -> None:
-        self._add_info(open_image(stream, kind).info)
+    def _read_jpeg(self, stream: BinaryIO) -> None:
+        image = open_image(stream, "JPEG")
+        segments = (data for _, data in cast(JpegImageFile, image).applist if data.startswith(_EXTENDED_XMP))
+        # Each part begins with 40 bytes: the packet's digest, its length and the part's offset.
+        self.more_xmp = b"".join(part[40:] for part in sorted(data.removeprefix(_EXTENDED_XMP) for data in segments))
+        self._add_info(image.info)
 
     def _add_info(self, info: Mapping[Any, Any]) -> None:
         self.xmp = self.xmp or bytes(info.get("xmp") or b"")
@@ -97,7 +106,7 @@ class Blocks:
         self.iptc = self.tags.pop(Base.IPTCNAA, b"") or _iptc_resource(self.tags.pop(Base.ImageResources, b""))
         preview = self.tags.pop(PANASONIC_PREVIEW, b"")
         if preview.startswith(b"\xff\xd8"):
-            self._read_with_pillow(io.BytesIO(preview), "JPEG")
+            self._read_jpeg(io.BytesIO(preview))
 
     def _read_boxes(self, stream: BinaryIO, start: int, end: int) -> None:
         for kind, first, last in _boxes(stream, start, end):

@@ -1,12 +1,13 @@
 """What vlm records in a sidecar about its own work there, so that it never takes the owner's words for its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-
-from xxhash import xxh3_64
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.metadata.xmp import SUBJECT, Xmp
 from vlm_pipeline.storage.cache import digest
+from vlm_pipeline.storage.fingerprints import content_digest, file_stamp
 
 VERSION = 2  # 1 has no number, and only the first two of these lists
 _WRITTEN = "vlm:Written"  # a digest of each text that vlm wrote, with its property
@@ -14,7 +15,6 @@ _RUNS = "vlm:Runs"  # a digest of each run's settings
 _FILLED = "vlm:Filled"  # the properties that vlm wrote to
 _PICTURES = "vlm:Pictures"  # the suffix, size, time and checksum of each file that was described
 _VERSION = "vlm:Version"
-_BUFFER_BYTES = 1 << 18
 
 
 class Ledger:
@@ -83,19 +83,19 @@ def _suffix(picture: str) -> str:
 
 
 def _stamp(picture: str) -> str:
-    try:
-        status = Path(picture).stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {picture}: {error.strerror}. Check the path.") from None
-    return f"{_suffix(picture)} {status.st_size} {status.st_mtime_ns}"
+    with _reading(picture):
+        size, time = file_stamp(picture)
+    return f"{_suffix(picture)} {size} {time}"
 
 
 def _checksum(picture: str) -> str:
-    state = xxh3_64()
+    with _reading(picture):
+        return content_digest(picture)
+
+
+@contextmanager
+def _reading(picture: str) -> Iterator[None]:
     try:
-        with Path(picture).open("rb") as file:
-            while data := file.read(_BUFFER_BYTES):
-                state.update(data)
+        yield
     except OSError as error:
-        raise InputError(f"Cannot read {picture}: {error.strerror}. Check its permissions.") from None
-    return state.hexdigest()
+        raise InputError(f"Cannot read {picture}: {error.strerror}. Check the path and its permissions.") from None

@@ -20,7 +20,7 @@ from vlm_pipeline.storage.atomic import replacing
 
 
 @dataclass
-class Written:
+class WriteResult:
     """How writing one photo's sidecars went."""
 
     problems: list[VlmError] = field(default_factory=list)  # one for each sidecar that was left alone
@@ -50,13 +50,13 @@ class SidecarLibrary:
         except InputError:
             return False
 
-    def write(self, picture: str, new: Description | None, run: str, overwrite: bool = False) -> Written:
+    def write(self, picture: str, new: Description | None, run: str, overwrite: bool = False) -> WriteResult:
         """Merge `new` into each of the photo's sidecars that lacks it.
 
         `run` is a digest of the settings. With `overwrite`, vlm's earlier text is replaced. For a photo that the
         library `has`, pass None: its sidecars are only mended, if they hide something of the owner's.
         """
-        files, written = self._names.files(picture), Written()
+        files, written = self._names.files(picture), WriteResult()
         packets: dict[str, list[Xmp]] = {}
         for sidecar, served in self._sidecars(files).items():
             try:

@@ -23,7 +23,7 @@ _TEXTS = (DESCRIPTION, ALT_TEXT)
 _MERGED = {*_TEXTS, EXIF_DESCRIPTION, *KEYWORD_LISTS}
 # What says how one file is stored or developed, or holds its previews and depth maps.
 _NEVER_COPIED = re.compile(
-    r"(vlm|darktable|xmpNote):|tiff:(?!Artist|Copyright)|exif:Pixel|xmp:Thumbnails|dc:format"
+    r"(vlm|darktable|xmpNote):|tiff:(?!Artist|Copyright)|exif:Pixel|xmp:Thumbnails|dc:format|photoshop:DocumentAnc"
     r"|\{http://ns\.(google\.com|adobe\.com/hdr-gain-map)"
 )
 # What holds for both halves of a pair. A JPEG's develop settings, for one, must not reach the RAW file.

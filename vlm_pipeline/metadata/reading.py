@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from json import detect_encoding
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL.ExifTags import Base
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.readers.pillow_formats import decoding
 from vlm_pipeline.images.sources import open_file
-from vlm_pipeline.metadata.blocks import Blocks
+from vlm_pipeline.metadata.blocks import MetadataBlocks
 from vlm_pipeline.metadata.legacy import decode, exif_properties, iptc_properties
 from vlm_pipeline.metadata.stock_text import is_settings_dump, is_stock_text
 from vlm_pipeline.metadata.xmp import ALT_TEXT, COMMENT, DESCRIPTION, EXIF_DESCRIPTION, SUBJECT, TITLE, Xmp
@@ -46,6 +47,10 @@ def read_embedded(path: str) -> Embedded:
         xmp = Xmp(_packet_in(blocks.xmp))
     except InputError:
         xmp, is_whole = Xmp(), False
+    with suppress(InputError):  # mostly a phone's depth map, or a drawing without metadata
+        more = Xmp(blocks.more_xmp)
+        for name in sorted(more.names() - xmp.names()):
+            xmp.copy(more, name)
     for name in CAPTIONS:
         xmp.remove_texts(name, is_stock_text)
     exif = exif_properties(blocks.tags)
@@ -121,8 +126,8 @@ def _packet_in(block: bytes) -> bytes:
     return re.sub(r"^<\?xml .*?\?>|(<\?xpacket end=[^>]*>).*", r"\1", text, flags=re.DOTALL).strip("\0").encode()
 
 
-def _read_blocks(path: str) -> tuple[Blocks, bool]:
-    blocks = Blocks()
+def _read_blocks(path: str) -> tuple[MetadataBlocks, bool]:
+    blocks = MetadataBlocks()
     try:
         with open_file(path) as stream, decoding(path):
             blocks.read(stream, path)

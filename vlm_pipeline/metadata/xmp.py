@@ -113,7 +113,8 @@ class Xmp:
     def names(self) -> set[str]:
         """The properties that it has. One of an unknown namespace is named {uri}name."""
         tags = [tag for each in self._descriptions() for tag in (*each.attrib, *(c.tag for c in each.iterfind("*")))]
-        return {name for name in map(_name, tags) if not name.startswith("rdf:")}
+        names = (_name(tag) for tag in tags if tag.startswith("{"))  # old packets have a bare `about`
+        return {name for name in names if not name.startswith(("rdf:", _LANGUAGE))}
 
     def copy(self, source: "Xmp", name: str) -> None:
         """Take a property from another packet, with all its translations and structure."""
