@@ -61,6 +61,8 @@ def test_a_model_in_use_is_never_unloaded(events):
                 waiting.result(0.2)
             assert events == ["+a"]
         waiting.result(60)
+    with pytest.raises(VlmError, match="closed"):
+        _ = models.pipeline
     assert events == ["+a", "-a", "+b"]
 
 

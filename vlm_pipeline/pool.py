@@ -199,6 +199,7 @@ class Models:
         self._pool = pool or ModelPool()
         self._owns_pool = pool is None
         self._held: dict[_Key, Any] = {}
+        self._is_closed = False
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
@@ -254,6 +255,7 @@ class Models:
         return pipeline.decoder.batch_size if pipeline else self.options.batch_size or _BATCH_WITHOUT_DECODER
 
     def close(self) -> None:
+        self._is_closed = True
         self._held = {}
         if self._owns_pool:
             self._pool.close()
@@ -268,6 +270,8 @@ class Models:
 
     def _get(self, key: _Key, load: Callable[[Progress], T], size: Callable[[], int]) -> T:
         held = self._held
+        if self._is_closed:
+            raise VlmError(CLOSED)
         if key not in held:
             held.setdefault(key, self._pool._acquire(self, key, load, size))
         model: T = held[key]
