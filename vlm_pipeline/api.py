@@ -1,23 +1,28 @@
 """The Python interface. Keywords are the command line's flags, with underscores."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.images.sources import name_of
 from vlm_pipeline.options.fields import from_keywords
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Sources
+from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.transcript import Transcript
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.reading import ImageSource
-    from vlm_pipeline.runs.inputs.paths import Paths
+    from vlm_pipeline.runs.inputs.pages import Inputs
+    from vlm_pipeline.tasks.base import Item, Task
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
@@ -88,20 +93,23 @@ class Model:
         """
         return Conversation(self.models, system)
 
-    def caption(self, paths: "Paths", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
+    def caption(self, paths: "Inputs", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
         """Caption many pictures, several at a time.
 
         Args:
-            paths: Files, folders, globs and lists of pictures.
+            paths: Files, folders, globs and lists of pictures, or bytes, arrays and PIL images. The `path` of an
+                image in memory is like "<image 0>", with its place among the inputs.
             **options: Such as `style`, `prompt`, `prefix` and `keywords`, and those of `ask`.
                 `vlm_pipeline.options.keywords.CaptionKeywords` explains each one.
 
         Returns:
             A row for each picture or page, in input order, with `caption` or `error`. Close it to cancel.
         """
-        from vlm_pipeline.tasks.caption.task import caption_rows
+        from vlm_pipeline.runs.inputs.pages import page_items
+        from vlm_pipeline.tasks.caption.task import Captioning
 
-        return caption_rows(self.models, paths, options)
+        task = Captioning(*from_keywords(options, CaptionOptions, ImageOptions, GenerationOptions))
+        return self._rows(task, page_items(paths, task.options.pages))
 
     def read(
         self,
@@ -122,10 +130,11 @@ class Model:
         Returns:
             The transcript. Its `problems` say which pages were not read whole.
         """
-        from vlm_pipeline.tasks.read.task import transcribe
+        from vlm_pipeline.runs.inputs.pages import source_items
+        from vlm_pipeline.tasks.read.task import Reading
 
         (options,) = from_keywords({"pages": pages, "text_layer": text_layer, "prompt": prompt}, ReadOptions)
-        return transcribe(self.models, source, options)
+        return Transcript.of(name_of(source), self._rows(Reading(options), source_items(source, options.pages)))
 
     def close(self) -> None:
         """Free this model, and any others that were loaded for its work."""
@@ -136,3 +145,9 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _rows(self, task: "Task", items: "Iterable[Item]") -> Generator[dict[str, Any], None, None]:
+        from vlm_pipeline.runs.executors.local import LocalExecutor
+        from vlm_pipeline.runs.run import Run
+
+        return Run(task, items, LocalExecutor(self.models)).rows()

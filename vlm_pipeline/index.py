@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Self
 
-from vlm_pipeline.errors import InputError, Spelling, as_keyword, notify
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
@@ -15,12 +15,11 @@ from vlm_pipeline.pool import ModelPool
 from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.index import update_index
 from vlm_pipeline.runs.inputs.paths import Paths
-from vlm_pipeline.runs.job import ProgressReporter
 from vlm_pipeline.runs.options import RunnerOptions
-from vlm_pipeline.runs.state import model_settings
+from vlm_pipeline.runs.run import Run
+from vlm_pipeline.runs.settings import model_settings
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.paths import expand_home
-from vlm_pipeline.tasks.base import Outcome
 from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
 from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, Searcher
 
@@ -44,9 +43,9 @@ class Index:
         file = IndexFile(self._path, create=True)
         try:
             options = self._options(file)
-            runner = Dispatcher(options, RunnerOptions(), notify, self._pool)
+            runner = Dispatcher(options, RunnerOptions(), self._pool)
             return dict(
-                +update_index(file, paths, options.model, runner, _Warnings(), notify, list(map(Path, listings)), prune)
+                +update_index(file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune)
             )
         finally:
             file.close()
@@ -81,7 +80,7 @@ class Index:
     def _open(self) -> Searcher:
         file = IndexFile(self._path)
         with terminal_progress() as progress:
-            weights = model_settings(self._options(file), progress)["model"]
+            weights = model_settings(self._options(file), progress).values["model"]
         made_with = file.settings.get("weights")
         if made_with not in (None, weights):
             file.close()
@@ -96,13 +95,7 @@ def search_model(file: IndexFile, named: str | None, options: ModelOptions) -> M
     return replace(options, model=absolute_name(named or file.settings.get("model", SEARCH_MODEL)))
 
 
-class _Warnings(ProgressReporter):
-    def __init__(self) -> None:
-        self.spelling: Spelling = as_keyword
-
-    def begin(self, total: int, finished: int) -> None:
-        pass
-
-    def advance(self, outcome: Outcome) -> None:
+def _warn_of_failures(run: Run) -> None:
+    for outcome in run:
         if "error" in outcome.row:
             notify(outcome.row["error"])

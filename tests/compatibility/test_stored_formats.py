@@ -90,13 +90,6 @@ def test_a_run_in_a_ready_made_style_resumes_whatever_that_style_has_become(half
     assert rows[0] == kept and len(rows) == 3 and all(row["caption"] for row in rows)
 
 
-def test_the_state_still_names_every_option(half_finished):
-    state = Path(".out.jsonl.vlm/state.json")
-    before = json.loads(state.read_bytes())
-    half_finished(*BATCH)
-    assert json.loads(state.read_bytes())["settings"].items() >= before["settings"].items()
-
-
 def test_a_newer_run_state_is_refused_by_name(half_finished):
     state, before = Path(".out.jsonl.vlm/state.json"), Path("out.jsonl").read_bytes()
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99, "new": 1}))

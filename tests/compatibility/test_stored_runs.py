@@ -13,9 +13,9 @@ import vlm_pipeline as vp
 from tests.runs.commands import MODEL, read_rows
 from tests.runs.conftest import vlm  # noqa: F401
 from tests.runs.test_reading import read, said  # noqa: F401
-from tests.tasks.search.colours import colour_pipeline
+from tests.tasks.search.colours import colour_embedder
+from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.metadata.xmp import SUBJECT, Xmp
-from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.storage.cache import Checksums, digest
 
 RELEASED = Path(__file__).parent / "released"
@@ -129,8 +129,8 @@ def test_an_index_is_searched_and_brought_up_to_date(restore, monkeypatch):
         places = f"{RECORDED_IN}/index-v1", str(Path.cwd())
         sql.execute("UPDATE files SET path = CAST(replace(CAST(path AS TEXT), ?, ?) AS BLOB)", places)
         sql.execute("UPDATE settings SET value = replace(value, ?, ?)", places)
-    pipeline = colour_pipeline()
-    monkeypatch.setattr(Pipeline, "load", lambda *_: pipeline)
+    embedder = colour_embedder()
+    monkeypatch.setattr(Embedder, "load", lambda *_: embedder)
     with vp.Index("photos.sqlite", model=MODEL) as index:
 
         def best(words):

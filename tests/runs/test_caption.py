@@ -93,7 +93,8 @@ def test_sidecars_are_kept_unless_overwritten(vlm):
     assert [Path(f"in/0{number}.txt").read_text() for number in (0, 1)] == ["mine", "1,0,0 first"]
     vlm("caption", "in", "--sidecar", "--prompt", "second", "--overwrite")
     assert [Path(f"in/0{number}.txt").read_text() for number in (0, 1)] == ["0,0,0 second", "1,0,0 second"]
-    assert sorted(path.name for path in Path("in").iterdir()) == ["00.png", "00.txt", "01.png", "01.txt"]
+    assert sorted(path.name for path in Path("in").iterdir()) == [".vlm-old", "00.png", "00.txt", "01.png", "01.txt"]
+    assert {path.name: path.read_text() for path in Path("in/.vlm-old").iterdir()} == {"00.old1.txt": "mine"}
 
 
 def test_a_shared_sidecar_is_refused_before_anything_is_written(vlm):
@@ -114,7 +115,7 @@ def test_a_sidecar_never_replaces_the_prompt_file(vlm):
 def test_a_formula_stays_text_in_csv(vlm, text):
     write_pictures("=in", 1)
     vlm("caption", "=in", "-o", "out.csv", "--prompt", "?", script=saying(text, ', "é"\nnext'))
-    with Path("out.csv").open(encoding="utf-8", newline="") as file:
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         [row] = csv.DictReader(file)
     assert (row["path"], row["caption"]) == (f"'=in{os.sep}00.png", f'\'{text}, "é"\nnext')
 
@@ -148,7 +149,7 @@ def test_markup_stays_text_in_the_report(vlm):
     ("arguments", "cause"),
     [
         (["missing"], "No file or folder matches"),
-        (["in", "-o", "in/00.png", "--overwrite"], "is an input"),
+        (["in", "-o", "in/00.png", "--overwrite"], "Cannot tell the format"),
         (["in", "--report", "mine.html"], "is not a report"),
         (["in", "--pages", "1"], "there are none"),
         (["in", "--schema", "kind", "--prefix", "sks"], "would break the JSON"),

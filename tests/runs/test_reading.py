@@ -1,15 +1,19 @@
 """`vlm read`, on pages that mostly need no model."""
 
+import itertools
 import json
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from tests.runs.commands import MODEL, command
+from tests.runs.commands import MODEL
 from tests.tasks.read.pages import JOINED, PROSE, pdf, scan, scripted_reader, text
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.runs.state import RunState
 from vlm_pipeline.tasks.read.page_reader import PageReader
 from vlm_pipeline.ui.cli.app import main
 
@@ -62,15 +66,29 @@ def test_a_second_run_reads_only_what_is_new_or_changed(read):
     assert Path("out/a.md").read_text() == said("eleven")
 
 
-def test_a_killed_run_resumes(read, start):
-    book("a.pdf", *map(str, range(40)))
-    process = start(
-        command("read", "a.pdf", "-o", "out"), lambda: len(list(Path().glob("out/.vlm-read/*/*.json"))) >= 3
-    )
-    process.kill()
-    process.wait()
-    read("a.pdf", "-o", "out")
-    assert 0 < len(read.pages) <= 37 and Path("out/a.md").read_text() == said(*range(40))
+def interrupt_at(page, monkeypatch):
+    """Stops the run as it is about to save a page, with no time to tidy up."""
+    save = RunState.save
+
+    def saving(state, place, fields, result, stamp):
+        if stamp is not None and next(count) == page:
+            raise KeyboardInterrupt
+        return save(state, place, fields, result, stamp)
+
+    count = itertools.count(1)
+    monkeypatch.setattr(RunState, "save", saving)
+
+
+@pytest.mark.parametrize("flags", [(), ("--overwrite",)])
+def test_a_stopped_run_goes_on_where_it_was(read, monkeypatch, flags):
+    book("a.pdf", "one", "two", "three")
+    if flags:
+        read("a.pdf", "-o", "out")
+    with monkeypatch.context() as patch:
+        interrupt_at(3, patch)
+        read("a.pdf", "-o", "out", *flags, status=130)
+    read("a.pdf", "-o", "out", *flags)
+    assert len(read.pages) == 1 and Path("out/a.md").read_text() == said("one", "two", "three")
 
 
 def test_no_text_of_the_users_is_replaced_unasked(read):
@@ -107,5 +125,6 @@ def test_an_unread_page_and_a_bad_file_fail_the_run_but_not_the_rest(read):
 def test_a_newer_state_is_refused(read):
     book("a.pdf", "one")
     read("a.pdf", "-o", "out")
-    next(Path().glob("out/.vlm-read/*/1.json")).write_text('{"format_version": 2}')
+    with closing(sqlite3.connect("out/.vlm-read/run.sqlite")) as sql:
+        sql.execute("PRAGMA user_version = 99")
     assert "Upgrade vlm" in read("a.pdf", "-o", "out", status=2)[1]

@@ -1,7 +1,7 @@
 import ntpath
 from pathlib import Path, PureWindowsPath
 
-from vlm_pipeline.runs.export.transcripts import _below_drive
+from vlm_pipeline.runs.export.documents import _below_drive
 from vlm_pipeline.storage import paths
 
 

@@ -1,150 +1,208 @@
-"""What a run remembers beside its rows: the settings that decide its answers, and which items it has seen."""
+"""How a run's items stand to its store.
+
+An item is done if the store has a result for it, and its files and the settings that decide results are unchanged.
+"""
 
 import hashlib
 import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, count
 
-from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.models.loading import locate
-from vlm_pipeline.models.resolver import resolve
-from vlm_pipeline.models.store.combinations import apply_saved
-from vlm_pipeline.models.store.manifest import Manifest
-from vlm_pipeline.options.fields import Options
-from vlm_pipeline.options.model import PLACEMENT, ModelOptions
-from vlm_pipeline.runtime.devices import CPU
-from vlm_pipeline.runtime.gpu import start_provider
-from vlm_pipeline.runtime.progress import Progress
-from vlm_pipeline.storage.atomic import replacing
-from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.text import as_typed
-from vlm_pipeline.tasks.base import Task
+import msgspec
 
-RunSettings = dict[str, Any]  # JSON values, by the name of their option
+from vlm_pipeline.errors import notify
+from vlm_pipeline.runs.inputs.jsonl import parse_json
+from vlm_pipeline.runs.items import Items, Outcome, batches, stamp_of
+from vlm_pipeline.runs.rows import encode_row
+from vlm_pipeline.runs.settings import RunSettings
+from vlm_pipeline.runs.store import Store, checksum_of
+from vlm_pipeline.tasks.base import Row, Task
 
-# These change where and how fast a model runs, so a job may be resumed with others.
-_PLACEMENT = {*PLACEMENT, "lib", "rkllm_version", "cpu_mask", "base_domain_id", "embed_flash"}
-_SAMPLES, _SAMPLE_BYTES = 32, 2**15
-_MAX_QUOTED_CHARACTERS = 80
+_pack = msgspec.msgpack.Encoder(order="sorted").encode
+_UNKNOWN = -1
+_INSERT = "INSERT INTO entries (key, settings, stamp, row, result, checksum) VALUES (?, ?, ?, ?, ?, ?)"
 
 
-def task_settings(task: Task) -> RunSettings:
-    groups = [each for each in vars(task).values() if isinstance(each, Options)]
-    options = {name: value for group in groups for name, value in group.as_keywords().items()}
-    if options.get("keywords") not in (None, "builtin"):  # by what the file says, not by its name
-        options["keywords"] = f"a list of {len(vocabulary := vars(task)['vocabulary'])} ({digest(vocabulary)})"
-    options.pop("pages", None)  # chooses items, and changes no answer
-    if options.get("style") == "short" and not options.get("prompt"):  # the default, spelt out
-        options["style"] = None
-    return _as_json(options)
-
-
-def model_settings(options: ModelOptions, progress: Progress) -> RunSettings:
-    """Names the model by what it is, not by how it was spelled. A first use downloads it, but it is not loaded."""
-    options = apply_saved(options)
-    settings = {name: value for name, value in options.as_keywords().items() if name not in _PLACEMENT}
-    if (source := resolve(options.model)).kind == "rkllm":
-        decoder, encoder = source.path, options.vision_encoder
-    else:
-        files = locate(options, progress)
-        decoder, encoder = files.decoder, options.vision_encoder or files.mmproj
-        settings["precision"] = _precision(options)
-    settings |= {"model": _sample(decoder), "vision_encoder": _sample(encoder), "lora": _sample(options.lora)}
-    if source.kind not in ("rkllm", "gguf"):
-        manifest = Manifest.read(decoder.parent)
-        settings |= {"model": f"{manifest.source}@{manifest.revision[:12]}", "quant": manifest.quant}
-        if options.vision_encoder is None:
-            settings["vision_encoder"] = None
-    return _as_json(settings)
-
-
-def difference(before: RunSettings, now: RunSettings) -> str | None:
-    """The first option that changed, in words. One that only a later vlm has does not count."""
-    before = before | {"merge_blank": False} if now.get("merge_blank") and "merge_blank" not in before else before
-    for name in sorted(before, key=lambda name: name != "model"):
-        if _canonical(before[name]) != _canonical(now.get(name)):
-            return f"[[{name}]] {_quoted(before[name])}, and it is now {_quoted(now.get(name))}"
-    return None
-
-
-def raised_limits(before: RunSettings, now: RunSettings) -> RunSettings:
-    """Failed rows ask for these, so a job may be resumed with more of them."""
-    limits = {name: now.get(name) or 0 for name in ("max_new_tokens", "max_context_len")}
-    return {name: value for name, value in limits.items() if value > (before.get(name) or 0)}
-
-
-def _precision(options: ModelOptions) -> str:
-    """fp16 counts as fp32, so that a run can go on in either."""
-    if options.precision:
-        return "int8" if options.precision == "int8" else "fp32"
-    device = options.encoder_provider or options.device
-    return "int8" if (start_provider(device) if device == "auto" else device) in ("cpu", CPU) else "fp32"
-
-
-def _sample(path: Path | None) -> str | None:
-    """Tells sets of weights apart without reading gigabytes, and survives a copy."""
-    if path is None:
-        return None
+def key_of(identity: object) -> bytes:
+    """Return the digest that an item is stored under. It is part of the store's format."""
     try:
-        size = path.stat().st_size
-        state = hashlib.sha256()
-        with path.open("rb") as file:
-            for index in range(_SAMPLES + 1):
-                file.seek(max(0, size - _SAMPLE_BYTES) * index // _SAMPLES)
-                state.update(file.read(_SAMPLE_BYTES))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return f"a file of {size} bytes ({state.hexdigest()[:12]})"
+        data = _pack(identity)
+    except (UnicodeError, OverflowError):  # Half a surrogate pair, or a huge integer.
+        data = json.dumps(identity, sort_keys=True).encode()
+    return hashlib.blake2b(data, digest_size=16).digest()
 
 
-def _canonical(value: object) -> object:
-    """The same in whichever locale it was typed."""
-    if isinstance(value, list):
-        return list(map(_canonical, value))
-    if isinstance(value, dict):
-        return {_canonical(name): _canonical(each) for name, each in value.items()}
-    return as_typed(value) if isinstance(value, str) else value
-
-
-def _as_json(settings: RunSettings) -> RunSettings:
-    return dict(json.loads(json.dumps(settings, default=str)))
-
-
-def _quoted(value: object) -> str:
-    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MAX_QUOTED_CHARACTERS else f"{text[:_MAX_QUOTED_CHARACTERS]}..."
-
-
-FORMAT_VERSION = 2
-STATE = "state.json"
-
-
-@dataclass(kw_only=True)
 class RunState:
-    settings: RunSettings
-    overwriting_since: int | None = None  # the file system's time in ns, while an --overwrite run is unfinished
-    table_digest: str | None = None  # of the CSV or Parquet file as it was last written
-    stamps: list[str] | None = None  # only in a state of version 1
+    """Finds what is done, and saves what is new. Exporters get it when they are opened."""
 
-    def write(self, folder: Path) -> None:
-        record = {"format_version": 1, **vars(self)}
-        if self.stamps is None:
-            del record["stamps"]
-            record["format_version"] = FORMAT_VERSION
-        with replacing(folder / STATE) as file:
-            file.write(json.dumps(record).encode() + b"\n")
+    def __init__(
+        self,
+        task: Task,
+        items: Items,
+        store: Store,
+        settings: RunSettings,
+        identity: Callable[[Row], object],
+        overwrite: bool,
+    ) -> None:
+        self.task, self.items, self.store, self.settings = task, items, store, settings
+        self.overwrite = overwrite
+        self.settings_id = store.settings_id(settings)
+        self.ids = array("q", [0]) * len(items)  # Each item's entry, or 0.
+        self.done = bytearray(len(items))
+        self.changed_setting: str | None = None  # In words, if some item's result was made with other settings.
+        self.is_starting_over = False  # An overwrite is about to discard the results. It waits for its first answer.
+        self.keeps_failures = True
+        self._identity = identity
+        self._presented_otherwise: list[int] = []
+        self._settled = bytearray()
 
-    @classmethod
-    def read(cls, folder: Path) -> "RunState | None":
-        """None if it is missing or damaged."""
-        try:
-            record = json.loads((folder / STATE).read_bytes())
-            if (version := record.pop("format_version")) <= FORMAT_VERSION:
-                return cls(**record)
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-            return None
-        raise InputError(
-            f"{folder / STATE} has run state format version {version}, and this vlm reads up to {FORMAT_VERSION}. "
-            "Upgrade vlm."
-        )
+    def key(self, row: Row) -> bytes:
+        return key_of(self._identity(row))
+
+    def plan(self) -> None:
+        """Match each item with its entry, and decide whether it is done. Files with no result are not looked at."""
+        stored = self.store.all_settings()
+        matching = {id for id, before in stored.items() if not before.difference(self.settings)}
+        otherwise = {id for id in matching if stored[id].presentation != self.settings.presentation}
+        entries, repeats, made_with, stamps, unfinished = self._read_entries(matching)
+        found_stamps = array("q")
+        for place, item in enumerate(self.items if entries else ()):
+            key = key_of(self._identity(item.fields))
+            id = self.ids[place] = entries.pop(key, 0)
+            if repeats and repeats.get(key):
+                entries[key] = repeats[key].pop(0)
+            if made_with[id] in matching:
+                stamp = stamp_of(item.images)
+                if stamps[id] == _UNKNOWN:
+                    found_stamps.extend((stamp, id))
+                self.done[place] = stamps[id] in (stamp, _UNKNOWN)
+                if made_with[id] in otherwise and self.done[place]:
+                    self._presented_otherwise.append(place)
+            elif made_with[id] and not self.changed_setting:
+                self.changed_setting = stored[made_with[id]].difference(self.settings)
+        with self.store.transaction() as sql:
+            pairs = zip(found_stamps[::2], found_stamps[1::2], strict=True)
+            sql.executemany("UPDATE entries SET stamp = ? WHERE id = ?", pairs)
+        if self.overwrite:
+            self._plan_overwrite(not unfinished.isdisjoint(self.ids))
+
+    def stale_entries(self) -> tuple[list[int], list[int]]:
+        """Return the entries that have a result but are not done: those whose files changed, and those of no item."""
+        with self.store.transaction() as sql:
+            if sql.execute("SELECT count(settings) FROM entries").fetchone()[0] == self.done.count(1):
+                return [], []
+        claimed = dict(zip(self.ids, self.done, strict=True))
+        stale = [id for id, settings in self.store.select("settings") if settings and not claimed.get(id)]
+        return [id for id in stale if id in claimed], [id for id in stale if id not in claimed]
+
+    def present_again(self) -> bool:
+        """Apply a changed prefix or the like to the results that are done. Returns whether there were any."""
+        places = [place for place in self._presented_otherwise if self.done[place]]
+        self._presented_otherwise = []
+        with self.store.transaction():
+            results = self.store.select("stamp, coalesce(result, row)", map(self.ids.__getitem__, places))
+            for place, (_, stamp, result) in zip(places, results, strict=True):
+                self.save(place, self.items[place].fields, parse_json(result), stamp)
+        return bool(places)
+
+    def stored_outcomes(self) -> Iterator[Outcome]:
+        """Yield the rows of the items that are done, in input order, each under its path as it is given now."""
+        entries = self.store.entries(compress(self.ids, self.done))
+        for place, entry in zip(compress(count(), self.done), entries, strict=True):
+            yield Outcome(place, entry.row | self.items[place].fields, is_stored=True)
+
+    def save(self, place: int, fields: Row, result: Row, stamp: int | None) -> Row:
+        """Store an item's result, or with no stamp a row that is none. Returns its row with the user's edit in it."""
+        row = fields | (result if stamp is None else self.task.present(result))
+        line = encode_row(row)
+        raw = None if row == fields | result else encode_row(result)
+        values = (None if stamp is None else self.settings_id, stamp, line, raw, checksum_of(line, raw))
+        with self.store.transaction() as sql:
+            if id := self.ids[place]:
+                columns = "earlier = coalesce(earlier, row), (settings, stamp, row, result, checksum) = (?, ?, ?, ?, ?)"
+                self.store.update(columns + ("" if stamp is None else ", overwrite = NULL"), [id], *values)
+                return next((entry.row for entry in self.store.entries([id]) if entry.edit), row)
+            self.ids[place] = sql.execute(_INSERT, (self.key(fields), *values)).lastrowid or 0
+        return row
+
+    def adopt(self, rows: Iterable[tuple[bytes, Row, bytes, int | None]], settings_id: int) -> int:
+        """Store and count rows that were found outside the store. Each comes with its key, line and any known stamp."""
+        presentation = self.store.all_settings()[settings_id].presentation
+        affixes = presentation.get("prefix"), presentation.get("suffix")
+
+        def values() -> Iterator[tuple[object, ...]]:
+            for key, row, line, stamp in rows:
+                raw = encode_row(_without_affixes(row, *affixes)) if any(affixes) else None
+                yield key, None if "error" in row else settings_id, stamp, line, raw, checksum_of(line, raw)
+
+        with self.store.transaction() as sql:
+            return sum(sql.executemany(_INSERT, batch).rowcount for batch in batches(values()))
+
+    def start_over(self) -> None:
+        """Discard the results and edits of this run's items, and mark them so that a stopped overwrite can go on."""
+        self.is_starting_over = False
+        self._settled = bytearray(len(self.items))
+        with self.store.transaction():
+            for place, item in enumerate(self.items):
+                if not self.ids[place]:
+                    self.save(place, item.fields, {}, None)
+            for place, entry in enumerate(self.store.entries(self.ids)):
+                self._settled[place] = entry.settings is None
+                if entry.edit:
+                    self.store.update("earlier = ?, edit = NULL", [entry.id], entry.line)
+            self.store.update("settings = NULL, overwrite = ?", self.ids, self.settings_id)
+
+    def finish(self) -> None:
+        """End an overwrite. Items that had a result and failed stay marked, so that repeating it does only those."""
+        if self.overwrite:
+            self.store.update("overwrite = NULL", compress(self.ids, self._settled) if self._settled else self.ids)
+        if self._settled:
+            left = sum(bool(mark) for _, mark in self.store.select("overwrite", self.ids))
+            if left:
+                notify(f"Results that [[overwrite]] has not replaced: {left:,}. Give it again to do only those.")
+
+    def _plan_overwrite(self, is_unfinished: bool) -> None:
+        if is_unfinished:
+            notify("Carrying on with an unfinished [[overwrite]]. What was written since it began is kept.")
+        elif self._presented_otherwise and not self.changed_setting:
+            self.overwrite = False
+            names = " or ".join(f"[[{name}]]" for name in self.task.presentation)
+            notify(
+                f"Only {names} changed, which needs no model, and edits stay. Give [[overwrite]] again to start over."
+            )
+        else:
+            self.is_starting_over = True
+            self.done = bytearray(len(self.items))
+
+    def _read_entries(
+        self, matching: set[int]
+    ) -> tuple[dict[bytes, int], dict[bytes, list[int]], "array[int]", "array[int]", set[int]]:
+        """Return each key's first and further entries, each entry's settings and stamp, and the marked entries."""
+        entries: dict[bytes, int] = {}
+        repeats: dict[bytes, list[int]] = {}
+        unfinished = set()
+        with self.store.transaction() as sql:
+            (last,) = sql.execute("SELECT coalesce(max(id), 0) FROM entries").fetchone()
+            made_with, stamps = array("i", [0]) * (last + 1), array("q", [0]) * (last + 1)
+            query = "SELECT id, key, settings, coalesce(stamp, ?), row, result, checksum, overwrite FROM entries"
+            for id, key, settings, stamp, row, result, checksum, overwrite in sql.execute(query, (_UNKNOWN,)):
+                if entries.setdefault(key, id) != id:
+                    repeats.setdefault(key, []).append(id)
+                if settings and checksum == checksum_of(row, result):
+                    made_with[id], stamps[id] = settings, stamp
+                if overwrite in matching:
+                    unfinished.add(id)
+        return entries, repeats, made_with, stamps, unfinished
+
+
+def _without_affixes(row: Row, prefix: str | None, suffix: str | None) -> Row:
+    """Undo a caption's prefix and suffix, so that others can take their place."""
+    caption = row.get("caption")
+    if not isinstance(caption, str):
+        return row
+    if prefix and caption.startswith(prefix.rstrip(", ")):
+        caption = caption.removeprefix(prefix.rstrip(", ")).lstrip(", ")
+    if suffix and caption.endswith(suffix.lstrip(", ")):
+        caption = caption.removesuffix(suffix.lstrip(", ")).rstrip(", ")
+    return row | {"caption": caption}

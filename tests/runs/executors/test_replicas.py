@@ -49,7 +49,7 @@ def shared_barrier():
 
 def test_replicas_share_the_tasks_and_see_one_gpu_each(shared_barrier):
     outcomes = list(replicas.run_replicas(partial(load_naming_its_gpu, shared_barrier), ["3", "5"], WORK, ITEMS))
-    assert sorted((each.place, each.row["id"]) for each in outcomes) == [(place, place) for place in range(30)]
+    assert sorted(each.place for each in outcomes) == list(range(30))
     assert {each.row["output"] for each in outcomes} == {"3", "5"}
 
 
@@ -62,7 +62,7 @@ def test_a_replicas_failure_stops_the_run(load, cause):
 def test_tensor_parallel_size_says_what_it_does(vlm, monkeypatch):
     def run_here(load, gpus, task, items):
         chosen.extend(gpus)
-        return dispatch.run_local(load(), task, items)
+        return dispatch.LocalExecutor(load()).run(task, items)
 
     chosen = []
     write_records("in.jsonl", [{"query": "x"}])

@@ -75,7 +75,7 @@ def test_a_stopped_overwrite_of_sidecars_goes_on_only_with_the_flag(vlm, old_sid
     with pytest.MonkeyPatch.context() as patch:
         refuse_sidecar(patch, "02.txt", errno.ENOSPC)
         vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite", status=1)
-    assert "has not replaced" in vlm("caption", "p", "--sidecar", "--prompt", "new").stderr
+    assert "--overwrite replaces them" in vlm("caption", "p", "--sidecar", "--prompt", "new").stderr
     assert sidecars()[2].endswith("old")
     assert "Carrying on" in vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite").stderr
     assert all(text.endswith("new") for text in sidecars())
@@ -159,10 +159,12 @@ def test_pages_are_chosen_from_what_each_document_has(vlm):
 
 
 @pytest.mark.posix
-def test_odd_names_are_files_and_odd_suffixes_are_remarked(vlm):
+def test_odd_names_are_files_and_unknown_endings_are_refused(vlm):
     Path("p/00.png").rename("~cat.png")
-    assert "JSON Lines" in vlm("caption", "~cat.png", "-o", "~out.xlsx").stderr
-    assert read_rows("~out.xlsx")[0]["caption"].startswith("0,0,0")
+    refused = vlm("caption", "~cat.png", "-o", "out.ods", status=2)
+    assert "one of .jsonl, .csv" in refused.stderr and not refused.asked and not list(Path().glob("*out.ods*"))
+    vlm("caption", "~cat.png", "-o", "~out.jsonl")
+    assert read_rows("~out.jsonl")[0]["caption"].startswith("0,0,0")
     assert vp.read_image("~cat.png").shape == (8, 8, 3)
 
 

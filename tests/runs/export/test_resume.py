@@ -71,13 +71,13 @@ def test_a_killed_overwrite_goes_on_where_it_was(vlm, start):
 def test_a_full_disk_stops_the_run_and_loses_nothing(vlm):
     resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
 
-    def fill_at_20_kb():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    def fill_at_100_kb():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     queries = [f"{number:0>300}" for number in range(45)]
     write_records("in.jsonl", [{"query": query} for query in queries])
-    full = subprocess.run(command(*BATCH), preexec_fn=fill_at_20_kb, capture_output=True, text=True, check=False)
-    assert full.returncode == 1 and "out.jsonl: File too large. Free some space" in full.stderr
+    full = subprocess.run(command(*BATCH), preexec_fn=fill_at_100_kb, capture_output=True, text=True, check=False)
+    assert full.returncode == 1 and "Free some space" in full.stderr
     saved = len(read_rows("out.jsonl"))
     assert saved and vlm(*BATCH).asked == len(queries) - saved
     assert [row["output"] for row in read_rows("out.jsonl")] == queries

@@ -71,7 +71,7 @@ def test_a_file_that_cannot_be_written_is_named(vlm):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000)),
         capture_output=True,
     )
-    assert done.returncode == 1 and b"out.jsonl: File too large" in done.stderr
+    assert done.returncode == 1 and b"out.jsonl" in done.stderr and b"Free some space" in done.stderr
 
 
 def test_confidence_and_review_reach_tables_and_leave_a_records_own_alone(vlm):

@@ -1,6 +1,6 @@
 """`vlm caption` and `vlm batch`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -17,11 +17,10 @@ from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.options import RecordOptions
 from vlm_pipeline.ui.cli.arguments import PromptFile, one_prompt
-from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
-    from vlm_pipeline.runs.export.base import Output
+    from vlm_pipeline.runs.export.base import Exporter
     from vlm_pipeline.tasks.base import Item, Task
 
 app = typer.Typer()
@@ -69,16 +68,17 @@ def caption(
     from vlm_pipeline.runs.export.sidecars import Sidecars
     from vlm_pipeline.runs.export.xmp_sidecars import XmpSidecars
     from vlm_pipeline.runs.inputs.lists import ListFile
+    from vlm_pipeline.runs.inputs.pages import page_items
     from vlm_pipeline.runs.inputs.paths import is_list
     from vlm_pipeline.tasks.caption.task import Captioning
 
     task = Captioning(
         replace(captions, prompt=one_prompt(captions.prompt, file=prompt_file)), image_options, generation
     )
-    outputs = _row_outputs(run) if run.output_file or not (sidecar or xmp) else []
-    outputs += [Report(expand_home(report), run.overwrite)] if report else []
-    outputs += [Sidecars(run.overwrite, say, is_all_wanted=not (xmp or captions.keywords))] if sidecar else []
-    outputs += [XmpSidecars(run.overwrite, say, is_alone=not outputs, naming=xmp_name)] if xmp else []
+    exporters = row_exporters(run) if run.output_file or not (sidecar or xmp) else []
+    exporters += [Report(expand_home(report), run.overwrite)] if report else []
+    exporters += [Sidecars(is_all_wanted=not (xmp or captions.keywords))] if sidecar else []
+    exporters += [XmpSidecars(run.overwrite, is_alone=not exporters, naming=xmp_name)] if xmp else []
     if xmp_name != "auto" and not xmp:
         raise InputError("[[xmp_name]] names the sidecars of [[xmp]]. Add that, or drop it.")
     if captions.keywords and sidecar and not (run.output_file or xmp):
@@ -87,7 +87,8 @@ def caption(
     if run.input_encoding and not lists:
         raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")
     inputs = [*(each.path for each in lists.values()), *([prompt_file] if prompt_file else [])]
-    _run(task, task.items([lists.get(path, path) for path in paths], say), outputs, model, run, inputs)
+    items = page_items([lists.get(path, path) for path in paths], captions.pages)
+    run_command(task, items, exporters, model, run, inputs)
 
 
 @app.command()
@@ -102,36 +103,41 @@ def batch(
 ) -> None:
     """Answer each record of a file. The same command resumes a run that was stopped."""
     from vlm_pipeline.runs.inputs.lists import ListFile
+    from vlm_pipeline.runs.inputs.records import record_items
     from vlm_pipeline.tasks.records import Answering
 
     task, source = Answering(records, image_options, generation), expand_home(input_file)
     protected = Path("/dev/stdin") if str(source) == "-" else source
-    _run(task, task.items(ListFile(source, run.input_encoding), say), _row_outputs(run), model, run, [protected])
+    items = record_items(task, ListFile(source, run.input_encoding))
+    run_command(task, items, row_exporters(run), model, run, [protected])
 
 
-def _row_outputs(run: BatchOptions) -> "list[Output]":
-    from vlm_pipeline.runs.export.row_file import RowFile
+def row_exporters(run: BatchOptions) -> "list[Exporter]":
+    """Return the exporter of the output file, or else that of stdout."""
     from vlm_pipeline.runs.export.stdout import Stdout
+    from vlm_pipeline.runs.export.tables import row_file
 
     if run.output_file is None or str(run.output_file) in ("-", "/dev/stdout"):
         return [Stdout()]
-    return [RowFile(run.output_file, run.overwrite, say)]
+    return [row_file(run.output_file)]
 
 
-def _run(
+def run_command(
     task: "Task",
     items: "Iterable[Item]",
-    outputs: "list[Output]",
+    exporters: "list[Exporter]",
     model: ModelOptions,
     run: BatchOptions,
-    inputs: list[Path],
+    inputs: Sequence[Path] = (),
 ) -> None:
+    """Run a task with a progress bar, and exit with status 1 if an item failed. No exporter may write the `inputs`."""
     from vlm_pipeline.runs.executors.dispatch import Dispatcher
     from vlm_pipeline.runs.export.stdout import Stdout
-    from vlm_pipeline.runs.job import run_job
+    from vlm_pipeline.runs.run import Run
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
-    with BatchProgress(prints_rows=isinstance(outputs[0], Stdout)) as progress:
-        run_job(task, items, outputs, Dispatcher(model, run, say), progress, inputs)
-    if progress.failed:
+    executor = Dispatcher(model, run)
+    progress = BatchProgress(prints_rows=isinstance(exporters[0], Stdout))
+    progress.follow(Run(task, items, executor, exporters, overwrite=run.overwrite, protected=inputs))
+    if progress.counts.failed:
         raise typer.Exit(1)

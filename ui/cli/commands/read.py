@@ -44,19 +44,19 @@ def read(
 ) -> None:
     """Turn scans, photographed pages and PDFs into Markdown."""
     from vlm_pipeline.runs.executors.dispatch import Dispatcher
-    from vlm_pipeline.runs.export.transcripts import PrintedTranscripts, TranscriptFiles
+    from vlm_pipeline.runs.export.documents import PrintedTranscripts, TranscriptFiles
     from vlm_pipeline.runs.inputs.pages import page_items
-    from vlm_pipeline.runs.job import run_job
+    from vlm_pipeline.runs.run import Run
     from vlm_pipeline.tasks.read.task import Reading
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
     if overwrite and not output_dir:
         raise InputError("[[overwrite]] applies to files. Add [[output_dir]], or drop it.")
-    files = TranscriptFiles(expand_home(output_dir), format, overwrite, say) if output_dir else None
-    tasks = page_items(paths, options.pages, say)
-    with BatchProgress(prints_rows=files is None) as progress:
-        run_job(Reading(options), tasks, [files or PrintedTranscripts(format)], Dispatcher(model, run, say), progress)
+    files = TranscriptFiles(expand_home(output_dir), format) if output_dir else None
+    items, exporter = page_items(paths, options.pages), files or PrintedTranscripts(format)
+    progress = BatchProgress(prints_rows=files is None)
+    progress.follow(Run(Reading(options), items, Dispatcher(model, run), [exporter], overwrite=overwrite))
     if earlier := files and files.incomplete:
         say(f"Pages that an earlier run could not read whole: {earlier:,}. They are marked in the text.")
-    if progress.failed or progress.incomplete or earlier:
+    if progress.counts.failed or progress.incomplete or earlier:
         raise typer.Exit(1)

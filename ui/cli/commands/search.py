@@ -46,15 +46,13 @@ def index(
 
     with closing(IndexFile(expand_home(file) if file else default_index(), create=True)) as opened:
         options = search_model(opened, model, placement)
-        with BatchProgress(prints_rows=False) as progress:
-            listings = list(map(expand_home, captions or ()))
-            counts = +update_index(
-                opened, paths, options.model, Dispatcher(options, run, say), progress, say, listings, prune
-            )
+        progress, executor = BatchProgress(prints_rows=False), Dispatcher(options, run)
+        listings = list(map(expand_home, captions or ()))
+        counts = +update_index(opened, paths, options.model, executor, progress.follow, listings, prune)
     if away := counts.pop("unreachable", 0):
         say(f"Files that are kept though their drive or folder is away: {away:,}. --prune forgets them.")
     say(f"{opened.path}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 'no change'}.")
-    if progress.failed:
+    if progress.counts.failed:
         raise typer.Exit(1)
 
 

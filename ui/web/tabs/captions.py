@@ -5,12 +5,13 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
-from typing import ClassVar, cast
+from typing import ClassVar
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from vlm_pipeline.runs.export.sidecars import sidecar_of
-from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Row, encode_row
+from vlm_pipeline.runs.inputs.pages import file_items
+from vlm_pipeline.runs.rows import encode_row
+from vlm_pipeline.tasks.base import ASSESSMENTS, Item, Row
 from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.caption.task import Captioning
 from vlm_pipeline.ui.web.settings import number
@@ -30,10 +31,7 @@ class CaptionTab(RunTab):
         return RunPlan(settings.model, Captioning(options, settings.image_options, settings.generation), settings.pages)
 
     def items_of(self, plan: RunPlan, upload: Upload) -> list[Item]:
-        task = cast(Captioning, plan.task)
-        return replace(task, options=replace(task.options, pages=pages_of(upload.path, plan.pages))).items_of(
-            upload.path
-        )
+        return file_items(upload.path, pages_of(upload.path, plan.pages))
 
     def on_edit(self, key: str, text: str) -> None:
         for card in self.cards:

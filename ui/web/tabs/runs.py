@@ -1,21 +1,19 @@
 """A tab that takes many files through the batch runner, and shows a card for each picture or page."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from vlm_pipeline.errors import InputError, Spelling
-from vlm_pipeline.runs.executors.local import run_local
-from vlm_pipeline.runs.export.base import Output
-from vlm_pipeline.runs.job import run_job
-from vlm_pipeline.runs.state import RunSettings
-from vlm_pipeline.tasks.base import Item, Numbered, Outcome, Row, Task
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.runs.executors.local import LocalExecutor
+from vlm_pipeline.runs.items import Outcome
+from vlm_pipeline.runs.run import Run
+from vlm_pipeline.tasks.base import Item, Row, Task
 from vlm_pipeline.ui.web.jobs import BackgroundJob
-from vlm_pipeline.ui.web.rendering import as_control, for_page
+from vlm_pipeline.ui.web.rendering import for_page
 from vlm_pipeline.ui.web.tabs.base import Tab
 from vlm_pipeline.ui.web.uploads import PREVIEW_PIXELS, Upload, cover
 
@@ -125,11 +123,27 @@ class RunTab(Tab):
             card.made_by = plan
         self.cards = tuple(sorted([*cards, *kept], key=lambda card: (order[card.upload.id], card.page or 0)))
         self.plan, items = plan, [item for _, item in chosen]
-        self.job = BackgroundJob(partial(self._work, plan, cards, items))
+        self.job = BackgroundJob(partial(self._work, plan, list(zip(cards, items, strict=True))))
 
-    def _work(self, plan: RunPlan, cards: list[Card], items: list[Item], job: BackgroundJob) -> None:
-        run = _CardRun(self, plan, cards, job)
-        run_job(plan.task, items, [run], run, run)
+    def _work(self, plan: RunPlan, chosen: list[tuple[Card, Item]], job: BackgroundJob) -> None:
+        left = [(card, item) for card, item in chosen if not self.is_done(card)]
+        with self.models(plan.model, job) as models:
+            run = Run(plan.task, [item for _, item in left], LocalExecutor(models))
+            job.on_stop(run.cancel)
+            for outcome in run:
+                self._show(left[outcome.place][0], outcome, plan)
+
+    def _show(self, card: Card, outcome: Outcome, plan: RunPlan) -> None:
+        row = outcome.row
+        if not card.cover:
+            with suppress(InputError):  # then the row says why
+                card.cover = self.cover_of(card)
+        notes = tuple(map(for_page, outcome.notes))
+        if "error" in row and card.row and "error" not in card.row:
+            card.notes = (f"This is the earlier text. {for_page(row['error'])}",)
+        else:
+            card.row, card.notes = row | ({"error": for_page(row["error"])} if "error" in row else {}), notes
+        card.made_by = plan
 
     def _items(self, plan: RunPlan) -> Iterator[tuple[Card, Item]]:
         for upload in dict.fromkeys(card.upload for card in self.cards):
@@ -139,45 +153,3 @@ class RunTab(Tab):
     def _check_count(self, count: int) -> None:
         if count > MAX_CARDS:
             raise InputError(f"The page takes up to {MAX_CARDS} pictures and pages. For more, use `{self.command}`.")
-
-
-class _CardRun(Output):
-    """The cards as a run's output, which also runs it on the page's model and has no progress of its own to show."""
-
-    def __init__(self, tab: RunTab, plan: RunPlan, cards: list[Card], job: BackgroundJob) -> None:
-        self.spelling: Spelling = as_control
-        self._tab, self._plan, self._cards, self._job = tab, plan, cards, job
-
-    def has(self, place: int) -> bool:
-        return self._tab.is_done(self._cards[place])
-
-    def write(self, outcome: Outcome) -> None:
-        card, row = self._cards[outcome.place], outcome.row
-        if not card.cover:
-            with suppress(InputError):  # then the row says why
-                card.cover = self._tab.cover_of(card)
-        notes = tuple(map(for_page, outcome.notes))
-        if "error" in row and card.row and "error" not in card.row:
-            card.notes = (f"This is the earlier text. {for_page(row['error'])}",)
-        else:
-            card.row, card.notes = row | ({"error": for_page(row["error"])} if "error" in row else {}), notes
-        card.made_by = self._plan
-
-    def settings(self) -> RunSettings:
-        return {}
-
-    def run(self, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
-        with (
-            self._tab.models(self._plan.model, self._job) as models,
-            closing(run_local(models, task, items)) as outcomes,
-        ):
-            for outcome in outcomes:
-                if self._job.cancel.is_set():
-                    raise CancelledError
-                yield outcome
-
-    def begin(self, total: int, finished: int) -> None:
-        pass
-
-    def advance(self, outcome: Outcome) -> None:
-        pass

@@ -1,45 +1,65 @@
-"""Runs tasks on one loaded model, with enough of them in flight to fill the decoder's batch."""
+"""Runs a task in this process, with enough items in flight to fill the decoder's batch."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing
-from itertools import chain
+from dataclasses import dataclass
 from threading import Lock
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import ModelError, VlmError
 from vlm_pipeline.images.isolation import ReadingThreads
 from vlm_pipeline.pool import Models
-from vlm_pipeline.tasks.base import InputOrder, Item, Numbered, Outcome, Requests, Row, T, Task, failure
+from vlm_pipeline.runs.items import Numbered, Outcome
+from vlm_pipeline.runs.settings import RunSettings, named_model_settings
+from vlm_pipeline.tasks.base import Item, Requests, T, Task, failure
 
-READERS = 2  # so at most this many full-size images are in memory
-
-
-def run_local(models: Models, task: Task, items: Iterable[Numbered]) -> Generator[Outcome, None, None]:
-    """Outcomes as they finish. Closing the generator cancels what is in flight."""
-    running: set[Future[Outcome]] = set()
-    pool: _RequestPool | None = None
-    try:
-        for place, item in items:
-            if item.result is not None:
-                yield Outcome(place, item.fields | item.result)
-                continue
-            if pool is None:
-                task.check(models, item)  # this loads the models, which know their batch size
-                pool = _RequestPool(models, task, models.batch_size + READERS)
-            running.add(pool.start(place, item))
-            yield from _finished(running, block=len(running) == pool.size)
-        while running:
-            yield from _finished(running, block=True)
-    finally:
-        if pool:
-            pool.stop()
+READERS = 2  # So at most this many full-size images are in memory.
 
 
-def rows_in_order(models: Models, task: Task, items: Iterable[Item]) -> Generator[Row, None, None]:
-    with closing(run_local(models, task, enumerate(items))) as outcomes:
-        for outcome in chain.from_iterable(map(InputOrder().add, outcomes)):
-            yield outcome.row | ({"notes": list(outcome.notes)} if outcome.notes else {})
+@dataclass(frozen=True)
+class LocalExecutor:
+    """Runs a task on models that the caller holds.
+
+    Args:
+        models: The caller's lease, which stays open.
+        at_once: The most items in flight. By default, enough to fill the decoder's batch.
+        readers: The threads that read images, if they are shared with other runs.
+        on_answer: Is called with each answer of the model, on any thread.
+        raises: An item's error ends the run, and does not become its row.
+    """
+
+    models: Models
+    at_once: int | None = None
+    readers: ReadingThreads | None = None
+    on_answer: Callable[[Answer], None] | None = None
+    raises: bool = False
+
+    def settings(self, task: Task) -> RunSettings:
+        return named_model_settings(self.models.options)
+
+    def run(
+        self, task: Task, items: Iterable[Numbered], stop: Future[None] | None = None
+    ) -> Generator[Outcome, None, None]:
+        """Yield each item's result as it finishes. Closing the generator cancels what is in flight."""
+        running: set[Future[Outcome]] = set()
+        pool: _RequestPool | None = None
+        try:
+            for place, item in items:
+                if item.result is not None:
+                    yield Outcome(place, item.result)
+                    continue
+                if pool is None:
+                    task.check(self.models, item)  # This loads the models, which know their batch size.
+                    pool = _RequestPool(self, task)
+                    if stop:
+                        stop.add_done_callback(pool.interrupt)
+                running.add(pool.start(place, item))
+                yield from _finished(running, block=len(running) == pool.size)
+            while running:
+                yield from _finished(running, block=True)
+        finally:
+            if pool:
+                pool.close()
 
 
 def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
@@ -49,14 +69,14 @@ def _finished(running: set[Future[Outcome]], block: bool) -> Iterator[Outcome]:
 
 
 class _RequestPool(Requests):
-    """A thread for each request in flight, and a few that read images for them."""
+    """A thread for each item in flight, and a few that read images for them."""
 
-    def __init__(self, models: Models, task: Task, size: int) -> None:
-        self.models = models
-        self.size = size
-        self._task = task
-        self._requests = ThreadPoolExecutor(size, "vlm-ask")
-        self._readers = ReadingThreads(READERS, "vlm-read")
+    def __init__(self, executor: LocalExecutor, task: Task) -> None:
+        self.models = executor.models
+        self.size = executor.at_once or self.models.batch_size + READERS
+        self._executor, self._task = executor, task
+        self._requests = ThreadPoolExecutor(self.size, "vlm-ask")
+        self._readers = executor.readers or ReadingThreads(READERS, "vlm-read")
         self._streams: set[Stream] = set()
         self._stopped = False
         self._lock = Lock()
@@ -64,24 +84,18 @@ class _RequestPool(Requests):
     def start(self, place: int, item: Item) -> Future[Outcome]:
         return self._requests.submit(self._attempt, place, item)
 
-    def stop(self) -> None:
+    def interrupt(self, _: object = None) -> None:
+        """Make every item in flight end soon. Any thread may call this."""
         with self._lock:
             self._stopped = True
             for stream in self._streams:
                 stream.close()
-        self._readers.shutdown(wait=False, cancel_futures=True)
-        self._requests.shutdown(cancel_futures=True)
+        if self._readers is not self._executor.readers:
+            self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _attempt(self, place: int, item: Item) -> Outcome:
-        try:
-            result = self._task.perform(item, self)
-            return Outcome(place, item.fields | result.row, result.notes, result.is_cut, result.problems)
-        except ModelError:
-            raise  # every other task would fail in the same way
-        except VlmError as error:
-            return Outcome(place, item.fields | failure(error))
-        except Exception as error:  # an overnight run must outlive whatever one file provokes
-            return Outcome(place, item.fields | failure(f"{type(error).__name__}: {error}"))
+    def close(self) -> None:
+        self.interrupt()
+        self._requests.shutdown(cancel_futures=True)
 
     def read(self, reading: Callable[[], T]) -> T:
         return self._readers.submit(reading).result()
@@ -92,7 +106,19 @@ class _RequestPool(Requests):
             if self._stopped:
                 stream.close()
         try:
-            return stream.collect()
+            answer = stream.collect()
         finally:
             with self._lock:
                 self._streams.remove(stream)
+        if self._executor.on_answer:
+            self._executor.on_answer(answer)
+        return answer
+
+    def _attempt(self, place: int, item: Item) -> Outcome:
+        try:
+            return Outcome(place, *self._task.perform(item, self))
+        except Exception as error:  # An overnight run must outlive whatever one file provokes.
+            # After a ModelError, every other item would fail in the same way.
+            if isinstance(error, ModelError) or (self._executor.raises and not self._stopped):
+                raise
+            return Outcome(place, failure(error if isinstance(error, VlmError) else f"{type(error).__name__}: {error}"))

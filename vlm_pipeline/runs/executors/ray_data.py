@@ -1,30 +1,31 @@
-"""Runs tasks on Ray Data, with one model in each actor.
+"""Runs a task on Ray Data, with one model in each actor.
 
 Ray's own retry waits for a dead actor to come back, which is never if its machine is gone and the others are full.
 So a death ends the round, and the next round spreads what is left over the machines that are left.
 """
 
 import pickle
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlm_pipeline.errors import InputError, ModelError, VlmError
+from vlm_pipeline.errors import InputError, ModelError, VlmError, notify
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pool import Models
-from vlm_pipeline.runs.executors.local import run_local
+from vlm_pipeline.runs.executors.local import LocalExecutor
 from vlm_pipeline.runs.executors.ray_session import ray_session
+from vlm_pipeline.runs.items import Numbered, Outcome, batches
 from vlm_pipeline.runs.options import RunnerOptions
-from vlm_pipeline.runs.state import RunSettings, difference, model_settings
+from vlm_pipeline.runs.settings import RunSettings, model_settings
 from vlm_pipeline.runtime.cores import core_count
 from vlm_pipeline.runtime.progress import silent
-from vlm_pipeline.tasks.base import Numbered, Outcome, Task
+from vlm_pipeline.tasks.base import Task
 
 MAX_FRUITLESS_ROUNDS = 3
-CHUNK_TASKS = 16  # unless --batch-size is given
+CHUNK_ITEMS = 16  # unless --batch-size is given
 CHUNKS_IN_FLIGHT = 2  # on each actor, so that one chunk's longest answer does not leave the decoder idle
 
 
@@ -40,11 +41,9 @@ def run_on_ray(
     options: RunnerOptions,
     task: Task,
     items: Iterable[Numbered],
-    note: Callable[[str], None],
 ) -> Generator[Outcome, None, None]:
-    """Outcomes as their chunks finish."""
-    pending, size = iter(items), model.batch_size or CHUNK_TASKS
-    left = dict(enumerate(map(pickle.dumps, iter(lambda: list(islice(pending, size)), []))))
+    """Yield results as their chunks finish."""
+    left = dict(enumerate(map(pickle.dumps, batches(items, model.batch_size or CHUNK_ITEMS))))
     fruitless = 0
     with ray_session(options.ray_address):
         import ray
@@ -52,7 +51,7 @@ def run_on_ray(
         while left:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             pool, before = plan_pool(nodes, model, options.tensor_parallel_size), len(left)
-            note(f"Replicas on Ray: {pool.actors}, each with {'a GPU' if pool.gpus else f'{pool.cpus} CPU(s)'}.")
+            notify(f"Replicas on Ray: {pool.actors}, each with {'a GPU' if pool.gpus else f'{pool.cpus} CPU(s)'}.")
             try:
                 for number, outcomes in _round(left, pool, (_with_absolute_paths(model), settings, task)):
                     if left.pop(number, None) is not None:
@@ -65,7 +64,7 @@ def run_on_ray(
                         f"Ray's workers keep failing: {cause} Check that each has vlm and enough memory, "
                         "then run the same command again."
                     ) from error
-                note("A Ray worker was lost. Its items go to the others.")
+                notify("A Ray worker was lost. Its items go to the others.")
                 # What was in flight goes last, in case one of its files is what kills workers.
                 for number in list(islice(left, pool.actors * CHUNKS_IN_FLIGHT)):
                     left[number] = left.pop(number)
@@ -127,7 +126,7 @@ class _Actor:
         self._task = task
         self._loaded: Models | VlmError
         try:
-            if changed := difference(settings, model_settings(model, silent)):
+            if changed := settings.difference(model_settings(model, silent)):
                 raise ModelError(f"the run began with {changed}. Give all machines the same files and [[precision]].")
             self._loaded = Models(replace(model, threads=model.threads or min(cpus, core_count()) or None))
         except VlmError as error:
@@ -143,6 +142,6 @@ class _Actor:
         if isinstance(self._loaded, VlmError):
             return self._loaded
         try:
-            return list(run_local(self._loaded, self._task, items))
+            return list(LocalExecutor(self._loaded).run(self._task, items))
         except VlmError as error:
             return error

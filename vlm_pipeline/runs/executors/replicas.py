@@ -10,8 +10,9 @@ from threading import Thread
 
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.pool import Models
-from vlm_pipeline.runs.executors.local import run_local
-from vlm_pipeline.tasks.base import Numbered, Outcome, Task
+from vlm_pipeline.runs.executors.local import LocalExecutor
+from vlm_pipeline.runs.items import Numbered, Outcome
+from vlm_pipeline.tasks.base import Task
 
 _MORE, _DONE = "more", "done"
 
@@ -19,7 +20,7 @@ _MORE, _DONE = "more", "done"
 def run_replicas(
     load: Callable[[], Models], gpus: Sequence[str], task: Task, items: Iterable[Numbered]
 ) -> Generator[Outcome, None, None]:
-    """Each replica asks for a task whenever it has room for one."""
+    """Each replica asks for an item whenever it has room for one."""
     context, pending = multiprocessing.get_context("spawn"), iter(items)
     replicas = {}
     try:
@@ -64,14 +65,14 @@ def _serve(connection: Connection, gpu: str, load: Callable[[], Models], task: T
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
     Thread(target=_exit_with_parent, daemon=True).start()
 
-    def ask_for_task() -> Numbered | None:
+    def ask_for_item() -> Numbered | None:
         connection.send(_MORE)
         item: Numbered | None = connection.recv()
         return item
 
     try:
         with load() as models:
-            for outcome in run_local(models, task, iter(ask_for_task, None)):
+            for outcome in LocalExecutor(models).run(task, iter(ask_for_item, None)):
                 connection.send(outcome)
         connection.send(_DONE)
     except VlmError as error:

@@ -1,48 +1,45 @@
 """Brings a search index up to date with its folders."""
 
-import hashlib
+import math
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
-from itertools import islice
 from pathlib import Path
 
-from xxhash import xxh3_128
-
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.metadata.reading import sidecar_names, words_of
-from vlm_pipeline.runs.export.base import Output
-from vlm_pipeline.runs.export.stamps import stamp_of
+from vlm_pipeline.runs.export.base import Exporter
 from vlm_pipeline.runs.inputs.jsonl import json_records
 from vlm_pipeline.runs.inputs.lists import ListFile
 from vlm_pipeline.runs.inputs.pages import file_items
 from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
-from vlm_pipeline.runs.job import ProgressReporter, Runner, run_job
+from vlm_pipeline.runs.items import Outcome, batches, file_digest, stamp_of
+from vlm_pipeline.runs.run import Executor, Run
 from vlm_pipeline.storage.atomic import claimed
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, expand_home, vlm_home
-from vlm_pipeline.tasks.base import Item, Outcome
+from vlm_pipeline.tasks.base import Item, Row
 from vlm_pipeline.tasks.search.index_file import IndexFile
 from vlm_pipeline.tasks.search.task import Indexing
-
-_AT_ONCE = 1000  # files in one transaction
 
 
 def update_index(
     file: IndexFile,
     paths: Paths,
     model: str,
-    runner: Runner,
-    reporter: ProgressReporter,
-    note: Callable[[str], None],
+    executor: Executor,
+    follow: Callable[[Run], None],
     captions: Sequence[Path] = (),
     prune: bool = False,
 ) -> Counter[str]:
-    """Counts of the files that were `indexed`, `failed`, `unchanged`, `moved`, `removed` and `unreachable`."""
+    """Count the files that were `indexed`, `failed`, `unchanged`, `moved`, `removed` and `unreachable`.
+
+    `follow` iterates over the run, if there is anything to embed.
+    """
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if link := next(filter(is_url, given), None):
         raise InputError(f"{link} is a URL, and an index holds files. Download it first.")
@@ -52,25 +49,25 @@ def update_index(
         # A folder that the index knows may be empty or away without being a mistake.
         pictures = find_pictures(
             [each for each, root in zip(given, roots, strict=True) if os.path.lexists(root) or not update.knows(root)],
-            note,
             may_be_empty=any(map(update.knows, roots)),
         )
-        update.check_model(model, str(runner.settings()["model"]))
+        update.check_model(model, str(executor.settings(Indexing()).values["model"]))
         pictures = list(dict.fromkeys(map(_absolute, pictures)))
         items = update.plan(pictures)
         for root in roots:
             update.remove_missing(root, prune)
-        update.read_words(pictures, captions, note)
+        update.read_words(pictures, captions)
         if items:
-            run_job(Indexing(), items, [update], runner, reporter)
+            follow(Run(Indexing(), items, executor, [update]))
         return update.counts
 
 
-class _IndexUpdate(Output):
+class _IndexUpdate(Exporter):
     def __init__(self, file: IndexFile) -> None:
         self.counts: Counter[str] = Counter()
         self._file = file
         self._left: Counter[str] = Counter()  # pages, by path
+        self._digests: dict[str, str | None] = {}  # of the files in flight
         self._mount_of = lru_cache(256)(_mount_point)
 
     def knows(self, root: str) -> bool:
@@ -89,7 +86,7 @@ class _IndexUpdate(Output):
     def plan(self, pictures: Iterable[str]) -> list[Item]:
         """A file that only moved, or was copied or touched, takes its vectors along."""
         items = []
-        for group in _groups(pictures):
+        for group in batches(pictures):
             with self._file.transaction() as sql:
                 items += [item for path in group for item in self._items_of(sql, path)]
         return items
@@ -103,18 +100,25 @@ class _IndexUpdate(Output):
             sql.executemany("DELETE FROM files WHERE id = ?", gone)
         self.counts += Counter(removed=len(gone), unreachable=len(missing) - len(gone))
 
-    def read_words(self, pictures: Iterable[str], captions: Sequence[Path], note: Callable[[str], None]) -> None:
-        for group in _groups(pictures):
+    def read_words(self, pictures: Iterable[str], captions: Sequence[Path]) -> None:
+        for group in batches(pictures):
             with self._file.transaction() as sql:
                 for path in group:
                     known = sql.execute(
                         "SELECT id, words_stamp FROM files WHERE path = ?", (os.fsencode(path),)
                     ).fetchone()
                     if known and known[1] != (stamp := stamp_of((path, *sidecar_names(path)))):
-                        _set_words(sql, known[0], "own", words_of(path, note))
+                        _set_words(sql, known[0], "own", words_of(path, notify))
                         sql.execute("UPDATE files SET words_stamp = ? WHERE id = ?", (stamp, known[0]))
         for listing in captions:
-            self._read_captions(listing, note)
+            self._read_captions(listing)
+
+    def known_result(self, item: Item) -> Row | None:
+        """Digest a file before it is read, so that a later change never passes for what was embedded."""
+        path = as_path(item.fields["path"])
+        if path not in self._digests:
+            self._digests[path] = file_digest(path)
+        return None
 
     def write(self, outcome: Outcome) -> None:
         row, path = outcome.row, as_path(outcome.row["path"])
@@ -128,7 +132,7 @@ class _IndexUpdate(Output):
             if "vector" in row:
                 sql.execute("REPLACE INTO vectors VALUES (?, ?, ?, ?)", (known[0], row.get("page", 0), *row["vector"]))
             error, is_done = row.get("error") or known[1], not self._left[path]
-            content = _digest(path) if is_done else None
+            content = (self._digests.pop(path, None) or file_digest(path)) if is_done else None
             sql.execute(
                 "UPDATE files SET error = ?, digest = ? WHERE id = ?", (error and _storable(error), content, known[0])
             )
@@ -142,17 +146,11 @@ class _IndexUpdate(Output):
             if known and known[:2] == (status.st_size, status.st_mtime_ns) and known[2]:
                 self.counts["unchanged"] += 1
                 return []
-            alike = dict(
-                sql.execute(
-                    "SELECT digest, id FROM files WHERE size = ? AND digest NOT NULL AND error IS NULL",
-                    (status.st_size,),
-                )
-            )
-            content = _digest(path) if alike else None
-            vectors = sql.execute(
-                "SELECT page, step, codes FROM vectors WHERE file = ?", (alike.get(content),)
-            ).fetchall()
-            given = sql.execute("SELECT given FROM words WHERE rowid = ?", (alike.get(content),)).fetchone()
+            indexed = "SELECT id FROM files WHERE size = ? AND digest NOT NULL AND error IS NULL"
+            content = file_digest(path) if sql.execute(indexed, (status.st_size,)).fetchone() else None
+            (same,) = sql.execute(f"{indexed} AND digest = ?", (status.st_size, content)).fetchone() or (None,)
+            vectors = sql.execute("SELECT page, step, codes FROM vectors WHERE file = ?", (same,)).fetchall()
+            (given,) = sql.execute("SELECT given FROM words WHERE rowid = ?", (same,)).fetchone() or (None,)
             mount = os.fsencode(self._mount_of(os.path.dirname(path)))  # noqa: PTH120
             (id,) = sql.execute(
                 "INSERT INTO files (path, mount, size, time, digest) VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path) "
@@ -160,15 +158,16 @@ class _IndexUpdate(Output):
                 (name, mount, status.st_size, status.st_mtime_ns, content if vectors else None),
             ).fetchone()
             sql.execute("DELETE FROM vectors WHERE file = ?", (id,))
+            if given or (known and same != id and known[:2] != (status.st_size, status.st_mtime_ns)):
+                _set_words(sql, id, "given", given or "")  # Empty, as against NULL, marks a picture that was replaced.
             if vectors:
                 sql.executemany("INSERT INTO vectors VALUES (?, ?, ?, ?)", ((id, *each) for each in vectors))
-                _set_words(sql, id, "given", given[0] if given else "")
                 self.counts["unchanged" if known else "moved"] += 1
                 return []
         self._left[path] = len(items := file_items(path))
         return items
 
-    def _read_captions(self, listing: Path, note: Callable[[str], None]) -> None:
+    def _read_captions(self, listing: Path) -> None:
         texts: dict[str, list[str]] = {}
         with ListFile(listing).open() as source:
             for _, row in json_records(source):
@@ -177,25 +176,27 @@ class _IndexUpdate(Output):
                 keywords = row.get("keywords")
                 said = [row.get("caption"), *(keywords if isinstance(keywords, list) else ())]
                 texts.setdefault(str(row.get("path")), []).extend(each for each in said if isinstance(each, str))
-        matched = 0
+        matched = outdated = 0
+        written = listing.stat().st_mtime_ns if listing.is_file() else math.inf
         with self._file.transaction() as sql:
             for path, lines in texts.items():
                 # Its paths start from where it was made, which is usually here or beside it.
                 names = [os.fsencode(_absolute(Path(folder, as_path(path)))) for folder in (".", listing.parent)]
-                if known := sql.execute("SELECT id FROM files WHERE path IN (?, ?)", names).fetchone():
-                    _set_words(sql, known[0], "given", "\n".join(lines))
+                query = "SELECT id, time, given FROM files LEFT JOIN words ON words.rowid = id WHERE path IN (?, ?)"
+                for id, changed, given in sql.execute(query, names).fetchmany(1):
                     matched += 1
+                    if given == "" and changed > written:
+                        outdated += 1
+                    elif lines:
+                        _set_words(sql, id, "given", "\n".join(lines))
+        if outdated:
+            notify(f"Captions in {listing} that are left out, as their pictures were replaced since: {outdated:,}.")
         if matched < len(texts):
-            note(f"Pictures in {listing} that are not in the index: {len(texts) - matched:,} of {len(texts):,}.")
+            notify(f"Pictures in {listing} that are not in the index: {len(texts) - matched:,} of {len(texts):,}.")
 
 
 def _absolute(path: str | Path) -> str:
     return os.path.abspath(path)  # noqa: PTH100 (links stay, as the user knows them)
-
-
-def _groups(items: Iterable[str]) -> Iterator[list[str]]:
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, _AT_ONCE)), [])
 
 
 def _under(sql: sqlite3.Connection, root: str) -> sqlite3.Cursor:
@@ -216,12 +217,6 @@ def _is_reachable(folder: bytes, mount: bytes, root: bytes) -> bool:
     with suppress(OSError), closing(os.scandir(folder)) as entries:
         return os.path.ismount(mount) and any(entries)
     return False
-
-
-def _digest(path: str) -> str | None:
-    with suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
-        return str(hashlib.file_digest(file, xxh3_128).hexdigest())
-    return None
 
 
 def _storable(text: str) -> str:

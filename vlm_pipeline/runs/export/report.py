@@ -10,10 +10,11 @@ from PIL import Image
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import read_page
-from vlm_pipeline.runs.export.base import Output
+from vlm_pipeline.runs.export.base import Exporter
+from vlm_pipeline.runs.items import Items, Outcome
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Outcome, Row, Spool
+from vlm_pipeline.tasks.base import Row
 
 MAX_REPORT_ROWS = 2000  # about 25 MB, which a browser still opens quickly
 THUMBNAIL_EDGE = 256
@@ -35,12 +36,12 @@ small { opacity: .7 }
 """
 
 
-class Report(Output):
+class Report(Exporter):
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite, self.files = path, overwrite, (path,)
         self._rows: dict[int, Row] = {}
 
-    def check(self, items: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Items, protected: Sequence[Path]) -> None:
         path, self._total = self._path, len(items)
         if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir() or path.is_dir():
             raise InputError(f"Cannot write the report {path}. Give an .html file in a folder that exists.")

@@ -1,175 +1,228 @@
-"""An output file that a later run resumes."""
+"""An output file with a row for each item. It is written from the store, after the user's edits are read from it."""
 
-import hashlib
+import glob
 import os
-import shutil
-import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
-from itertools import chain, count
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, compress
 from pathlib import Path
+from typing import BinaryIO
 
-from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.runs.export.base import Output
-from vlm_pipeline.runs.export.journal import Journal, ResumeScan, has_answers, key_of, no_rows, read_lines, scan_rows
-from vlm_pipeline.runs.export.migration import adopt_version_1, count_system_files
-from vlm_pipeline.runs.export.stamps import StampLog, stamp_of
-from vlm_pipeline.runs.export.tables import TABLE_WRITERS, flat_row
-from vlm_pipeline.runs.state import STATE, RunSettings, RunState, difference, raised_limits
-from vlm_pipeline.storage.atomic import claimed, replacing, writing
+from xxhash import xxh3_128
+
+from vlm_pipeline.errors import InputError, VlmError, notify
+from vlm_pipeline.runs.export.base import Exporter
+from vlm_pipeline.runs.export.files import keep_copy, unused_name
+from vlm_pipeline.runs.inputs.system_folders import system_folder_in
+from vlm_pipeline.runs.items import Items, Outcome, file_digest
+from vlm_pipeline.runs.migration import STATE, adopt_rows
+from vlm_pipeline.runs.state import RunState
+from vlm_pipeline.runs.store import FILE_NAME, Entry, Store
+from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import same_file
-from vlm_pipeline.tasks.base import Item, Outcome, Spool, Task
 
 _REMEDY = "Choose another [[output_file]], or add [[overwrite]] to start again."
+_LIMITS = ("max_new_tokens", "max_context_len")
 
 
-class RowFile(Output):
-    """A JSONL output is its own journal. A table is written from one that is kept with the state."""
+class _EditedMeanwhileError(Exception):
+    """The file was saved while its replacement was being drafted."""
 
-    def __init__(self, path: Path, overwrite: bool, note: Callable[[str], None]) -> None:
-        self._path = path.resolve()
-        self._folder = self._path.with_name(f".{self._path.name}.vlm")
-        self._write_table = TABLE_WRITERS.get(path.suffix.lower())
-        self._journal_path = self._folder / "rows.jsonl" if self._write_table else self._path
-        self._overwrite = overwrite
-        self._note = note
-        self._started: dict[bytes, int] = {}  # the stamps of items in flight, taken before their images are read
-        self.files = (path,)
 
-    def check(self, items: Spool, protected: Sequence[Path]) -> None:
+class RowFile(Exporter):
+    """Its store is in a hidden folder beside it, and records these facts.
+
+    - `settings`: those of the last run that wrote the file.
+    - `digest` and `content`: digests of the file as it was last seen, and of the rows that it was written from.
+    - `has_adopted`: some rows did not come through the store, so a person may have written them.
+    """
+
+    has_store, wants_stored_rows = True, False
+    holds_results = False  # Whether the releases before the store kept a run's results in the file alone.
+
+    def __init__(self, path: Path, exporter_for: Callable[[Path], "RowFile"]) -> None:
+        """`exporter_for` gives the exporter of the same output in another format."""
+        self.files, self.path = (path,), path.resolve()
+        self.foreign_lines: list[bytes] = []
+        self._folder = self.path.with_name(f".{self.path.name}.vlm")
+        self._exporter_for = exporter_for
+        self._has_new_rows = False
+
+    @abstractmethod
+    def read_edits(self, state: RunState, is_start: bool) -> None:
+        """Record in the store how the file differs from what was written to it."""
+
+    @abstractmethod
+    def dump(self, entries: Callable[[], Iterator[Entry]], file: BinaryIO) -> None:
+        """Write the whole file."""
+
+    def begin(self, is_unchanged: bool) -> None:
+        """Get ready for new rows. `is_unchanged` if the rows that are done are as the last run left them."""
+
+    def check(self, items: Items, protected: Sequence[Path]) -> None:
         file, is_own = self.files[0], os.path.lexists(self._folder / STATE)
-        images = () if is_own else (image for item in items for image in item.images)
+        images = () if is_own else (str(image) for item in items for image in item.images)
         if file.exists() and not file.is_file():
             raise InputError(f"{file} is not a regular file. Name one, or leave out [[output_file]] to print the rows.")
         if file.exists() and any(same_file(file, each) for each in chain(map(str, protected), images)):
             raise InputError(f"{file} is an input of this run. Choose another [[output_file]].")
-        if file.suffix.lower() == ".parquet" and find_spec("pyarrow") is None:
-            raise InputError("Parquet needs pyarrow. Install this package's `parquet` extra, or write .jsonl or .csv.")
-        if file.suffix.lower() not in (".jsonl", ".ndjson", *TABLE_WRITERS):
-            self._note(f"{file} is written as JSON Lines. The other formats are .csv and .parquet.")
 
-    def has(self, place: int) -> bool:
-        return self._journal.has(place)
+    def open_store(self) -> Store:
+        return Store(self._folder, self.path)
 
-    def kept(self) -> Iterator[Outcome]:
-        return map(Outcome, self._journal.places(), self._journal.rows())
-
-    def settle(self, item: Item) -> Item:
-        if item.images:
-            self._started[key_of(self._task, item.fields)] = stamp_of(item.images)
-        return item
-
-    def write(self, outcome: Outcome) -> None:
-        stamp = self._started.pop(key := key_of(self._task, outcome.row), None)
-        if stamp is not None and "error" not in outcome.row:
-            self._stamps.add(key, stamp)
-        self._journal.add(outcome)
+    def restore(self, state: RunState) -> None:
+        self.state = state
+        adopt_rows(state, self.path if self.holds_results else self._folder / "rows.jsonl")
+        if self.store.fact("settings"):
+            self.read_edits(state, is_start=True)
+            self._accept_raised_limits()
+        elif self.path.exists() and self.path.stat().st_size:
+            if not state.overwrite:
+                raise InputError(f"{self.path} exists, and there is no record of a run that wrote it. {_REMEDY}")
+            self.store.record("has_adopted", True)
+        elif not state.overwrite:
+            self._borrow_results()
 
     @contextmanager
-    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
-        with claimed(self._folder, self._path), ExitStack() as stack:
-            before = RunState.read(self._folder)
-            self._task, self._items, self._stamps = task, items, StampLog(self._folder / "stamps")
-            if self._overwrite and not (
-                before and before.overwriting_since and not difference(before.settings, settings)
-            ):
-                found = no_rows(items)
-                stack.enter_context(self._undone_if_fruitless(before))
-            else:
-                found = self._resume(before, task, items, settings)
-            # Outdated rows go before the new state is written, or a kill between the two would vouch for them.
-            self._journal = journal = Journal(self._journal_path, found)
-            state = RunState(settings=settings)
-            state.overwriting_since = time.time_ns() if self._overwrite else None
-            if self._write_table:
-                state.table_digest = _digest(self._path)
-            try:
-                with journal.open(), self._stamps.open():
-                    state.write(self._folder)
-                    yield
-            except KeyboardInterrupt:
-                with suppress(VlmError):
-                    if has_answers(self._journal_path):
-                        self._finish(journal, state)
-                raise
-            state.overwriting_since = None
-            self._finish(journal, state)
-
-    @contextmanager
-    def _undone_if_fruitless(self, before: RunState | None) -> Iterator[None]:
-        """A run that gets no answer, as with a bad option, does not cost the answers that it was to replace."""
-        earlier = self._folder / "earlier.jsonl"
-        if not has_answers(self._journal_path):
-            yield
-            return
-        with writing(earlier):
-            shutil.copyfile(self._journal_path, earlier)
+    def open(self, state: RunState) -> Iterator[None]:
+        self.current = bytearray(state.done)  # The items whose rows belong in the file.
+        if not state.is_starting_over:
+            self._resume(state)
         try:
             yield
         except BaseException:
-            if not has_answers(self._journal_path):
-                (self._folder / STATE).unlink(missing_ok=True)
-                with writing(self._journal_path):
-                    shutil.copyfile(earlier, self._journal_path)
-                if before:
-                    before.write(self._folder)
-            earlier.unlink()
+            if any(self.current):
+                with suppress(VlmError):
+                    self.rewrite()
             raise
-        if has_answers(self._journal_path):
-            earlier.unlink()
-        else:
-            aside = earlier.rename(_unused(self._path, ".jsonl"))
-            self._note(f"Every item failed, so the earlier rows were moved to {aside}.")
+        self.rewrite()
 
-    def _resume(self, before: RunState | None, task: Task, items: Spool, settings: RunSettings) -> ResumeScan:
-        if before is None:
-            if any(path.exists() and path.stat().st_size for path in (self._path, self._journal_path)):
-                raise InputError(f"{self._path} exists, and there is no record of a run that wrote it. {_REMEDY}")
-            return no_rows(items)
-        if before.stamps is not None:
-            adopt_version_1(self._journal_path, task, items, before.stamps, self._stamps)
-        found = scan_rows(self._journal_path, task, items, self._stamps)
-        raised = raised_limits(before.settings, settings) if found.failed else {}
-        if (found.finished or found.strays) and (changed := difference(before.settings | raised, settings)):
-            raise InputError(f"{self._path} was written with {changed}. Change it back to resume. {_REMEDY}")
-        strays = len(found.strays)
-        if strays and before.stamps is not None:
-            strays -= count_system_files(read_lines(self._journal_path, found.strays))
-        if strays > found.finished:
-            raise InputError(
-                f"{strays:,} of the {strays + found.finished:,} rows in {self._path} are for "
-                f"items that have changed or are not in this input. Give the same input to resume. {_REMEDY}"
-            )
-        if found.finished and raised:
-            self._note(f"The rows that are kept were written with {difference(before.settings, settings)}.")
-        if found.strays:
-            with replacing(aside := _unused(self._path, ".jsonl")) as file:
-                file.writelines(read_lines(self._journal_path, sorted(found.strays)))
-            self._note(f"Rows whose items have changed or left the input were moved to {aside}: {len(found.strays):,}.")
-        if self._write_table and _digest(self._path) not in (None, before.table_digest):
-            with writing(self._path):
-                aside = self._path.rename(_unused(self._path, self._path.suffix))
-            self._note(f"{self._path} was changed after it was written, so it was moved to {aside}.")
+    def before_overwrite(self, is_fruitless: bool) -> None:
+        state, store = self.state, self.store
+        if store.fact("settings"):
+            self.read_edits(state, is_start=False)
+        is_precious = any(entry.edit or (is_fruitless and entry.settings) for entry in store.entries())
+        if (is_precious or self.foreign_lines or store.fact("has_adopted")) and self.path.exists():
+            notify(f"A copy of the earlier rows, with any edits, is in {keep_copy(self.path, self.path.parent)}.")
+        self.foreign_lines = []
+        claimed = set(state.ids)
+        store.remove([id for id, _ in store.select("settings") if id not in claimed])
+        store.record("has_adopted", False)
+        store.record("digest", file_digest(self.path))
+        store.record("settings", state.settings_id)
+        self.begin(is_unchanged=False)
+
+    def write(self, outcome: Outcome) -> None:
+        self.current[outcome.place] = self._has_new_rows = True
+
+    def rewrite(self) -> None:
+        """Write the file from the store, unless that would change nothing."""
+
+        def entries() -> Iterator[Entry]:
+            return self.store.entries(compress(self.state.ids, self.current))
+
+        def digested() -> Iterator[Entry]:
+            content.reset()
+            for entry in entries():
+                content.update(entry.line)
+                yield entry
+
+        content = xxh3_128()
+        while True:
+            seen = file_digest(self.path)
+            if seen != self.expected_digest():
+                self.read_edits(self.state, is_start=False)
+            self._set_aside([])
+            if not self._has_new_rows and seen is not None:
+                sum(1 for _ in digested())
+                if content.hexdigest() == (seen if self.holds_results else self.store.fact("content")):
+                    return
+            with suppress(_EditedMeanwhileError):
+                with replacing(self.path) as draft:
+                    self.dump(digested, draft)
+                    draft.flush()
+                    written = file_digest(draft.name)
+                    if file_digest(self.path) != seen:
+                        raise _EditedMeanwhileError
+                break
+        with self.store.transaction() as sql:
+            sql.execute("UPDATE entries SET earlier = NULL WHERE earlier NOT NULL")
+            self.store.record("digest", written)
+            self.store.record("content", content.hexdigest())
+
+    def expected_digest(self) -> str | None:
+        """Return the digest that the file has if nobody else has written to it."""
+        found: str | None = self.store.fact("digest")
         return found
 
-    def _finish(self, journal: Journal, state: RunState) -> None:
-        journal.sort()
-        if self._write_table:
-            given = {name for item in self._items for name in item.fields}
-            with replacing(self._path) as file:
-                self._write_table(lambda: (flat_row(row, given) for row in journal.rows()), file)
-            state.table_digest = _digest(self._path)
-        state.write(self._folder)
+    def _resume(self, state: RunState) -> None:
+        if state.changed_setting:
+            raise InputError(
+                f"{self.path} was written with {state.changed_setting}. Change it back to resume. {_REMEDY}"
+            )
+        outdated, gone = state.stale_entries()
+        # Release 6674eaa also took thumbnails and deleted files. That they are gone is no sign of another input.
+        paths = (str(entry.row.get("path")) for entry in self.store.entries(gone))
+        strangers = len(self.foreign_lines) + sum(system_folder_in(path) is None for path in paths)
+        known = state.done.count(1) + len(outdated)
+        if strangers > known:
+            raise InputError(
+                f"{strangers:,} of the {strangers + known:,} rows in {self.path} are for "
+                f"items that are not in this input. Give the same input to resume. {_REMEDY}"
+            )
+        self._set_aside(outdated + gone)
+        edited = sum(bool(entry.edit) for entry in self.store.entries(outdated))
+        if edited:
+            notify(f"Edits that stay in their rows, though their files have changed: {edited:,}. Check them.")
+        self.store.record("settings", state.settings_id)
+        self.begin(is_unchanged=not state.present_again())
 
+    def _set_aside(self, ids: list[int]) -> None:
+        """Move these entries' rows, and lines that are no row of this run, to a file of their own."""
+        if ids or self.foreign_lines:
+            aside = unused_name(self.path.parent, self.path.stem, ".jsonl")
+            with replacing(aside) as file:
+                file.writelines(chain((entry.line for entry in self.store.entries(ids)), self.foreign_lines))
+            count = len(ids) + len(self.foreign_lines)
+            notify(f"Rows whose items have changed or left the input were moved to {aside}: {count:,}.")
+            self.store.update("settings = NULL", ids)
+            self.foreign_lines = []
 
-def _unused(path: Path, suffix: str) -> Path:
-    names = (path.with_name(f"{path.stem}.old{number}{suffix}") for number in count(1))
-    return next(name for name in names if not name.exists())
+    def _accept_raised_limits(self) -> None:
+        """Failed rows ask for higher limits, so a run that has some may be resumed with them."""
+        now = self.state.settings
+        for id, before in self.store.all_settings().items():
+            limits = [name for name in _LIMITS if (now.values.get(name) or 0) > (before.values.get(name) or 0)]
+            raised = before._replace(values=before.values | {name: now.values[name] for name in limits})
+            if before.difference(now) and not raised.difference(now):
+                with self.store.transaction() as sql:
+                    failed = sql.execute("SELECT 1 FROM entries WHERE settings IS NULL").fetchone()
+                    change = "UPDATE entries SET settings = ? WHERE settings = ?"
+                    if failed and sql.execute(change, (self.store.settings_id(raised), id)).rowcount:
+                        notify(f"The rows that are kept were written with {before.difference(now)}.")
 
+    def _borrow_results(self) -> None:
+        """Start from the results and edits of the same output in another format, such as out.jsonl for out.csv."""
+        for found in sorted(self.path.parent.glob(f".{glob.escape(self.path.stem)}.*.vlm/{FILE_NAME}")):
+            path = self.path.with_name(found.parent.stem[1:])
+            if path != self.path and path.stem == self.path.stem:
+                with suppress(VlmError), closing(Store(found.parent)) as store:
+                    before = store.all_settings().get(store.fact("settings"))
+                    if before and not before.difference(self.state.settings):
+                        self._borrow(store, self._exporter_for(path))
+                        return
 
-def _digest(path: Path) -> str | None:
-    if not path.exists():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def _borrow(self, store: Store, other: "RowFile") -> None:
+        """The edits are read into the copy, so that the other output and its store stay as they are."""
+        state = self.state
+        self.store.copy_from(store)
+        state.settings_id = self.store.settings_id(state.settings)
+        try:
+            other.store = self.store
+            other.read_edits(state, is_start=False)
+        finally:
+            self.store.record("settings", None)
+        wanted = {state.key(item.fields) for item in state.items}
+        self.store.remove([id for id, key in self.store.select("entries.key") if key not in wanted])
+        notify(f"The results of {other.path.name} are used where they apply.")

@@ -1,62 +1,203 @@
-"""Rows as CSV or Parquet."""
+"""Rows as a table, which is written when the run ends or is stopped. A format only writes rows and reads cells back."""
 
 import csv
 import io
 import json
-from collections.abc import Callable, Container, Iterator
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib.util import find_spec
 from itertools import islice
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
+from vlm_pipeline.errors import InputError, notify
+from vlm_pipeline.runs.export.files import keep_copy
+from vlm_pipeline.runs.export.json_lines import JsonLinesFile
+from vlm_pipeline.runs.export.row_file import RowFile
+from vlm_pipeline.runs.inputs.delimited import Table
+from vlm_pipeline.runs.inputs.jsonl import parse_json
+from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
+from vlm_pipeline.runs.items import file_digest
+from vlm_pipeline.runs.rows import flat_row
+from vlm_pipeline.runs.state import RunState
+from vlm_pipeline.runs.store import Entry
 from vlm_pipeline.tasks.base import Row
 
-Rows = Callable[[], Iterator[Row]]  # called once for the columns, and again for the values
+Rows = Callable[[], Iterator[Row]]  # It may be called once for the columns, and again for the values.
 
 ROW_GROUP = 10_000
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
+class TableFormat(NamedTuple):
+    """`read` yields each row's cells, as text or as values, and raises `InputError` if the file is not such a table."""
+
+    write: Callable[[Rows, BinaryIO], None]
+    read: Callable[[Path], Iterator[Row]]
+
+
 def write_csv(rows: Rows, file: BinaryIO) -> None:
-    text = io.TextIOWrapper(file, "utf-8", newline="")
+    text = io.TextIOWrapper(file, "utf-8-sig", newline="")  # Without the mark, Excel takes it for a code page.
     writer = csv.writer(text)
-    columns = _columns(rows)
+    columns = column_types(rows)
     writer.writerow(map(_inert, columns))
     writer.writerows([_inert(row.get(name)) for name in columns] for row in rows())
     text.detach()
+
+
+def read_csv(path: Path) -> Iterator[Row]:
+    with ListFile(path).open() as source:
+        table = Table(source)
+        table.find_header(lambda cell: cell in ("path", "output", "error"))
+        for line, record in table.records():
+            if isinstance(record, InputError):
+                raise InputError(f"line {line} does not fit the header, or is not UTF-8")
+            yield {_unguarded(name): _unguarded(cell) for name, cell in record.items()}
 
 
 def write_parquet(rows: Rows, file: BinaryIO) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    columns = _columns(rows)
+    columns = column_types(rows)
     rest = rows()
-    schema = pa.schema([(_text(name), pa.type_for_alias(kind)) for name, kind in columns.items()])
+    schema = pa.schema([(cell_text(name), pa.type_for_alias(kind)) for name, kind in columns.items()])
     with pq.ParquetWriter(file, schema) as writer:
         while group := list(islice(rest, ROW_GROUP)):
             values = [[_typed(row.get(name), kind) for row in group] for name, kind in columns.items()]
             writer.write_table(pa.table(values, schema=schema))
 
 
-TABLE_WRITERS = {".csv": write_csv, ".parquet": write_parquet}
+def read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            for batch in file.iter_batches(ROW_GROUP):
+                yield from batch.to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError("it is not a Parquet file") from error
 
 
-def flat_row(row: Row, given: Container[str]) -> Row:
-    """Each entry of a result that is an object gets a column. Fields that were `given` in the input stay whole."""
-    nested = [
-        name for name, value in row.items() if isinstance(value, dict) and (name == "fields" or name not in given)
-    ]
-    entries = {f"{name}.{key}": value for name in nested for key, value in row[name].items()}
-    return {name: value for name, value in row.items() if name not in nested} | entries if nested else row
+TABLE_FORMATS = {".csv": TableFormat(write_csv, read_csv), ".parquet": TableFormat(write_parquet, read_parquet)}
 
 
-def _columns(rows: Rows) -> dict[str, str]:
-    """Each column's Arrow type, in order of appearance. `error` is always there, and last."""
+def row_file(path: Path) -> RowFile:
+    """Return the exporter for the format that a file's name ends in."""
+    suffix = path.suffix.lower()
+    if suffix not in (*JSON_SUFFIXES, *TABLE_FORMATS) and not path.with_name(f".{path.name}.vlm").exists():
+        endings = ", ".join((".jsonl", *TABLE_FORMATS))
+        raise InputError(f"Cannot tell the format of {path} from its name. End [[output_file]] in one of {endings}.")
+    if suffix == ".parquet" and find_spec("pyarrow") is None:
+        raise InputError("Parquet needs pyarrow. Install this package's `parquet` extra, or write .jsonl or .csv.")
+    kind = TableFile if suffix in TABLE_FORMATS else JsonLinesFile
+    return kind(path, row_file)
+
+
+class TableFile(RowFile):
+    """A row is known by its cells that came from the input. Any other cell that differs from the store is an edit."""
+
+    def dump(self, entries: Callable[[], Iterator[Entry]], file: BinaryIO) -> None:
+        given = _given(self.state)
+        self._format.write(lambda: (flat_row(entry.row, given) for entry in entries()), file)
+
+    def read_edits(self, state: RunState, is_start: bool) -> None:
+        digest = file_digest(self.path)
+        if digest in (None, self.store.fact("digest")):
+            return
+        with self.store.transaction():
+            try:
+                strangers = self._record_edits(_given(state))
+            except InputError as error:
+                if not state.overwrite:
+                    raise InputError(
+                        f"Cannot read your edits in {self.path}: {error.template}. Save it again in its format "
+                        "(for CSV, as UTF-8), or delete it. The results are safe, and the same command goes on."
+                    ) from error
+                strangers = 1
+            # The copy holds what a new table lacks, such as colours.
+            copy = keep_copy(self.path, self.path.parent if strangers else self.store.folder)
+            if strangers:
+                notify(f"{self.path} has rows that belong to no item, so a copy of it is kept as {copy}.")
+            self.store.record("digest", digest)
+            self.store.record("content", None)
+
+    @property
+    def _format(self) -> TableFormat:
+        return TABLE_FORMATS[self.files[0].suffix.lower()]
+
+    def _record_edits(self, given: set[str]) -> int:
+        """Returns how many of the file's rows match no entry."""
+        ids: dict[tuple[object, ...], list[int]] = {}
+        names: list[str] = []
+        strangers = 0
+        for number, cells in enumerate(self._format.read(self.path)):
+            if not number:
+                names = [name for name in cells if name in given]
+                for entry in self.store.entries() if names else ():
+                    ids.setdefault(_label(flat_row(entry.row, given), names), []).append(entry.id)
+            matches = ids.get(_label(cells, names))
+            strangers += not matches
+            for entry in self.store.entries([matches.pop(0)] if matches else ()):
+                versions = [flat_row(each, given) for each in entry.versions()]
+                values = {
+                    name: _value(cell, versions[0].get(name)) for name, cell in cells.items() if name not in given
+                }
+                self.store.reconcile(entry, values, versions, _is_same)
+        return strangers if names else 1
+
+
+def column_types(rows: Rows) -> dict[str, str]:
+    """Return each column's Arrow type, in order of appearance. `error` is always there, and last."""
     kinds: dict[str, set[str]] = {}
     for row in rows():
         for name, value in row.items():
             kinds.setdefault(name, set()).update(() if value is None else (_kind(value),))
     kinds["error"] = kinds.pop("error", set())
     return {name: _common(found) for name, found in kinds.items()}
+
+
+def cell_text(value: object) -> str:
+    """Return text as it is, and any other value as JSON."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def _given(state: RunState) -> set[str]:
+    return {name for item in state.items for name in item.fields}
+
+
+def _label(cells: Row, names: list[str]) -> tuple[object, ...]:
+    """Return what a row is known by, in a form that outlasts a spreadsheet's habit of turning 007 into 7."""
+    values = (_value(_plain(cells.get(name)).lstrip("0"), None) for name in names)
+    return tuple(value if isinstance(value, int | float) else _plain(value) for value in values)
+
+
+def _value(cell: object, stored: object) -> object:
+    """Return what a cell stands for. Text is read as a number, truth value or list, unless text was stored."""
+    if cell is None or isinstance(cell, int | float | list | dict):
+        return cell
+    text = str(cell)
+    if not text or isinstance(stored, str):
+        return text or None
+    for spelling in (text, text.lower(), text.replace(",", ".") if isinstance(stored, float) else ""):
+        with suppress(ValueError, RecursionError):
+            value = parse_json(spelling)
+            return text if isinstance(value, str) else value
+    return text
+
+
+def _is_same(value: object, stored: object) -> bool:
+    if isinstance(value, int | float) and isinstance(stored, int | float):
+        return math.isclose(value, stored, rel_tol=1e-14) or _plain(value) == _plain(stored)
+    return _plain(value) == _plain(stored)
+
+
+def _plain(value: object) -> str:
+    """Return a cell's text without what saving it may change: line ends, blanks around it and the formula guard."""
+    return "" if value is None else "\n".join(_unguarded(cell_text(value)).strip(BLANK).splitlines())
 
 
 def _kind(value: object) -> str:
@@ -74,17 +215,19 @@ def _common(kinds: set[str]) -> str:
 
 
 def _typed(value: Any, kind: str) -> Any:
-    return _text(value) if kind == "string" and value is not None else value
+    return cell_text(value) if kind == "string" and value is not None else value
 
 
-def _text(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode("utf-8", "backslashreplace").decode()
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(_FORMULA_STARTS) or text[:1] in ("\t", "\r")
 
 
 def _inert(value: object) -> str:
     """A spreadsheet shows a cell that starts with an apostrophe as text."""
     if value is None:
         return ""
-    is_formula = isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r"))
-    return f"'{_text(value)}" if is_formula else _text(value)
+    return f"'{cell_text(value)}" if isinstance(value, str) and _is_formula(value) else cell_text(value)
+
+
+def _unguarded(text: str) -> str:
+    return text[1:] if text.startswith("'") and (_is_formula(text[1:]) or text[1:2] == "\n") else text

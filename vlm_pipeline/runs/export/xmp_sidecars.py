@@ -1,21 +1,24 @@
 """A run's captions and keywords as XMP sidecars, where photo programs look for them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.images.sources import is_url
+from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.metadata.library import SidecarLibrary
 from vlm_pipeline.metadata.merge import Description
 from vlm_pipeline.metadata.sidecar_names import Naming
 from vlm_pipeline.metadata.xmp import ALT_TEXT, DESCRIPTION, SUBJECT
-from vlm_pipeline.runs.export.base import Output
-from vlm_pipeline.runs.state import RunSettings
+from vlm_pipeline.runs.export.base import Exporter
+from vlm_pipeline.runs.export.files import open_store_of, picture_folders
+from vlm_pipeline.runs.export.sidecars import absolute_identity
+from vlm_pipeline.runs.items import Items, Outcome
+from vlm_pipeline.runs.state import RunState
+from vlm_pipeline.runs.store import Store
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Item, Outcome, Row, Spool, Task
+from vlm_pipeline.tasks.base import Item, Row
 
 # The fields of a schema that have a place.
 _PLACES = {
@@ -29,28 +32,35 @@ _PLACES = {
 _DECIDING = ("model", "style", "prompt", "system", "prefix", "suffix", "keywords", "schema", "choices")
 
 
-class XmpSidecars(Output):
+class XmpSidecars(Exporter):
     """Hands each row to the sidecar library. A document's sidecar describes the first of its chosen pages."""
 
-    def __init__(self, overwrite: bool, note: Callable[[str], None], is_alone: bool, naming: Naming = "auto") -> None:
+    identity = staticmethod(absolute_identity)
+
+    def __init__(self, overwrite: bool, is_alone: bool, naming: Naming = "auto") -> None:
         """If it `is_alone`, it also says what is done. Otherwise another output needs every row."""
-        self._overwrite, self._note, self._is_alone = overwrite, note, is_alone
-        self._naming = naming
+        self._overwrite, self._is_alone = overwrite, is_alone
+        self._naming, self.has_store = naming, is_alone
         self._first_pages: dict[str, int] = {}
         self._unwritten = self._spared = 0
 
-    def check(self, items: Spool, protected: Sequence[Path]) -> None:
+    def check(self, items: Items, protected: Sequence[Path]) -> None:
+        self._folders = picture_folders(items, "xmp")
         folders = set()
         for item in items:
-            if is_url(path := item.fields["path"]):
-                raise InputError(f"{path} is a URL, so it has no place for a sidecar. Download it, or drop [[xmp]].")
+            path = item.fields["path"]
             folders.add(os.path.dirname(as_path(path)))  # noqa: PTH120
             if "page" in item.fields:
                 self._first_pages.setdefault(path, item.fields["page"])
         self._library = SidecarLibrary(folders, self._naming)
 
+    def open_store(self) -> Store:
+        return open_store_of(self._folders, "xmp")
+
     @contextmanager
-    def open(self, task: Task, items: Spool, settings: RunSettings) -> Iterator[None]:
+    def open(self, state: RunState) -> Iterator[None]:
+        settings = state.settings.values | state.settings.presentation
+        state.keeps_failures &= not self.has_store
         if (schema := settings["schema"]) and not _PLACES.keys() & schema.get("properties", {}).keys():
             raise InputError(f"[[xmp]] has a place for the fields {', '.join(_PLACES)}. Put one in the schema.")
         self._place = {"alt-text": ALT_TEXT, "tags": SUBJECT}.get(settings["style"], DESCRIPTION)
@@ -58,10 +68,10 @@ class XmpSidecars(Output):
         with self._library:
             yield
 
-    def settle(self, item: Item) -> Item:
+    def known_result(self, item: Item) -> Row | None:
         if self._is_alone and not self._overwrite and self._library.has(as_path(item.fields["path"]), self._run):
-            return item._replace(result={"kept": True})
-        return item
+            return {"kept": True}
+        return None
 
     def write(self, outcome: Outcome) -> None:
         row = outcome.row
@@ -70,13 +80,13 @@ class XmpSidecars(Output):
         description = self._description(row) if "caption" in row else None
         written = self._library.write(as_path(row["path"]), description, self._run, self._overwrite)
         for problem in dict.fromkeys(error.template for error in written.problems):
-            self._note(problem)
+            notify(problem)
         self._unwritten += len(written.problems)
         self._spared += written.kept_caption
 
     def finish(self) -> None:
         if self._spared:
-            self._note(f"Earlier captions that were kept: {self._spared:,}. [[overwrite]] replaces only vlm's own.")
+            notify(f"Earlier captions that were kept: {self._spared:,}. [[overwrite]] replaces only vlm's own.")
         if self._unwritten:
             raise VlmError(f"XMP sidecars that could not be written: {self._unwritten:,}. Mend that and run again.")
 

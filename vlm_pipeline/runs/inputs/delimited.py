@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.runs.inputs.jsonl import Record
 from vlm_pipeline.runs.inputs.lists import BLANK, MAX_LINE_CHARACTERS, UNDECODABLE, ListText, undecodable
 
@@ -58,11 +58,11 @@ class Table:
             if name not in self.columns and name.casefold() in folded:
                 self.columns[folded.index(name.casefold())] = name
 
-    def records(self, note: Callable[[str], None]) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         columns, has_header = self.columns, not all(map(_is_unnamed, self.columns))
         above = [line for line in self._head[: self._start - has_header] if line.strip(BLANK + _DELIMITERS + '"')]
         if titles := [line for line in above if not line.lstrip('\ufeff"').startswith(("sep=", "```"))]:
-            note(f"Passed over lines at the top of {self._name}, as titles: {len(titles)}.")
+            notify(f"Passed over lines at the top of {self._name}, as titles: {len(titles)}.")
         unnamed = [name for name in columns if _is_unnamed(name)] if has_header else []
         for number, cells in self._rows():
             if isinstance(cells, InputError):

@@ -1,69 +1,100 @@
-"""A task for each picture, and for each page of a document."""
+"""An item for each picture and for each page of a document, or for each whole file."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.readers.pillow_formats import MAX_PAGES
-from vlm_pipeline.images.reading import ENOUGH_PIXELS, Page, choose_pages, count_pages, read_page
+from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages
 from vlm_pipeline.images.sources import is_url, name_of, unreadable
 from vlm_pipeline.images.suffixes import DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, split_name
-from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
+from vlm_pipeline.runs.inputs.paths import find_pictures
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.tasks.base import Item, failure
 
+Inputs = ImageSource | Iterable[ImageSource]  # A path may also name a folder, a glob or a list.
 
-def page_items(paths: Paths, pages: str | None, note: Callable[[str], None]) -> Iterator[Item]:
-    """The paths are checked at the call."""
-    wanted, pictures, folder = _wanted(pages), find_pictures(paths, note), str(Path.cwd())
-    if pages is not None and not any(map(_may_have_pages, pictures)):
+
+def page_items(inputs: Inputs, pages: str | None) -> Iterator[Item]:
+    """Return an item for each picture and each chosen page. The paths are checked at the call."""
+    wanted, files = _wanted(pages), _found(inputs)
+    if pages is not None and not any(_may_have_pages(each if isinstance(each, str) else each[1]) for each in files):
         raise InputError("[[pages]] chooses from PDF and TIFF files, and there are none. Drop it.")
-    return (item for path in pictures for item in _items_of(path, folder, pages, wanted))
+    return (item for file in _as_items(files, str(Path.cwd())) for item in _items_of(file, pages, wanted))
+
+
+def whole_file_items(inputs: Inputs) -> Iterator[Item]:
+    """Return an item for each file, however many pages it has. The paths are checked at the call."""
+    return _as_items(_found(inputs), str(Path.cwd()))
 
 
 def file_items(file: str | Path, pages: str | None = None) -> list[Item]:
-    """Of one absolute path. It is never taken for a pattern or a list, whatever its name."""
-    return _items_of(str(file), "", pages, None if pages is None else _wanted(pages))
+    """Return the items of one absolute path. It is never taken for a pattern or a list, whatever its name."""
+    return _items_of(Item({"path": as_text(str(file))}, images=(str(file),)), pages, _wanted(pages) if pages else None)
 
 
-def read_item(item: Item, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False) -> Page:
-    page = read_page(item.images[0], item.fields.get("page", 1), enough_pixels, with_text)
-    if page.count > 1 and "page" not in item.fields:
-        remedy = "Save it under a name that ends in .pdf or .tif, to have each done."
-        raise unreadable(name_of(item.images[0]), f"it has {page.count} pages. {remedy}")
-    return page
+def source_items(source: ImageSource, pages: str | None) -> list[Item]:
+    """Return an item for each chosen page of one file or image, and raise if it cannot be opened."""
+    return [
+        Item({"page": page}, images=(source,)) for page in choose_pages(pages, count_pages(source), name_of(source))
+    ]
+
+
+def _found(inputs: Inputs) -> list[str | tuple[int, ImageSource]]:
+    """Return the paths of files, and the images in memory, each of these with its place among the inputs."""
+    is_one_array = isinstance(inputs, np.ndarray) and inputs.ndim < 4
+    is_one = (
+        is_one_array or isinstance(inputs, str | bytes | bytearray | memoryview) or not isinstance(inputs, Iterable)
+    )
+    given: list[Any] = [inputs] if is_one or hasattr(inputs, "read") else list(cast(Iterable[ImageSource], inputs))
+    found: list[str | tuple[int, ImageSource]] = []
+    for are_paths, group in groupby(enumerate(given), lambda each: isinstance(each[1], str | os.PathLike)):
+        numbered = list(group)
+        found += find_pictures([path for _, path in numbered]) if are_paths else numbered
+    return found
+
+
+def _as_items(files: Iterable[str | tuple[int, ImageSource]], folder: str) -> Iterator[Item]:
+    for file in files:
+        if isinstance(file, str):
+            yield Item({"path": as_text(file)}, images=(file if is_url(file) else os.path.join(folder, file),))  # noqa: PTH118
+        else:
+            yield Item({"path": f"<image {file[0]}>"}, images=(file[1],))
 
 
 def _wanted(pages: str | None) -> list[int]:
     return choose_pages(pages, MAX_PAGES, "the longest document that can be read")
 
 
-def _items_of(path: str, folder: str, pages: str | None, wanted: list[int] | None) -> list[Item]:
-    name, images = as_text(path), (path if is_url(path) else os.path.join(folder, path),)  # noqa: PTH118
+def _items_of(file: Item, pages: str | None, wanted: list[int] | None) -> list[Item]:
     try:
-        numbers = _pages_of(path, pages, wanted)
+        numbers = _pages_of(file.images[0], file.fields["path"], pages, wanted)
     except InputError as error:
-        return [Item({"path": name}, images=images, result=failure(error))]
-    return [Item({"path": name, "page": each}, images=images) for each in numbers] or [
-        Item({"path": name}, images=images)
-    ]
+        return [file._replace(result=failure(error))]
+    return [file._replace(fields=file.fields | {"page": number}) for number in numbers] or [file]
 
 
-def _pages_of(path: str, pages: str | None, wanted: list[int] | None) -> list[int]:
-    """None at all for a plain picture."""
-    if not _may_have_pages(path):
+def _pages_of(source: ImageSource, name: str, pages: str | None, wanted: list[int] | None) -> list[int]:
+    """Return none at all for a plain picture."""
+    if not _may_have_pages(source):
         return []
-    if os.path.isdir(path):  # noqa: PTH112 (the method raises when permission is denied)
-        raise unreadable(name_of(path), "the folder cannot be listed. Check its permissions.")
-    count = count_pages(path)
-    if count == 1 and Path(path).suffix.lower() != ".pdf":
+    if isinstance(source, str) and os.path.isdir(source):  # noqa: PTH112 (the method raises when permission is denied)
+        raise unreadable(name_of(name), "the folder cannot be listed. Check its permissions.")
+    count = count_pages(source)
+    if count == 1 and not name.lower().endswith(".pdf"):
         return []
     # Documents differ in length, so "the first three" is an error only for one that has none of them.
-    return [page for page in wanted or () if page <= count] or choose_pages(pages, count, name_of(path))
+    return [page for page in wanted or () if page <= count] or choose_pages(pages, count, name_of(name))
 
 
-def _may_have_pages(path: str) -> bool:
+def _may_have_pages(source: ImageSource) -> bool:
     """Opening 50,000 photos to learn that each has one page would delay the start by minutes."""
-    suffix = split_name(path)[1]
-    return suffix in DOCUMENT_SUFFIXES if is_url(path) else suffix not in PHOTO_SUFFIXES
+    if not isinstance(source, str):
+        return isinstance(source, bytes)
+    suffix = split_name(source)[1]
+    return suffix in DOCUMENT_SUFFIXES if is_url(source) else suffix not in PHOTO_SUFFIXES

@@ -3,10 +3,10 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.images.suffixes import CAMERA_SUFFIXES, DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, RAW_SUFFIXES, split_name
 from vlm_pipeline.runs.inputs.lists import ListFile
@@ -20,13 +20,13 @@ _OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".parquet", ".html", ".xmp"}  # what 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_pictures(paths: Paths, note: Callable[[str], None], may_be_empty: bool = False) -> list[str]:
+def find_pictures(paths: Paths, may_be_empty: bool = False) -> list[str]:
     """In the order given, each once. A folder that cannot be listed is returned too, to fail in a row of its own."""
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     for each in given:
         if not isinstance(each, str | os.PathLike):
-            raise InputError(f"A run takes files, folders and globs, not {type(each).__name__}. Use ask().")
-    search = _Search(note, is_alone=len(given) == 1)
+            raise InputError(f"This takes files, folders and globs, not {type(each).__name__}. Save it first.")
+    search = _Search(is_alone=len(given) == 1)
     # The shell's * names system folders too, so they count only when nothing else is named.
     named = [(each, search.matches(os.fspath(each))) for each in given]
     spares_system = any(system_folder_in(path) is None for _, matches in named for path in matches)
@@ -49,9 +49,9 @@ def is_list(path: str) -> bool:
 class _Search:
     """Works on strings: for half a million files, making a Path of each takes longer than the disk does."""
 
-    def __init__(self, note: Callable[[str], None], is_alone: bool) -> None:
+    def __init__(self, is_alone: bool) -> None:
         self.left_out: set[str] = set()
-        self._note, self._is_alone = note, is_alone
+        self._is_alone = is_alone
         # By folder and name, as two spellings of a path are one item. A link to a file is one of its own.
         self._found: dict[tuple[object, str], str] = {}
         self._identities: dict[str, object] = {}
@@ -83,22 +83,22 @@ class _Search:
         paired = self._paired_raw_files()
         if self._skipped:
             kinds = (f"{count} {suffix or 'without a suffix'}" for suffix, count in self._skipped.most_common(5))
-            self._note(f"Passed over files that are not named as pictures: {', '.join(kinds)}.")
+            notify(f"Passed over files that are not named as pictures: {', '.join(kinds)}.")
         if self.left_out:
-            self._note(f"Left out system folders: {', '.join(sorted(self.left_out)[:5])}.")
+            notify(f"Left out system folders: {', '.join(sorted(self.left_out)[:5])}.")
         if paired:
-            self._note(f"RAW files that count as one photo with the JPEG or HEIF of the same name: {len(paired):,}.")
+            notify(f"RAW files that count as one photo with the JPEG or HEIF of the same name: {len(paired):,}.")
         return [path for key, path in self._found.items() if key not in paired]
 
     def _listed(self, file: ListFile, path: str) -> list[str]:
         if not is_list(path):
             return [path]
         try:
-            return listed_pictures(file, self._note)
+            return listed_pictures(file)
         except InputError as error:
             if self._is_alone:
                 raise
-            self._note(error.template)
+            notify(error.template)
             return [path]  # to fail in a row of its own
 
     def _walk(self, folder: str) -> None:

@@ -2,9 +2,9 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.images.suffixes import DOCUMENT_SUFFIXES, PHOTO_SUFFIXES
 from vlm_pipeline.runs.inputs.delimited import Table
@@ -38,21 +38,21 @@ def locate(entry: str, folder: str) -> str:
     return next(filter(os.path.lexists, paths), folder + as_path(slashed))
 
 
-def listed_pictures(file: ListFile, note: Callable[[str], None]) -> list[str]:
+def listed_pictures(file: ListFile) -> list[str]:
     """Its other columns are not used."""
     folder = os.path.join(os.path.dirname(file.path), "")  # noqa: PTH118, PTH120 ("." would show in every row)
     with file.open() as source:
         if source.is_json:
-            entries = _entries(json_records(source), None, file, note)
+            entries = _entries(json_records(source), None, file)
         else:
             table = Table(source)
             has_header = table.find_header(lambda cell: _plain(cell) in _KEYS)
             column = None if has_header else table.find_column(lambda cell: is_picture_name(cell) or is_url(cell))
-            entries = _entries(table.records(note) if has_header or column else (), column, file, note)
+            entries = _entries(table.records() if has_header or column else (), column, file)
         return [locate(entry.removeprefix("./"), folder) for entry in entries]
 
 
-def _entries(records: Iterable[Record], key: str | None, file: ListFile, note: Callable[[str], None]) -> Iterator[str]:
+def _entries(records: Iterable[Record], key: str | None, file: ListFile) -> Iterator[str]:
     empty = []
     for line, record in records:
         if isinstance(record, InputError):
@@ -67,7 +67,9 @@ def _entries(records: Iterable[Record], key: str | None, file: ListFile, note: C
     if not key:
         raise InputError(f"{file.path} lists no pictures. Give it a column or field named path.")
     if empty:
-        note(f"Passed over records of {file.path} that name no picture: {len(empty):,}, the first at line {empty[0]}.")
+        notify(
+            f"Passed over records of {file.path} that name no picture: {len(empty):,}, the first at line {empty[0]}."
+        )
 
 
 def _picture_key(record: dict[str, object]) -> str | None:

@@ -1,28 +1,23 @@
-"""Captioning: a task for each picture or page."""
+"""Captioning: the caption of each picture or page."""
 
 import json
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from vlm_pipeline.answers import Answer
-from vlm_pipeline.errors import InputError, VlmError, notify
+from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.messages import Message, Prompt, PromptImage
-from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import chat_prompt
-from vlm_pipeline.runs.executors.local import rows_in_order
-from vlm_pipeline.runs.inputs.pages import file_items, page_items, read_item
-from vlm_pipeline.runs.inputs.paths import Paths
+from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.storage.text import as_typed
 from vlm_pipeline.tasks.ask import stream_answer
-from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult, assessment, check_options
+from vlm_pipeline.tasks.base import Item, Requests, Row, Task, TaskResult, assessment, check_options, read_item
 from vlm_pipeline.tasks.caption.keywords import tagger_for
 from vlm_pipeline.tasks.caption.options import CaptionOptions, Style
 from vlm_pipeline.tasks.caption.sentences import whole_sentences
@@ -33,7 +28,13 @@ _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 
 
 @dataclass(frozen=True)
-class Captioning:
+class Captioning(Task):
+    """Captions each picture or page."""
+
+    command = "caption"
+    presentation = ("prefix", "suffix")
+    listing = ("pages",)
+
     options: CaptionOptions
     image_options: ImageOptions
     generation: GenerationOptions
@@ -44,13 +45,6 @@ class Captioning:
             object.__setattr__(self, "vocabulary", read_vocabulary(self.options.keywords))
         if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
             raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
-
-    def items(self, paths: Paths, note: Callable[[str], None]) -> Iterator[Item]:
-        """The paths are checked at the call."""
-        return map(self._asked, page_items(paths, self.options.pages, note))
-
-    def items_of(self, file: Path) -> list[Item]:
-        return list(map(self._asked, file_items(file, self.options.pages)))
 
     def check(self, models: Models, item: Item) -> None:
         check_options(models, item, self.image_options, self._prompt("Hi"), self.generation)
@@ -66,7 +60,7 @@ class Captioning:
             return pipeline.prepare(page, self.image_options), tagger.prepare(page.rgb) if tagger else None
 
         image, view = requests.read(read)
-        prompt = self._prompt(image, item.prompt)
+        prompt = self._prompt(image, self._question(item))
         answer = requests.collect(
             pipeline.respond(prompt, self.generation, partial(caption, self.style))
             if self.style
@@ -85,13 +79,23 @@ class Captioning:
         if self.generation.schema is not None:
             row = {"caption": answer.text, "fields": json.loads(answer.text)}
         else:
-            prefix, suffix = as_typed(self.options.prefix), as_typed(self.options.suffix)
-            row = {"caption": affixed(self._caption(answer), prefix, suffix, self.style == "tags")}
+            row = {"caption": self._caption(answer)}
         counts = {name: getattr(answer, name) for name in ("finish_reason", "prompt_tokens", "completion_tokens")}
         return row | counts | assessment(answer, self.options.review_below)
 
-    def identity(self, row: Row) -> object:
-        return row.get("path"), row.get("page")
+    def present(self, result: Row) -> Row:
+        prefix, suffix = as_typed(self.options.prefix), as_typed(self.options.suffix)
+        if not (prefix or suffix):
+            return result
+        return result | {"caption": affixed(result.get("caption", ""), prefix, suffix, self.style == "tags")}
+
+    def settings(self) -> Row:
+        settings = super().settings()
+        if self.options.keywords not in (None, "builtin"):  # A list counts by what it says, not by its name.
+            settings["keywords"] = f"a list of {len(self.vocabulary)} ({digest(self.vocabulary)})"
+        if self.options.style == "short" and not self.options.prompt:  # That is the default, spelt out.
+            settings["style"] = None
+        return settings
 
     @property
     def style(self) -> Style | None:
@@ -109,15 +113,12 @@ class Captioning:
             )
         return text
 
-    def _asked(self, item: Item) -> Item:
+    def _question(self, item: Item) -> str:
         prompt = as_typed(self.options.prompt or "") or STYLES[self.options.style or "short"].prompt
-        if "{" in prompt:
-            file = Path(as_text(item.images[0]))
-            prompt = _PLACEHOLDER.sub(lambda found: file.stem if found[1] == "name" else file.parent.name, prompt)
-        return Item(item.fields, prompt, item.images, item.result)
-
-
-def caption_rows(models: Models, paths: Paths, keywords: Mapping[str, Any]) -> Generator[Row, None, None]:
-    """Rows in input order. The paths and options are checked at the call."""
-    task = Captioning(*from_keywords(keywords, CaptionOptions, ImageOptions, GenerationOptions))
-    return rows_in_order(models, task, task.items(paths, notify))
+        source = item.images[0]
+        if not isinstance(source, str):
+            if _PLACEHOLDER.search(prompt):
+                raise InputError("[[prompt]] has {name} or {folder}, and this image is not a file. Give its path.")
+            return prompt
+        file = Path(as_text(source))
+        return _PLACEHOLDER.sub(lambda found: file.stem if found[1] == "name" else file.parent.name, prompt)

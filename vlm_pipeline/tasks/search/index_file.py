@@ -1,5 +1,6 @@
 """The search index: one SQLite file, which may be read while it is written."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,6 @@ CREATE TABLE files (
     error TEXT,
     words_stamp INTEGER  -- of the sidecars that its words came from
 );
-CREATE INDEX files_by_size ON files (size);
 CREATE TABLE vectors (
     file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
     page INTEGER NOT NULL,  -- 0 for a plain picture
@@ -64,7 +64,10 @@ class IndexFile:
             )
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = sqlite3.connect(path, timeout=60, check_same_thread=False)
+            # A reader needs files beside the index. Where it cannot make them and no writer has, nothing is changing.
+            is_frozen = not create and not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+            address = f"{path.absolute().as_uri()}?immutable=1" if is_frozen else path
+            self._connection = sqlite3.connect(address, timeout=60, check_same_thread=False, uri=is_frozen)
             try:
                 self._check(create)
             except BaseException:
@@ -95,6 +98,9 @@ class IndexFile:
         if sql.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise InputError(f"{self.path} is not an index of vlm's. Name another file with [[index]].")
         check_version(self.path, sql.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
+        if create:
+            sql.execute("CREATE INDEX IF NOT EXISTS files_by_content ON files (size, digest)")
+            sql.execute("DROP INDEX IF EXISTS files_by_size")  # Earlier releases made it, and do without it.
         sql.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
 
     @contextmanager

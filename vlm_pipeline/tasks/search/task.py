@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 
 from vlm_pipeline.pool import Models
-from vlm_pipeline.runs.inputs.pages import read_item
-from vlm_pipeline.tasks.base import Item, Requests, Row, TaskResult
+from vlm_pipeline.tasks.base import Item, Requests, Task, TaskResult, read_item
 from vlm_pipeline.tasks.search.index_file import quantised
 from vlm_pipeline.tasks.search.queries import ENOUGH_PIXELS
 
 
 @dataclass(frozen=True)
-class Indexing:
+class Indexing(Task):
+    """Embeds each picture or page."""
+
+    command = "index"
+
     def check(self, models: Models, item: Item) -> None:
         models.embedder(models.options.model)
 
@@ -18,6 +21,3 @@ class Indexing:
         embedder = requests.models.embedder(requests.models.options.model)
         image = requests.read(lambda: embedder.prepare(read_item(item, ENOUGH_PIXELS)))
         return TaskResult({"vector": quantised(embedder.embed_image(image))})
-
-    def identity(self, row: Row) -> object:
-        return row.get("path"), row.get("page")

@@ -1,0 +1,49 @@
+"""Rows as JSON lines and as the cells of a table, and edits to them."""
+
+import json
+from collections.abc import Container
+
+from vlm_pipeline.runs.inputs.jsonl import parse_json
+from vlm_pipeline.tasks.base import Row
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+def encode_row(row: Row) -> bytes:
+    """Return a row's line. Half a surrogate pair, as in a misencoded file name, becomes its JSON escape."""
+    return _ENCODER.encode(row).encode("utf-8", "backslashreplace") + b"\n"
+
+
+def parse_row(line: bytes) -> Row | None:
+    """Return the row that a line holds, or None if it holds something else."""
+    try:
+        row = parse_json(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def clean_line(line: bytes) -> bytes:
+    """Return a line without a byte-order mark, and with a plain line end."""
+    return line.removeprefix(b"\xef\xbb\xbf").rstrip() + b"\n"
+
+
+def flat_row(row: Row, given: Container[str] = ()) -> Row:
+    """Give each entry of an object its own cell, such as `fields.total`. Fields `given` in the input stay whole."""
+    nested = [name for name in row if isinstance(row[name], dict) and (name == "fields" or name not in given)]
+    entries = {f"{name}.{key}": value for name in nested for key, value in row[name].items()}
+    return {name: value for name, value in row.items() if name not in nested} | entries if nested else row
+
+
+def with_edit(row: Row, edit: Row) -> Row:
+    """Return the row with the edit's cells in place of its own. None removes a cell, or makes a nested one null."""
+    row = dict(row)
+    for name, value in edit.items():
+        outer, dot, inner = name.partition(".")
+        if dot and name not in row and isinstance(row.get(outer), dict):
+            row[outer] = row[outer] | {inner: value}
+        elif value is None:
+            row.pop(name, None)
+        else:
+            row[name] = value
+    return row
