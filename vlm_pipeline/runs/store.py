@@ -43,7 +43,7 @@ COMMIT;
 """
 
 
-class Entry(NamedTuple):
+class RunEntry(NamedTuple):
     """What a store holds of one item."""
 
     id: int
@@ -106,9 +106,9 @@ class Store:
                 self._sql.execute("PRAGMA wal_checkpoint")  # This is what puts commits on the device.
                 self._synced = monotonic()
 
-    def entries(self, ids: Iterable[int] | None = None) -> Iterator[Entry]:
+    def entries(self, ids: Iterable[int] | None = None) -> Iterator[RunEntry]:
         """Yield these entries in the order given, or else all in the order in which they were first saved."""
-        return map(Entry._make, self.select("entries.key, settings, row, edit, earlier", ids))
+        return map(RunEntry._make, self.select("entries.key, settings, row, edit, earlier", ids))
 
     def select(self, columns: str, ids: Iterable[int] | None = None) -> Iterator[tuple[Any, ...]]:
         """Yield each entry's id and these columns. The store may be changed meanwhile."""
@@ -139,7 +139,7 @@ class Store:
                 }
                 self.update("edit = ?", [id], encode_row(changes) if changes else None)
 
-    def reconcile(self, entry: Entry, cells: Row, versions: list[Row], is_same: Callable[[Any, Any], bool]) -> None:
+    def reconcile(self, entry: RunEntry, cells: Row, versions: list[Row], is_same: Callable[[Any, Any], bool]) -> None:
         """Record as the user's those cells of an output file that none of the entry's flat `versions` has."""
         differing = {name: cell for name, cell in cells.items() if not is_same(cell, versions[0].get(name))}
         edits = {name: cell for name, cell in differing.items() if not is_same(cell, versions[-1].get(name))}

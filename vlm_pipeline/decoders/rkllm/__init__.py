@@ -1,7 +1,7 @@
 """A typed binding for Rockchip's librkllmrt.so. Only the names in `__all__` are public."""
 
 from vlm_pipeline.decoders.rkllm.library import Library
-from vlm_pipeline.decoders.rkllm.run import Run
+from vlm_pipeline.decoders.rkllm.run import NativeRun
 from vlm_pipeline.decoders.rkllm.runtime import Runtime, default_settings
 from vlm_pipeline.decoders.rkllm.values import (
     Images,
@@ -19,8 +19,8 @@ __all__ = [
     "Library",
     "Markers",
     "Multimodal",
+    "NativeRun",
     "Result",
-    "Run",
     "RunOptions",
     "Runtime",
     "Sampling",

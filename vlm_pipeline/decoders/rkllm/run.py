@@ -35,7 +35,7 @@ class _Slot:
     performance: Performance | None = None
 
 
-class Run:
+class NativeRun:
     """A run in progress. Iterate it for its tokens, or ask for its `result`. Made by `Runtime.start`."""
 
     def __init__(

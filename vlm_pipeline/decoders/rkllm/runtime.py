@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from vlm_pipeline.decoders.rkllm import abi, packing
 from vlm_pipeline.decoders.rkllm.library import Library
-from vlm_pipeline.decoders.rkllm.run import ABORT_WAIT_SECONDS, Run
+from vlm_pipeline.decoders.rkllm.run import ABORT_WAIT_SECONDS, NativeRun
 from vlm_pipeline.decoders.rkllm.values import Input, Result, RunOptions, Settings, Token
 from vlm_pipeline.errors import InputError, ModelError, VlmError
 from vlm_pipeline.storage.paths import expand_home
@@ -51,13 +51,13 @@ class Runtime:
         self._native = self.library.load()
         self._tokenizer, self._embedder = tokenizer, embedder
         self._lock = RLock()
-        self._run: Run | None = None
+        self._run: NativeRun | None = None
         self._lent: dict[str, object] = {}  # memory that the runtime may read until it is replaced
         self._handle: ctypes.c_void_p | None = self._init(_existing(model))
 
     def start(
         self, given: Input, options: RunOptions = _PLAIN_RUN, on_token: Callable[[Token], object] | None = None
-    ) -> Run:
+    ) -> NativeRun:
         """Begin a run and return at once. `on_token` is called on the runtime's thread."""
         return self.start_batch([given], options, on_token)
 
@@ -66,14 +66,14 @@ class Runtime:
         inputs: Sequence[Input],
         options: RunOptions = _PLAIN_RUN,
         on_token: Callable[[Token], object] | None = None,
-    ) -> Run:
+    ) -> NativeRun:
         """As `start`, with `settings.n_batch` inputs."""
         layout, is_async = self.library.layout, self.settings.is_async
         packed = packing.pack_inputs(list(inputs), options, self.settings, layout)
         parameters = packing.pack_options(options, layout)
         function = self._native.rkllm_run_async if is_async else self._native.rkllm_run
         with self._idle() as handle:
-            run = Run(options.mode, len(inputs), lambda: self._native.rkllm_abort(handle), on_token)
+            run = NativeRun(options.mode, len(inputs), lambda: self._native.rkllm_abort(handle), on_token)
             self._run, self._lent["run"] = run, (packed, parameters)
             arguments = (lambda: function(handle, packed, parameters, None), self.is_running if is_async else None)
             Thread(target=run._execute, args=arguments, name="rkllm-run", daemon=True).start()

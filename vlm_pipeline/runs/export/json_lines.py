@@ -12,7 +12,7 @@ from vlm_pipeline.runs.export.row_file import RowFile
 from vlm_pipeline.runs.items import Outcome
 from vlm_pipeline.runs.rows import clean_line, encode_row, flat_row, parse_row
 from vlm_pipeline.runs.state import RunState
-from vlm_pipeline.runs.store import Entry
+from vlm_pipeline.runs.store import RunEntry
 from vlm_pipeline.storage.atomic import appending
 from vlm_pipeline.tasks.base import Row
 
@@ -47,7 +47,7 @@ class JsonLinesFile(RowFile):
     def expected_digest(self) -> str | None:
         return self._digest.hexdigest() if self._digest else super().expected_digest()
 
-    def dump(self, entries: Callable[[], Iterator[Entry]], file: BinaryIO) -> None:
+    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
         file.writelines(entry.line for entry in entries())
 
     def read_edits(self, state: RunState, is_start: bool) -> None:
@@ -61,7 +61,7 @@ class JsonLinesFile(RowFile):
             file.seek(0)
             lines = Counter(map(hash, file))
             self._lines, self.foreign_lines = lines.total(), []
-            unseen: dict[bytes, list[Entry]] = {}
+            unseen: dict[bytes, list[RunEntry]] = {}
             for entry in store.entries():
                 if _take(lines, entry.line):
                     if entry.earlier:
@@ -79,7 +79,7 @@ class JsonLinesFile(RowFile):
             store.record("digest", digest)
 
     def _new_rows(
-        self, state: RunState, lines: Iterator[bytes] | tuple[()], unseen: dict[bytes, list[Entry]], is_start: bool
+        self, state: RunState, lines: Iterator[bytes] | tuple[()], unseen: dict[bytes, list[RunEntry]], is_start: bool
     ) -> Iterator[tuple[bytes, Row, bytes, None]]:
         """Record the edits in lines that the store lacks, and yield the rows that it has no entry for."""
         for line in lines:
@@ -95,7 +95,7 @@ class JsonLinesFile(RowFile):
                 self.foreign_lines.append(clean_line(line))
             self._lines = None
 
-    def _record_edit(self, entry: Entry, row: Row) -> None:
+    def _record_edit(self, entry: RunEntry, row: Row) -> None:
         found = flat_row(row)
         versions = [flat_row(each) for each in entry.versions()]
         cells = {name: found.get(name) for name in found | versions[0]}

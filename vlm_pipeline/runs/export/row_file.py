@@ -18,7 +18,7 @@ from vlm_pipeline.runs.inputs.system_folders import system_folder_in
 from vlm_pipeline.runs.items import Items, Outcome, file_digest
 from vlm_pipeline.runs.migration import STATE, adopt_rows
 from vlm_pipeline.runs.state import RunState
-from vlm_pipeline.runs.store import FILE_NAME, Entry, Store
+from vlm_pipeline.runs.store import FILE_NAME, RunEntry, Store
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import same_file
 
@@ -54,7 +54,7 @@ class RowFile(Exporter):
         """Record in the store how the file differs from what was written to it."""
 
     @abstractmethod
-    def dump(self, entries: Callable[[], Iterator[Entry]], file: BinaryIO) -> None:
+    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
         """Write the whole file."""
 
     def begin(self, is_unchanged: bool) -> None:
@@ -119,10 +119,10 @@ class RowFile(Exporter):
     def rewrite(self) -> None:
         """Write the file from the store, unless that would change nothing."""
 
-        def entries() -> Iterator[Entry]:
+        def entries() -> Iterator[RunEntry]:
             return self.store.entries(compress(self.state.ids, self.current))
 
-        def digested() -> Iterator[Entry]:
+        def digested() -> Iterator[RunEntry]:
             content.reset()
             for entry in entries():
                 content.update(entry.line)

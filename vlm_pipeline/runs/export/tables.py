@@ -21,7 +21,7 @@ from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
 from vlm_pipeline.runs.items import file_digest
 from vlm_pipeline.runs.rows import flat_row
 from vlm_pipeline.runs.state import RunState
-from vlm_pipeline.runs.store import Entry
+from vlm_pipeline.runs.store import RunEntry
 from vlm_pipeline.tasks.base import Row
 
 Rows = Callable[[], Iterator[Row]]  # It may be called once for the columns, and again for the values.
@@ -99,7 +99,7 @@ def row_file(path: Path) -> RowFile:
 class TableFile(RowFile):
     """A row is known by its cells that came from the input. Any other cell that differs from the store is an edit."""
 
-    def dump(self, entries: Callable[[], Iterator[Entry]], file: BinaryIO) -> None:
+    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
         given = _given(self.state)
         self._format.write(lambda: (flat_row(entry.row, given) for entry in entries()), file)
 
