@@ -55,7 +55,8 @@ class RunState:
         self.keeps_failures = True
         self._identity = identity
         self._presented_otherwise: list[int] = []
-        self._settled = bytearray()
+        self._had_result = bytearray()  # Of each item, before an overwrite discarded it.
+        self._is_carrying_on = False
 
     def key(self, row: Row) -> bytes:
         return key_of(self._identity(row))
@@ -84,8 +85,9 @@ class RunState:
         with self.store.transaction() as sql:
             pairs = zip(found_stamps[::2], found_stamps[1::2], strict=True)
             sql.executemany("UPDATE entries SET stamp = ? WHERE id = ?", pairs)
+        self._is_carrying_on = bool(unfinished) and not unfinished.isdisjoint(self.ids)
         if self.overwrite:
-            self._plan_overwrite(not unfinished.isdisjoint(self.ids))
+            self._plan_overwrite()
 
     def stale_entries(self) -> tuple[list[int], list[int]]:
         """Return the entries that have a result but are not done: those whose files changed, and those of no item."""
@@ -121,7 +123,7 @@ class RunState:
         with self.store.transaction() as sql:
             if id := self.ids[place]:
                 columns = "earlier = coalesce(earlier, row), (settings, stamp, row, result, checksum) = (?, ?, ?, ?, ?)"
-                self.store.update(columns + ("" if stamp is None else ", overwrite = NULL"), [id], *values)
+                self.store.update(columns, [id], *values)
                 return next((entry.row for entry in self.store.entries([id]) if entry.edit), row)
             self.ids[place] = sql.execute(_INSERT, (self.key(fields), *values)).lastrowid or 0
         return row
@@ -142,28 +144,29 @@ class RunState:
     def start_over(self) -> None:
         """Discard the results and edits of this run's items, and mark them so that a stopped overwrite can go on."""
         self.is_starting_over = False
-        self._settled = bytearray(len(self.items))
+        self._had_result = bytearray(len(self.items))
         with self.store.transaction():
             for place, item in enumerate(self.items):
                 if not self.ids[place]:
                     self.save(place, item.fields, {}, None)
             for place, entry in enumerate(self.store.entries(self.ids)):
-                self._settled[place] = entry.settings is None
+                self._had_result[place] = entry.settings is not None
                 if entry.edit:
                     self.store.update("earlier = ?, edit = NULL", [entry.id], entry.line)
             self.store.update("settings = NULL, overwrite = ?", self.ids, self.settings_id)
 
     def finish(self) -> None:
         """End an overwrite. Items that had a result and failed stay marked, so that repeating it does only those."""
-        if self.overwrite:
-            self.store.update("overwrite = NULL", compress(self.ids, self._settled) if self._settled else self.ids)
-        if self._settled:
-            left = sum(bool(mark) for _, mark in self.store.select("overwrite", self.ids))
-            if left:
-                notify(f"Results that [[overwrite]] has not replaced: {left:,}. Give it again to do only those.")
+        if not (self._had_result or self._is_carrying_on):
+            return
+        results = self.store.select("settings", compress(self.ids, self._had_result))
+        unreplaced = {id for id, settings in results if settings is None}
+        self.store.update("overwrite = NULL", (id for id in self.ids if id not in unreplaced))
+        if unreplaced:
+            notify(f"Results that [[overwrite]] has not replaced: {len(unreplaced):,}. Give it again to do only those.")
 
-    def _plan_overwrite(self, is_unfinished: bool) -> None:
-        if is_unfinished:
+    def _plan_overwrite(self) -> None:
+        if self._is_carrying_on:
             notify("Carrying on with an unfinished [[overwrite]]. What was written since it began is kept.")
         elif self._presented_otherwise and not self.changed_setting:
             self.overwrite = False

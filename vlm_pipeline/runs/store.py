@@ -35,7 +35,7 @@ CREATE TABLE entries (
     checksum INTEGER,  -- CRC-32 of `row` and `result`
     edit BLOB,  -- the cells that the user changed
     earlier BLOB,  -- the row that the output file may still hold, until it is written again
-    overwrite INTEGER  -- the settings of an unfinished overwrite that has yet to replace this entry
+    overwrite INTEGER  -- the settings of an unfinished overwrite that this entry is part of
 );
 CREATE TABLE facts (name BLOB PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;  -- what exporters record, as JSON
 PRAGMA user_version = {FORMAT_VERSION};

@@ -71,11 +71,10 @@ def old_sidecars(vlm):
         os.utime(path, (1, 1))
 
 
-def test_a_stopped_overwrite_of_sidecars_goes_on_only_with_the_flag(vlm, old_sidecars):
+def test_a_stopped_overwrite_of_sidecars_goes_on(vlm, old_sidecars):
     with pytest.MonkeyPatch.context() as patch:
         refuse_sidecar(patch, "02.txt", errno.ENOSPC)
         vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite", status=1)
-    assert "--overwrite replaces them" in vlm("caption", "p", "--sidecar", "--prompt", "new").stderr
     assert sidecars()[2].endswith("old")
     assert "Carrying on" in vlm("caption", "p", "--sidecar", "--prompt", "new", "--overwrite").stderr
     assert all(text.endswith("new") for text in sidecars())

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,56 @@ def test_another_model_a_newer_format_and_a_foreign_file_are_refused(index):
     with pytest.raises(vp.InputError, match="is no index"):
         vp.Index("photos/red.png").update("photos")
     assert Path("photos/red.png").read_bytes() == before
+
+
+def test_a_picture_that_is_rewritten_while_it_is_indexed_is_indexed_again(index, monkeypatch):
+    def rewrite_then_embed(embedder, image, embed=Embedder.embed_image):
+        Image.new("RGB", (8, 8), COLOURS["blue"]).save("photos/new.bmp")
+        os.utime("photos/new.bmp", (5, 5))
+        return embed(embedder, image)
+
+    Image.new("RGB", (8, 8), COLOURS["red"]).save("photos/new.bmp")
+    with monkeypatch.context() as patch:
+        patch.setattr(Embedder, "embed_image", rewrite_then_embed)
+        assert index.update("photos")["failed"] == 1
+    assert index.update("photos")["indexed"] == 1
+    assert set(found(index, "blue", limit=2)) == {"new.bmp", "trip/blue.png"}
+
+
+def test_a_replaced_picture_loses_its_captions_until_there_are_newer_ones(index):
+    def words():
+        index.update("photos", captions="rows.jsonl")
+        return [hit["text"] for hit in index.search("red") if "text" in hit]
+
+    Path("rows.jsonl").write_text(json.dumps({"path": "photos/red.png", "caption": "otter"}))
+    os.utime("rows.jsonl", (5, 5))
+    assert words() == ["otter"]
+    Image.new("RGB", (9, 9), "red").save("photos/red.png")
+    os.utime("photos/red.png", (6, 6))
+    assert words() == words() == []
+    Path("rows.jsonl").write_text(json.dumps({"path": "photos/red.png", "caption": "heron"}))
+    assert words() == ["heron"]
+
+
+def test_a_new_file_costs_no_more_beside_many_files_of_its_size(index, monkeypatch):
+    def count_steps(*arguments, connect=sqlite3.connect, **keywords):
+        sql = connect(*arguments, **keywords)
+        sql.set_progress_handler(lambda: steps.append(1), 100)
+        return sql
+
+    Path("more").mkdir()
+    Image.new("RGB", (8, 8), "white").save("more/new.bmp")
+    with closing(sqlite3.connect("photos.sqlite")) as sql, sql:
+        others = [(f"/other/{number}".encode(), Path("more/new.bmp").stat().st_size, number) for number in range(5000)]
+        sql.executemany("INSERT INTO files (path, mount, size, time, digest) VALUES (?, '/', ?, 0, ?)", others)
+    steps = []
+    monkeypatch.setattr(sqlite3, "connect", count_steps)
+    assert index.update("more") == {"indexed": 1}
+    assert len(steps) < 50  # Looking at each of the others takes hundreds.
+
+
+def test_an_index_in_a_read_only_folder_is_searched_without_writing_there(index, monkeypatch):
+    before = sorted(Path().glob("photos.*"))
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path).absolute() != Path.cwd())
+    assert found(index, "red", limit=1) == ["red.png"]
+    assert sorted(Path().glob("photos.*")) == before

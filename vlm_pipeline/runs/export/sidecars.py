@@ -96,8 +96,9 @@ class Sidecars(FileExporter):
         path, stamp = sidecar_of(row), stamp_of([as_path(row["path"])])
 
         def may_replace(record: Row | None) -> bool:
-            is_same_run = record is not None and not self._changes.get(record["settings"])
-            return is_same_run or self._may_replace(path, record, stamp, is_new=not outcome.is_stored)
+            is_same_run = record is not None and not self._changes[record["settings"]]
+            is_overdue = record is not None and outcome.is_stored and self._state.store is self.store
+            return is_same_run or is_overdue or self._may_replace(path, record, stamp, is_new=not outcome.is_stored)
 
         if not self.put(path, str(row["caption"]), {"stamp": stamp, "settings": self._settings_id}, may_replace):
             self._count_kept(path, self.inspect(path)[1], row)
