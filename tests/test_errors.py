@@ -2,12 +2,12 @@ import pickle
 import re
 
 import pytest
+import typer
 
 from tests.scripted import scripted_pipeline
 from tests.ui.server.serving import error_of, running
 from vlm_pipeline.errors import ContextOverflowError, InputError, Notice, VlmError, as_flag, spell
-from vlm_pipeline.options import batch, generation, image, model
-from vlm_pipeline.options.fields import declared
+from vlm_pipeline.ui.cli.app import build_app
 
 
 def test_each_front_end_spells_an_option_in_its_own_way():
@@ -25,22 +25,11 @@ def test_a_users_own_text_is_left_alone(name):
 
 
 def test_every_option_that_a_message_names_exists(request):
-    groups = (model.ModelOptions, generation.GenerationOptions, image.ImageOptions, image.AttachmentOptions)
-    groups += (batch.BatchOptions, batch.CaptionOptions, batch.RecordOptions)
-    known = {
-        "images",
-        "report",
-        "sidecar",
-        "xmp",
-        "index",
-        "like",
-        "limit",
-        "output_dir",
-        *(name for group in groups for name in declared(group)),
-    }
+    commands = typer.main.get_command(build_app()).commands.values()
+    flags = {flag for command in commands for each in command.params for flag in each.opts}
     sources = [path for top in ("vlm_pipeline", "encoders") for path in (request.config.rootpath / top).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r'[ "(]\[\[([a-z_]+)[]=]', path.read_text("utf-8"))}
-    assert len(named) > 40 and named - known == set()
+    assert len(named) > 40 and {as_flag(name) for name in named} - flags == set()
 
 
 def test_the_server_names_request_fields_and_blames_only_the_schema_on_the_request():

@@ -103,7 +103,11 @@ class Stream:
         self._cancel.set()
 
     def through(self, change: Callable[[Chunks], Chunks]) -> "Stream":
-        """Return a stream of the chunks that `change` makes of these. Closing either stream cancels both."""
+        """Return a stream of changed chunks. Closing either stream cancels both.
+
+        Args:
+            change: A generator function that takes chunks and yields chunks.
+        """
         return Stream(change(self._chunks), self._cancel)
 
     def collect(self) -> Answer:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation
@@ -16,6 +16,7 @@ from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Sources
 from vlm_pipeline.tasks.caption.options import CaptionOptions
+from vlm_pipeline.tasks.caption.row import CaptionRow
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.transcript import Transcript
 
@@ -93,7 +94,7 @@ class Model:
         """
         return Conversation(self.models, system)
 
-    def caption(self, paths: "Inputs", **options: Unpack[CaptionKeywords]) -> Generator[dict[str, Any], None, None]:
+    def caption(self, paths: "Inputs", **options: Unpack[CaptionKeywords]) -> Generator[CaptionRow, None, None]:
         """Caption many pictures, several at a time.
 
         Args:
@@ -109,7 +110,7 @@ class Model:
         from vlm_pipeline.tasks.caption.task import Captioning
 
         task = Captioning(*from_keywords(options, CaptionOptions, ImageOptions, GenerationOptions))
-        return self._rows(task, page_items(paths, task.options.pages))
+        return cast("Generator[CaptionRow, None, None]", self._rows(task, page_items(paths, task.options.pages)))
 
     def read(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from threading import Lock
-from typing import Any, Self
+from typing import Self, TypedDict, cast
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.reading import ImageSource
@@ -21,11 +21,28 @@ from vlm_pipeline.runs.settings import model_settings
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
-from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, Searcher
+from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, Searcher, SearchHit
+
+
+class IndexCounts(TypedDict, total=False):
+    """What an update did, as numbers of files."""
+
+    indexed: int
+    failed: int
+    unchanged: int
+    moved: int
+    removed: int
+    unreachable: int  # kept, though their drive or folder is away
 
 
 class Index:
-    """A search index, which the first `update` creates. Safe to share between threads."""
+    """A search index, which the first `update` creates. Safe to share between threads.
+
+    Args:
+        file: Where the index is kept. The default is that of `vlm index`, in the model store's folder.
+        model: The search model. The default is the index's own, or "siglip2" for a new one.
+        threads: The CPU threads that the model runs on.
+    """
 
     def __init__(
         self, file: str | os.PathLike[str] | None = None, *, model: str | None = None, threads: int | None = None
@@ -37,23 +54,40 @@ class Index:
 
     def update(
         self, paths: Paths, *, captions: Sequence[str | os.PathLike[str]] = (), prune: bool = False
-    ) -> dict[str, int]:
-        """Index what is new or changed, and forget what was deleted. Counts the files of each kind."""
+    ) -> IndexCounts:
+        """Index what is new or changed, and forget what was deleted.
+
+        Args:
+            paths: Pictures, PDFs, folders, globs and lists of them. An index holds files, so it takes no arrays.
+            captions: JSONL files of `vlm caption`, whose captions and keywords are then searched too.
+            prune: Whether to forget even the files whose drive or whole folder is away.
+
+        Returns:
+            How many files there were of each kind. A kind with none is left out.
+        """
         listings = [captions] if isinstance(captions, str | os.PathLike) else captions
         file = IndexFile(self._path, create=True)
         try:
             options = self._options(file)
             runner = Dispatcher(options, RunnerOptions(), self._pool)
-            return dict(
-                +update_index(file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune)
+            counts = update_index(
+                file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune
             )
+            return cast(IndexCounts, dict(+counts))
         finally:
             file.close()
 
-    def search(
-        self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT
-    ) -> list[dict[str, Any]]:
-        """The rows of `vlm search`, best first."""
+    def search(self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT) -> list[SearchHit]:
+        """Find the indexed photos and pages that match best.
+
+        Args:
+            text: What to look for, in any major language.
+            like: An image to find others like: a path, URL, bytes, PIL image or array.
+            limit: The most results to return.
+
+        Returns:
+            The rows of `vlm search`, best first.
+        """
         with self._lock:
             searcher = self._searcher = self._searcher or self._open()
         options = self._options(searcher.file)
@@ -61,6 +95,7 @@ class Index:
             return searcher.search(models.embedder(options.model), text, like, limit)
 
     def close(self) -> None:
+        """Close the file and free the model. A later call opens them again."""
         with self._lock:
             if self._searcher:
                 self._searcher.file.close()

@@ -39,10 +39,14 @@ class Page:
 
 
 def read_image(source: ImageSource) -> Rgb:
-    """A path, URL, bytes, PIL image or array as (H, W, 3) uint8, the way a photo viewer shows it.
+    """Read an image as (H, W, 3) uint8, upright and in sRGB, the way a photo viewer shows it.
 
-    An animation or a multi-page TIFF gives its first picture, and a PDF must have exactly one page.
-    Raises `ImageError` if the source cannot be read.
+    Args:
+        source: A path, URL, bytes, PIL image or array. An animation or a multi-page TIFF gives its first picture,
+            and a PDF must have exactly one page.
+
+    Raises:
+        ImageError: The source cannot be read.
     """
     (rgb,) = _read(source, None, _only_picture)
     return rgb

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from json import detect_encoding
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from PIL.ExifTags import Base
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.readers.pillow_formats import decoding
 from vlm_pipeline.images.sources import open_file
 from vlm_pipeline.metadata.blocks import MetadataBlocks
@@ -103,7 +102,7 @@ def sidecar_names(path: str) -> tuple[str, ...]:
     return f"{stem}.txt", f"{path}.xmp", f"{stem}.xmp", f"{stem}.XMP"
 
 
-def words_of(path: str, note: Callable[[str], None]) -> str:
+def words_of(path: str) -> str:
     """A picture's titles, captions and keywords, one on a line, for searching."""
     packets, texts = [read_embedded(path).xmp], []
     for sidecar in filter(os.path.isfile, sidecar_names(path)):
@@ -113,7 +112,7 @@ def words_of(path: str, note: Callable[[str], None]) -> str:
             else:
                 packets.append(read_sidecar(sidecar))
         except InputError as error:
-            note(error.template)
+            notify(error)
     for packet in packets:
         texts += [text for name in (TITLE, *CAPTIONS, ALT_TEXT) for text in meaningful_texts(packet, name)]
         texts += packet.texts(SUBJECT)

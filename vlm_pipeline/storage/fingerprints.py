@@ -30,4 +30,4 @@ def sampled_digest(path: Path) -> str:
 def content_digest(path: str | Path) -> str:
     """Return a digest of every byte of a file."""
     with Path(path).open("rb") as file:
-        return str(hashlib.file_digest(file, xxh3_128).hexdigest())  # type: ignore[arg-type]
+        return str(hashlib.file_digest(file, xxh3_128).hexdigest())

@@ -2,11 +2,12 @@
 
 import io
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.storage.paths import as_path
+from vlm_pipeline.tasks.search.queries import SearchHit
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.tabs.base import Tab
 from vlm_pipeline.ui.web.uploads import Upload, cover, save_preview
@@ -23,7 +24,7 @@ class SearchTab(Tab):
 
     like: Upload | None = None
     job: BackgroundJob | None = None
-    hits: list[dict[str, Any]] | None = None
+    hits: list[SearchHit] | None = None
     edition = 0  # of the hits, so that a browser's cache does not show earlier ones
 
     @property

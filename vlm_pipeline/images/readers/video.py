@@ -32,7 +32,12 @@ class Frame:
 
 
 def read_video(source: str | os.PathLike[str] | bytes, frames: int = DEFAULT_FRAMES) -> list[Rgb]:
-    """Evenly spaced frames of a video file or its bytes, each as `read_image` gives a picture."""
+    """Read evenly spaced frames of a video, each as `read_image` gives a picture.
+
+    Args:
+        source: A video file, or its bytes.
+        frames: How many frames to read. A very short video gives fewer.
+    """
     if not isinstance(source, str | os.PathLike | bytes):
         raise unreadable("the video", f"it is a {type(source).__name__}. Give a path or bytes.")
     return [frame.rgb for frame in read_frames(source, frames)]

@@ -108,7 +108,7 @@ class _IndexUpdate(Exporter):
                         "SELECT id, words_stamp FROM files WHERE path = ?", (os.fsencode(path),)
                     ).fetchone()
                     if known and known[1] != (stamp := stamp_of((path, *sidecar_names(path)))):
-                        _set_words(sql, known[0], "own", words_of(path, notify))
+                        _set_words(sql, known[0], "own", words_of(path))
                         sql.execute("UPDATE files SET words_stamp = ? WHERE id = ?", (stamp, known[0]))
         for listing in captions:
             self._read_captions(listing)

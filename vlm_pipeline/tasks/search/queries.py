@@ -7,7 +7,7 @@ import sqlite3
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,16 @@ _SPARE = 200  # candidates beyond the limit, since the first pass rounds the que
 _BLOCK_ROWS = 4096
 
 
+class SearchHit(TypedDict):
+    """A photo or page that matches a search."""
+
+    path: str
+    score: float  # higher is better
+    page: NotRequired[int]  # of a document, from 1
+    text: NotRequired[str]  # its captions and keywords
+    missing: NotRequired[bool]  # present if the file is no longer there
+
+
 @dataclass(frozen=True)
 class _Vectors:
     version: int
@@ -53,7 +63,7 @@ class Searcher:
         self._vectors: _Vectors | None = None
         self._session: Session = None
 
-    def search(self, embedder: Embedder, text: str, like: ImageSource | None, limit: int) -> list[dict[str, Any]]:
+    def search(self, embedder: Embedder, text: str, like: ImageSource | None, limit: int) -> list[SearchHit]:
         if not isinstance(text, str) or not (text.strip() or like is not None):
             raise InputError("There is nothing to search for. Give some words, or a picture with [[like]].")
         if not isinstance(limit, int) or limit < 1:
@@ -137,13 +147,17 @@ def _word_scores(sql: sqlite3.Connection, text: str, files: NDArray[np.int64]) -
     return by_file[files]
 
 
-def _hit(sql: sqlite3.Connection, vectors: _Vectors, row: int, score: float) -> dict[str, Any]:
+def _hit(sql: sqlite3.Connection, vectors: _Vectors, row: int, score: float) -> SearchHit:
     file, page = int(vectors.files[row]), int(vectors.pages[row])
     path = os.fsdecode(sql.execute("SELECT path FROM files WHERE id = ?", (file,)).fetchone()[0])
     words = "\n".join(
         filter(None, sql.execute("SELECT own, given FROM words WHERE rowid = ?", (file,)).fetchone() or ())
     )
-    others = {"page": page, "text": words, "missing": not os.path.exists(path)}  # noqa: PTH110
-    return {"path": as_text(path), "score": round(float(score), 4)} | {
-        name: value for name, value in others.items() if value
-    }
+    hit = SearchHit(path=as_text(path), score=round(float(score), 4))
+    if page:
+        hit["page"] = page
+    if words:
+        hit["text"] = words
+    if not os.path.exists(path):  # noqa: PTH110
+        hit["missing"] = True
+    return hit

@@ -1,0 +1,27 @@
+"""The result of captioning, as Python callers see it."""
+
+from typing import Any, Required, TypedDict
+
+from vlm_pipeline.answers import FinishReason
+
+
+class CaptionRow(TypedDict, total=False):
+    """One picture or page. It has `error`, or else `caption` with the fields that its options ask for."""
+
+    path: Required[str]
+    page: int  # of a PDF or a multi-page TIFF, from 1
+    caption: str
+    error: str
+    notes: list[str]
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    confidence: float
+    review: bool  # with `review_below`
+    keywords: list[str]
+    keyword_paths: list[str]  # if the list of keywords has a hierarchy
+    fields: Any  # with `schema`
+    confidences: dict[str, float]  # with `schema`
+    probabilities: dict[str, float]  # with `choices`
+    logprobs: list[dict[str, Any]]
+    thinking: str
