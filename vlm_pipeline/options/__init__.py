@@ -1,1 +1,1 @@
-"""Every option, declared once. A field is both a Python keyword and a command-line flag."""
+"""How options are declared, and those that all tasks share. A field is both a Python keyword and a flag."""
