@@ -13,6 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/vlm ask --image samples/chelsea.png --schema "caption, keywords list[str]" --hide-stats
 	$(BIN)/vlm ask --image samples/chart.png "Which fruit sold best?" --hide-stats
 	$(BIN)/vlm ask --image samples/receipt.png --schema "shop, date date, total float" "Read this receipt."
+	$(BIN)/vlm extract samples/invoice.pdf --schema "total float"
 	@printf '\nNow try your own pictures: %s\n' '$(BIN)/vlm ui'
 
 test: $(VENV)/.installed-test

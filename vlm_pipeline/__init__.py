@@ -5,13 +5,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vlm_pipeline.answers import Answer, Chunk
-from vlm_pipeline.errors import ContextOverflowError, ImageError, InputError, ModelError, VlmError
+from vlm_pipeline.errors import ContextOverflowError, ImageError, InputError, ModelError, VlmError, WrongDocumentError
 
 if TYPE_CHECKING:
     from vlm_pipeline.api import Model, load
     from vlm_pipeline.images.readers.video import read_video
     from vlm_pipeline.images.reading import read_image
     from vlm_pipeline.index import Index
+    from vlm_pipeline.tasks.extract.extraction import Extraction
 
 # Otherwise ONNX Runtime reports its start to Microsoft, before any call can tell it not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -21,12 +22,14 @@ __all__ = [
     "Answer",
     "Chunk",
     "ContextOverflowError",
+    "Extraction",
     "ImageError",
     "Index",
     "InputError",
     "Model",
     "ModelError",
     "VlmError",
+    "WrongDocumentError",
     "load",
     "read_image",
     "read_video",
@@ -34,6 +37,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without numpy or ONNX Runtime.
 _LAZY = {
+    "Extraction": "tasks.extract.extraction",
     "Index": "index",
     "Model": "api",
     "load": "api",

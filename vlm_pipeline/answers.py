@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from vlm_pipeline.errors import VlmError
 
@@ -30,6 +30,15 @@ class TokenLogprob:
     top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place
 
 
+class FieldSource(TypedDict):
+    """Where a field's value is printed."""
+
+    page: int  # from 1
+    box: list[float]  # left, top, right and bottom: in points for a PDF, and in pixels for a picture
+    text: str  # as it is printed
+    parts: NotRequired[list["FieldSource"]]  # of each item in a list, or member of an object
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     """A model's whole answer, with how it came about.
@@ -50,6 +59,9 @@ class Answer:
         logprobs: With `logprobs`, the log-probability of each token of the text.
         thinking: A reasoning model's thoughts, which are not part of `text`.
         scales: For each image, its pixels for each pixel of the model's view: across, and down.
+        doubtful: With `schema`, the fields that someone should look at.
+        doubts: The reason for each of those.
+        sources: With `schema`, where each field was found in the print.
     """
 
     text: str
@@ -67,6 +79,9 @@ class Answer:
     logprobs: tuple[TokenLogprob, ...] = ()
     thinking: str = ""
     scales: tuple[tuple[float, float], ...] = ()
+    doubtful: tuple[str, ...] = ()
+    doubts: dict[str, str] = field(default_factory=dict, hash=False)
+    sources: dict[str, FieldSource] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,35 @@
 
 import os
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, overload
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.errors import notify
 from vlm_pipeline.images.sources import name_of
 from vlm_pipeline.options.fields import from_keywords
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, LoadKeywords
+from vlm_pipeline.options.keywords import AskKeywords, CaptionKeywords, ExtractKeywords, LoadKeywords
 from vlm_pipeline.options.model import DEFAULT_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.prompts import Sources
 from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.caption.row import CaptionRow
+from vlm_pipeline.tasks.extract.options import ExtractOptions
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.transcript import Transcript
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from vlm_pipeline.images.reading import ImageSource
     from vlm_pipeline.runs.inputs.pages import Inputs
     from vlm_pipeline.tasks.base import Item, Task
+    from vlm_pipeline.tasks.extract.extraction import Extraction
+
+Filled = TypeVar("Filled", bound="BaseModel")
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> "Model":
@@ -111,6 +118,39 @@ class Model:
 
         task = Captioning(*from_keywords(options, CaptionOptions, ImageOptions, GenerationOptions))
         return cast("Generator[CaptionRow, None, None]", self._rows(task, page_items(paths, task.options.pages)))
+
+    @overload
+    def extract(self, source: "ImageSource", schema: type[Filled], **options: Unpack[ExtractKeywords]) -> Filled: ...
+
+    @overload
+    def extract(
+        self, source: "ImageSource", schema: str | os.PathLike[str] | dict[str, Any], **options: Unpack[ExtractKeywords]
+    ) -> "Extraction": ...
+
+    def extract(self, source: "ImageSource", schema: Any, **options: Unpack[ExtractKeywords]) -> Any:
+        """Find a schema's fields in one file or image, as `vlm extract` does.
+
+        Args:
+            source: Whatever `read_image` takes. All pages of a PDF count as one document.
+            schema: "receipt", "invoice", the short form, a JSON Schema or its file, or a pydantic class.
+            **options: `pages`, `date_order`, `prompt`, and how the model is shown the image.
+
+        Returns:
+            An `Extraction` with `fields`, `doubtful`, `doubts` and `sources`. For a pydantic class, an instance of
+            that class, with a logged warning for each doubt; pass its `model_json_schema()` to get an `Extraction`.
+
+        Raises:
+            WrongDocumentError: The file is not the kind of document that the schema describes.
+        """
+        from vlm_pipeline.tasks.extract.extraction import extract_file
+
+        settings, image_options = from_keywords({"schema": schema, **options}, ExtractOptions, ImageOptions)
+        extraction = extract_file(self.models, source, settings, image_options)
+        if not isinstance(schema, type):
+            return extraction
+        for name, reason in extraction.doubts.items():
+            notify(f"Check {name}. {reason}")
+        return extraction.as_instance(schema)
 
     def read(
         self,

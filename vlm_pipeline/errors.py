@@ -82,6 +82,10 @@ class ImageError(InputError):
     """An image, document or video cannot be read."""
 
 
+class WrongDocumentError(InputError):
+    """A file is not the kind of document that a schema describes."""
+
+
 class ModelError(InputError):
     """A model is unknown, damaged or unsupported."""
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vlm_pipeline.encoders.base import Embeddings, Views
 from vlm_pipeline.encoders.normalise import Preset
+
+if TYPE_CHECKING:
+    from vlm_pipeline.images.reading import Page
 
 ToolFormat = Literal["json", "xml"]  # of a call, between <tool_call> and </tool_call>
 Role = Literal["system", "user", "assistant", "tool"]
@@ -21,6 +24,8 @@ class PromptImage:
     read_seconds: float = 0.0
     scale: tuple[float, float] = (1.0, 1.0)  # its pixels for each of the last view's: across, and down
     notes: tuple[str, ...] = ()  # on how it was changed to be readable
+    reread: "Callable[[], Page] | None" = None  # gives the whole page, for its print
+    is_glance: bool = False  # low detail was asked for
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,16 @@ class Pipeline:
         `started` is the `perf_counter` at which a caller that decoded it began to.
         """
         processor, started = self._require_vision().processor, started or perf_counter()
-        rgb, reduction = (source.rgb, source.reduction) if isinstance(source, Page) else (read_image(source), 1)
-        rgb, notes = _make_readable(rgb)
+        page = source if isinstance(source, Page) else Page(read_image(source), 1, 1)
+        rgb, notes = _make_readable(page.rgb)
+        is_glance = options.detail == "low"
         if options.detail == "auto":
             options = replace(options, detail=self._require_vision().auto_detail)
         views = processor.view(rgb, options)
         norm = choose_preset(options, processor.norm)
-        down, across = (reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
-        return PromptImage(views, norm, fingerprint(views, norm), perf_counter() - started, (across, down), notes)
+        down, across = (page.reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
+        key, seconds = fingerprint(views, norm), perf_counter() - started
+        return PromptImage(views, norm, key, seconds, (across, down), notes, page.again(), is_glance)
 
     def embed(self, image: PromptImage, cancel: Event | None = None) -> Embeddings:
         """Kept for as long as the image is, so that later turns do not encode it again. May raise `CancelledError`."""

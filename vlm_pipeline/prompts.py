@@ -76,7 +76,7 @@ def _frames(pipeline: Pipeline, attached: AttachmentOptions, options: ImageOptio
     options = replace(options, detail="low") if options.detail == "auto" else options
     for frame in read_frames(attached.video, attached.frames or DEFAULT_FRAMES):
         yield f"\nFrame at {frame.seconds:.1f} s:"
-        yield pipeline.prepare(frame.rgb, options)
+        yield replace(pipeline.prepare(frame.rgb, options), reread=None)  # or every frame would stay in memory
     yield "\n\n"
 
 

@@ -11,6 +11,7 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import AttachmentOptions, ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.tasks.caption.options import CaptionOptions
+from vlm_pipeline.tasks.extract.options import ExtractOptions
 
 TARGET = Path(__file__).parents[2] / "vlm_pipeline" / "options" / "keywords.py"
 # Each class's base, and the groups of options that it adds.
@@ -20,6 +21,7 @@ CLASSES = {
     "AnswerKeywords": ("ImageKeywords", [GenerationOptions]),
     "AskKeywords": ("AnswerKeywords", [AttachmentOptions]),
     "CaptionKeywords": ("AnswerKeywords", [CaptionOptions]),
+    "ExtractKeywords": ("ImageKeywords", [ExtractOptions]),
 }
 HEADER = '''"""The options as keywords, for editors and type checkers.
 
@@ -63,7 +65,7 @@ def source():
         lines.append(f"\nclass {name}({base}, total=False):")
         for group in groups:
             for option in declared(group).values():
-                if option.name != "model":  # it is an argument of its own
+                if option.name != "model" and (name, option.name) != ("ExtractKeywords", "schema"):  # own arguments
                     lines += [f"    {option.name}: {annotation(option)}", description(option)]
         lines.append("")
     return "\n".join(lines)

@@ -39,6 +39,16 @@ COMMANDS = {
         ("vlm caption photos -o captions.csv", "vlm caption photos --keywords builtin --xmp"),
         "--output-file --sidecar --xmp --style --prompt --prefix --keywords --report --overwrite --model --detail",
     ),
+    "extract": CommandHelp(
+        "extract",
+        "Everyday",
+        "Put the fields of receipts, invoices and forms in a table",
+        (
+            "vlm extract receipts --schema receipt -o receipts.xlsx",
+            'vlm extract cards --schema "name, email?, phone?" -o cards.csv',
+        ),
+        "--schema --output-file --date-order --pages --overwrite --model --threads",
+    ),
     "read": CommandHelp(
         "read",
         "Everyday",

@@ -1,9 +1,11 @@
 """Whatever a caller calls an image, as numbered pages of upright sRGB pixels."""
 
+import os
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ from vlm_pipeline.images.pixels import from_array, from_pillow
 from vlm_pipeline.images.readers.pillow_formats import MAX_PIXELS, identify
 from vlm_pipeline.images.readers.plain_jpeg import open_plain_jpeg
 from vlm_pipeline.images.sources import FileSource, name_of, open_source, shared_path, stream_size, unreadable
+from vlm_pipeline.storage.paths import expand_home
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import PdfText
@@ -36,6 +39,13 @@ class Page:
     count: int  # of the whole document, whichever pages were chosen
     reduction: float = 1
     text: "PdfText | None" = None  # if it was asked for, and the file is a PDF
+    source: ImageSource | None = None  # if it can be read a second time, as a pipe or a URL cannot
+
+    def again(self) -> Callable[[], "Page"]:
+        """A call that gives this page with its text. Where it can, it holds the source and not the pixels."""
+        if self.source is None:
+            return lambda: self
+        return partial(read_page, self.source, self.number, with_text=True)
 
 
 def read_image(source: ImageSource) -> Rgb:
@@ -65,7 +75,12 @@ def read_pages(
     With `spare_pictures`, the choice does not apply to such an image.
     The source is opened when the first page is asked for, and stays open until the generator ends.
     """
-    return _read(source, enough_pixels, _chosen_pages, pages, spare_pictures, with_text)
+    is_lasting = not isinstance(source, str | os.PathLike) or os.path.isfile(expand_home(source))  # noqa: PTH113
+    with closing(
+        _read(source, enough_pixels, _chosen_pages, pages, spare_pictures, with_text or not is_lasting)
+    ) as read:
+        for page in read:
+            yield replace(page, source=source) if is_lasting else page
 
 
 def read_page(

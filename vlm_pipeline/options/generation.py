@@ -45,7 +45,7 @@ class GenerationOptions(Options):
     seed: int | None = option(None, "Make sampling repeatable.")
     stop: tuple[str, ...] = option((), "End the answer before this text. Repeatable.")
     schema: Any = option(
-        None, 'Answer in JSON: a JSON Schema file, inline JSON, or "name, total float".', metavar="SCHEMA"
+        None, 'Answer in JSON: receipt, invoice, a JSON Schema, or "name, total float".', metavar="SCHEMA"
     )
     choices: tuple[str, ...] = option((), "Answer with one of these.", metavar="A,B,C")
     regex: str | None = option(None, "Answer with text that matches this regular expression.")
@@ -53,7 +53,7 @@ class GenerationOptions(Options):
         "auto", "Ask one question for each field of a schema, or for all the JSON at once."
     )
     date_order: Literal["day-first", "month-first"] | None = option(
-        None, "How a schema's date field reads 01/02/2024. Default: day-first, with a note."
+        None, "How a schema's date field reads 01/02/2024. Default: as the document's country does."
     )
     answer_start: str = option("", "Begin the answer with this text, and let the model go on.")
     draft: str = option("", "Text that the answer is likely to repeat. It changes only how soon the answer comes.")

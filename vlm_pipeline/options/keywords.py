@@ -118,7 +118,7 @@ class AnswerKeywords(ImageKeywords, total=False):
     stop: str | Sequence[str] | None
     """End the answer before this text. Repeatable."""
     schema: Any
-    """Answer in JSON: a JSON Schema file, inline JSON, or "name, total float"."""
+    """Answer in JSON: receipt, invoice, a JSON Schema, or "name, total float"."""
     choices: str | Sequence[str] | None
     """Answer with one of these."""
     regex: str | None
@@ -126,7 +126,7 @@ class AnswerKeywords(ImageKeywords, total=False):
     extraction: Literal["auto", "per-field", "joint"]
     """Ask one question for each field of a schema, or for all the JSON at once. Default: 'auto'."""
     date_order: Literal["day-first", "month-first"] | None
-    """How a schema's date field reads 01/02/2024. Default: day-first, with a note."""
+    """How a schema's date field reads 01/02/2024. Default: as the document's country does."""
     answer_start: str
     """Begin the answer with this text, and let the model go on."""
     draft: str
@@ -163,5 +163,14 @@ class CaptionKeywords(AnswerKeywords, total=False):
     """Text after each caption."""
     keywords: str | PathLike[str] | None
     """Add those of a file's keywords, or of `builtin`, that fit each picture."""
+    pages: str | int | None
+    """Pages of each PDF or multi-page TIFF, such as 1-3,5. Default: all."""
+
+
+class ExtractKeywords(ImageKeywords, total=False):
+    prompt: str | None
+    """What to tell the model before each field's question."""
+    date_order: Literal["day-first", "month-first"] | None
+    """How to read 01/02/2024. Default: as the document's country does."""
     pages: str | int | None
     """Pages of each PDF or multi-page TIFF, such as 1-3,5. Default: all."""

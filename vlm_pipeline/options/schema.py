@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.storage.text import read_text
 
+BUILT_IN = ("receipt", "invoice")  # each is a file in schemas/
 MAX_SCHEMA_DEPTH = 64  # of objects and lists inside each other
 MAX_SCHEMA_VALUES = 100_000
 # The depths of all distinct references, added up. The grammar compiler follows them by recursion, and a
@@ -18,7 +19,7 @@ MAX_REFERENCE_DEPTH = 1000
 
 _TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
 _TYPES |= {name: name for name in _TYPES.values()}
-_FIELD = re.compile(r"(\w[\w-]*)(?:(?:\s*:\s*|\s+)(\S+))?")
+_FIELD = re.compile(r"(\w[\w-]*)(\??)(?:(?:\s*:\s*|\s+)([^\s?]+))? ?(\??)")
 _LIST = re.compile(r"list\[(.+)\]|\[(.+)\]|(.+)\[\]")
 _LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.\w+$")
 # An object with none of these constrains nothing, so it is more likely an example of the answer.
@@ -27,7 +28,7 @@ _KEYWORDS |= {"required", "additionalProperties", "patternProperties", "pattern"
 
 
 def parse_schema(source: Any) -> dict[str, Any]:
-    """A JSON Schema, from a dict, a pydantic model class, a file, inline JSON or the short form."""
+    """A JSON Schema, from a dict, a pydantic model class, a file, inline JSON, the short form or a name."""
     if isinstance(source, os.PathLike):
         schema = _from_file(source)
     elif isinstance(source, str):
@@ -51,6 +52,8 @@ def parse_schema(source: Any) -> dict[str, Any]:
 
 
 def _from_text(text: str) -> Any:
+    if text in BUILT_IN:
+        return _from_file(Path(__file__).with_name("schemas") / f"{text}.json")
     if text.startswith(("{", "[")):
         return _from_json(text, "The schema")
     # A bare word is a field even if a file has that name: the working folder must not change its meaning.
@@ -74,10 +77,11 @@ def _from_fields(text: str) -> dict[str, Any]:
     properties: dict[str, Any] = {}
     for entry in filter(None, map(str.strip, re.split(r"[,\n]", text))):
         if not (match := _FIELD.fullmatch(entry)):
-            raise InputError(f'Cannot read the schema field {entry[:80]!r}. Write "name" or "name type".')
+            raise InputError(f'Cannot read the schema field {entry[:80]!r}. Write "name", "name type" or "name type?".')
         if match[1] in properties:
             raise InputError(f"The schema names the field {match[1]!r} twice. Remove one.")
-        properties[match[1]] = _field_type((match[2] or "str").lower())
+        field = _field_type((match[3] or "str").lower())
+        properties[match[1]] = field | {"type": [field["type"], "null"]} if match[2] or match[4] else field
     if not properties:
         raise InputError('The schema is empty. Give a file, JSON, or fields such as "name, total float".')
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}

@@ -35,12 +35,24 @@ def flat_row(row: Row, given: Container[str] = ()) -> Row:
     return {name: value for name, value in row.items() if name not in nested} | entries if nested else row
 
 
+def cell_text(value: object) -> str:
+    """Return text as it is, and any other value as JSON."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def with_edit(row: Row, edit: Row) -> Row:
-    """Return the row with the edit's cells in place of its own. None removes a cell, or makes a nested one null."""
+    """Return the row with the edit's cells in place of its own. None removes a cell, or makes a nested one null.
+
+    A field that has been corrected is no longer doubtful.
+    """
     row = dict(row)
     for name, value in edit.items():
         outer, dot, inner = name.partition(".")
         if dot and name not in row and isinstance(row.get(outer), dict):
+            if outer == "fields" and inner in (row.get("doubts") or ()) and row[outer].get(inner) != value:
+                row["doubtful"] = [each for each in row.get("doubtful", ()) if each != inner]
+                row["doubts"] = {field: reason for field, reason in row["doubts"].items() if field != inner}
             row[outer] = row[outer] | {inner: value}
         elif value is None:
             row.pop(name, None)

@@ -125,6 +125,11 @@ def assessment(answer: Answer, review_below: float | None) -> Row:
     return row | ({"thinking": answer.thinking} if answer.thinking else {})
 
 
+def grounding(answer: Answer) -> Row:
+    """Return what a row says of a schema's fields: which to look at and why, and where each is printed."""
+    return {"doubtful": list(answer.doubtful), "doubts": answer.doubts, "sources": answer.sources}
+
+
 def failure(error: object) -> Row:
     """Return the result of an item that failed."""
     return {"error": Notice(" ".join(template_of(error).split()))}

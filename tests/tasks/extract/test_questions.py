@@ -1,38 +1,19 @@
 import json
 from enum import StrEnum
 
-import numpy as np
 import pydantic
 import pytest
 
 import vlm_pipeline as vp
-from tests.scripted import scripted_pipeline, texts_in
-
-PICTURE = np.zeros((8, 8, 3), np.uint8)
-
-
-def extracting(answers, forced="{}"):
-    """A model that gives the answer whose key is in the question, and `forced` under a schema."""
-
-    def script(prompt, options):
-        return [
-            forced if options.schema else next(text for key, text in answers.items() if key in texts_in(prompt)[-1])
-        ]
-
-    pipeline = scripted_pipeline(script)
-    pipeline.vision.processor.prefers_questions = True
-    return vp.Model(pipeline)
-
-
-def questions(model):
-    return [texts_in(prompt)[-1] for prompt, _ in model.pipeline.decoder.requests]
+from tests.scripted import scripted_pipeline
+from tests.tasks.extract.printed import PHOTO, answering, questions
 
 
 def test_each_field_is_asked_for_and_read_as_its_type():
     said = {"shop": 'The "Corner" Shop.', "total": "RM 1,042.40.", "paid on": "04/12/17", "many": "Two", "signed": "no"}
-    model = extracting(said | {"goods": "Milk, eggs, and Milk."})
+    model = answering(said | {"goods": "Milk, eggs, and Milk."})
     schema = "shop, total float, paid_on date, items int, is_signed bool, goods list[str]"
-    answer = model.ask("Ignore the tip.", [PICTURE], schema=schema)
+    answer = model.ask("Ignore the tip.", [PHOTO], schema=schema)
     assert json.loads(answer.text) == {
         "shop": 'The "Corner" Shop',
         "total": 1042.4,
@@ -42,9 +23,9 @@ def test_each_field_is_asked_for_and_read_as_its_type():
         "goods": ["Milk", "eggs"],
     }
     assert all(question.startswith("Ignore the tip.\n") for question in questions(model))
-    assert "day first" in answer.notes[0] and model.pipeline.vision.encoder.calls == 3
-    other = model.ask("Read.", [PICTURE], schema="paid_on date", date_order="month-first")
-    assert (other.text, other.notes) == ('{"paid_on": "2017-04-12"}', ())
+    assert answer.doubtful == ("shop", "total", "paid_on") and model.pipeline.vision.encoder.calls == 3
+    other = model.ask("Read.", [PHOTO], schema="paid_on date", date_order="month-first")
+    assert other.text == '{"paid_on": "2017-04-12"}'
 
 
 def test_a_pydantic_class_with_descriptions_enums_and_nulls():
@@ -57,23 +38,36 @@ def test_a_pydantic_class_with_descriptions_enums_and_nulls():
         tip: float | None = None
         code: str = pydantic.Field(description="What is printed under the barcode?")
 
-    model = extracting({"one of: cash, card": "card", "tip": "No tip.", "under the barcode": "A-17"})
-    assert Receipt.model_validate_json(model.ask("Read.", [PICTURE], schema=Receipt).text) == Receipt(
+    model = answering({"one of: cash, card": "card", "tip": "No tip.", "under the barcode": "A-17"})
+    assert Receipt.model_validate_json(model.ask("Read.", [PHOTO], schema=Receipt).text) == Receipt(
         kind="card", code="A-17"
     )
 
 
 def test_a_value_that_the_model_did_not_find_is_marked():
-    answer = extracting({"date": "Jalan Bukit 3"}, '{"date": "2001-01-01"}').ask("Read.", [PICTURE], schema="date date")
+    answer = answering({"date": "Jalan Bukit 3"}, '{"date": "2001-01-01"}').ask("Read.", [PHOTO], schema="date date")
     assert (answer.text, answer.confidences, answer.confidence) == ('{"date": "2001-01-01"}', {"date": 0}, 0)
-    assert "guess" in answer.notes[0]
+    assert "guess" in answer.doubts["date"]
+
+
+def test_a_field_that_is_cut_off_is_an_error():
+    model = vp.Model(scripted_pipeline(lambda *_: ["word "] * 20))
+    with pytest.raises(vp.VlmError, match="cut off"):
+        model.ask("Go.", [PHOTO], schema="description", max_new_tokens=8, extraction="per-field")
+
+
+def test_only_a_plural_is_counted_and_objects_get_no_other_keys():
+    model = answering({"": "2"}, '{"pets": []}')
+    pets = {"type": "array", "items": {"type": "object", "properties": {"name": {"type": "string"}}}}
+    model.ask("", [PHOTO], schema={"properties": {"status": {"type": "integer"}, "dogs": {"type": "integer"}}})
+    assert [each.split("?")[0] for each in questions(model)] == ["What is the status", "How many dogs are there"]
+    model.ask("", [PHOTO], schema={"properties": {"pets": pets}})
+    assert model.pipeline.decoder.requests[-1][1].schema["properties"]["pets"]["items"]["additionalProperties"] is False
 
 
 def test_a_value_that_breaks_its_bounds_is_written_under_the_grammar():
     schema = {"properties": {"name": {"type": "string", "maxLength": 3}}}
-    assert (
-        extracting({"name": "Too long"}, '{"name": "Too"}').ask("?", [PICTURE], schema=schema).text == '{"name": "Too"}'
-    )
+    assert answering({"name": "Too long"}, '{"name": "Too"}').ask("?", [PHOTO], schema=schema).text == '{"name": "Too"}'
 
 
 @pytest.mark.parametrize(
@@ -87,14 +81,14 @@ def test_a_value_that_breaks_its_bounds_is_written_under_the_grammar():
     ],
 )
 def test_when_the_model_writes_the_json_itself(keywords):
-    model = extracting({}, '{"a": "b"}')
-    assert model.ask("Go.", **{"images": [PICTURE]} | keywords).text == '{"a": "b"}'
+    model = answering({}, '{"a": "b"}')
+    assert model.ask("Go.", **{"images": [PHOTO]} | keywords).text == '{"a": "b"}'
     assert questions(model) == ["Go."]
 
 
 def test_a_schema_that_cannot_be_split_is_refused_by_name():
     with pytest.raises(vp.InputError, match="extraction"):
-        extracting({}).stream("Go.", [PICTURE], schema={"type": "array"}, extraction="per-field")
+        answering({}).stream("Go.", [PHOTO], schema={"type": "array"}, extraction="per-field")
 
 
 def test_closing_the_stream_cancels_every_question():
@@ -102,7 +96,7 @@ def test_closing_the_stream_cancels_every_question():
         stream.close()
         return ["x"]
 
-    stream = vp.Model(scripted_pipeline(script)).stream("Go.", [PICTURE], schema="a, b", extraction="per-field")
+    stream = vp.Model(scripted_pipeline(script)).stream("Go.", [PHOTO], schema="a, b", extraction="per-field")
     assert stream.collect().finish_reason == "cancelled"
 
 

@@ -2,7 +2,17 @@ from datetime import date
 
 import pytest
 
-from vlm_pipeline.tasks.extract.values import read_date, read_number
+from vlm_pipeline.tasks.extract.values import find_dates, pick_number
+
+
+def read_number(text):
+    number = pick_number(text)
+    return number and float(number.value("."))
+
+
+def read_date(text, month_first):
+    order = "month-first" if month_first else "day-first"
+    return next(((each.value(order), each.is_ambiguous) for each in find_dates(text)), None)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,7 +18,7 @@ from vlm_pipeline.runs.inputs.delimited import Table
 from vlm_pipeline.runs.inputs.jsonl import parse_json
 from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
 from vlm_pipeline.runs.items import file_digest
-from vlm_pipeline.runs.rows import flat_row
+from vlm_pipeline.runs.rows import cell_text, flat_row
 from vlm_pipeline.runs.state import RunState
 from vlm_pipeline.runs.store import RunEntry
 from vlm_pipeline.tasks.base import Row
@@ -81,7 +80,23 @@ def read_parquet(path: Path) -> Iterator[Row]:
         raise InputError("it is not a Parquet file") from error
 
 
-TABLE_FORMATS = {".csv": TableFormat(write_csv, read_csv), ".parquet": TableFormat(write_parquet, read_parquet)}
+def write_xlsx(rows: Rows, file: BinaryIO) -> None:
+    from vlm_pipeline.runs.export.workbook import write_workbook  # openpyxl is slow to import.
+
+    write_workbook(rows, file)
+
+
+def read_xlsx(path: Path) -> Iterator[Row]:
+    from vlm_pipeline.runs.export.workbook import read_workbook
+
+    return read_workbook(path)
+
+
+TABLE_FORMATS = {
+    ".csv": TableFormat(write_csv, read_csv),
+    ".parquet": TableFormat(write_parquet, read_parquet),
+    ".xlsx": TableFormat(write_xlsx, read_xlsx),
+}
 
 
 def row_file(path: Path) -> RowFile:
@@ -159,12 +174,6 @@ def column_types(rows: Rows) -> dict[str, str]:
     return {name: _common(found) for name, found in kinds.items()}
 
 
-def cell_text(value: object) -> str:
-    """Return text as it is, and any other value as JSON."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
 def _given(state: RunState) -> set[str]:
     return {name for item in state.items for name in item.fields}
 
@@ -192,7 +201,7 @@ def _value(cell: object, stored: object) -> object:
 def _is_same(value: object, stored: object) -> bool:
     if isinstance(value, int | float) and isinstance(stored, int | float):
         return math.isclose(value, stored, rel_tol=1e-14) or _plain(value) == _plain(stored)
-    return _plain(value) == _plain(stored)
+    return value == stored or _plain(value) == _plain(stored)
 
 
 def _plain(value: object) -> str:

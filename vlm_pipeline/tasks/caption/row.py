@@ -2,7 +2,7 @@
 
 from typing import Any, Required, TypedDict
 
-from vlm_pipeline.answers import FinishReason
+from vlm_pipeline.answers import FieldSource, FinishReason
 
 
 class CaptionRow(TypedDict, total=False):
@@ -21,7 +21,10 @@ class CaptionRow(TypedDict, total=False):
     keywords: list[str]
     keyword_paths: list[str]  # if the list of keywords has a hierarchy
     fields: Any  # with `schema`
-    confidences: dict[str, float]  # with `schema`
+    doubtful: list[str]  # with `schema`, as are the next three
+    doubts: dict[str, str]
+    sources: dict[str, FieldSource]
+    confidences: dict[str, float]
     probabilities: dict[str, float]  # with `choices`
     logprobs: list[dict[str, Any]]
     thinking: str

@@ -17,7 +17,17 @@ from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.storage.text import as_typed
 from vlm_pipeline.tasks.ask import stream_answer
-from vlm_pipeline.tasks.base import Item, Requests, Row, Task, TaskResult, assessment, check_options, read_item
+from vlm_pipeline.tasks.base import (
+    Item,
+    Requests,
+    Row,
+    Task,
+    TaskResult,
+    assessment,
+    check_options,
+    grounding,
+    read_item,
+)
 from vlm_pipeline.tasks.caption.keywords import tagger_for
 from vlm_pipeline.tasks.caption.options import CaptionOptions, Style
 from vlm_pipeline.tasks.caption.sentences import whole_sentences
@@ -77,7 +87,7 @@ class Captioning(Task):
     def _row(self, answer: Answer) -> Row:
         row: Row
         if self.generation.schema is not None:
-            row = {"caption": answer.text, "fields": json.loads(answer.text)}
+            row = {"caption": answer.text, "fields": json.loads(answer.text)} | grounding(answer)
         else:
             row = {"caption": self._caption(answer)}
         counts = {name: getattr(answer, name) for name in ("finish_reason", "prompt_tokens", "completion_tokens")}

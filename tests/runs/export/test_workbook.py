@@ -1,0 +1,82 @@
+import csv
+import json
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from openpyxl import load_workbook
+from PIL import Image
+
+from tests.tasks.extract.printed import typed_pdf
+from vlm_pipeline.runs.export.workbook import read_workbook, write_workbook
+
+EXTRACT = ("extract", "bills", "--schema", "receipt", "-o")
+
+
+def bill(name, total, date="14 March 2024"):
+    Path("bills").mkdir(exist_ok=True)
+    first = f"Seaview Supplies Ltd\nDate: {date}\nRope  2  x  12.00   24.00"
+    Path("bills", name).write_bytes(typed_pdf(first, f"Paint                6.00\nTotal           GBP {total}"))
+
+
+def table(sheet):
+    headings, *rows = sheet.iter_rows()
+    return [{heading.value: cell for heading, cell in zip(headings, row, strict=True)} for row in rows]
+
+
+def test_a_workbook_is_typed_and_marked_and_keeps_corrections(vlm):
+    bill("a.pdf", "30.00")
+    bill("b.pdf", "39.00")
+    Image.new("RGB", (8, 8)).save("bills/dog.png")
+    vlm(*EXTRACT, "out.xlsx", status=1)
+    book = load_workbook("out.xlsx")
+    assert [each.title for each in book if each.sheet_state == "visible"] == ["Results", "Items", "Sources"]
+    good, odd, dog = table(book["Results"])
+    assert (good["date"].value, good["total"].value, good["items"].value) == (datetime(2024, 3, 14), 30, 2)
+    assert good["total"].number_format == "#,##0.00" and not good["items"].comment
+    assert "add up to 30.00" in odd["items"].comment.text and odd["items"].fill.fgColor.rgb.endswith("FFF2A8")
+    assert "items: " in odd["check"].value and "no receipt" in dog["error"].value
+    assert [each["amount"].value for each in table(book["Items"])] == [24, 6, 24, 6]
+
+    odd["total"].value, odd["date"].value, good["check"].value = 31.5, datetime(2024, 4, 3), None
+    table(book["Items"])[3]["amount"].value = 7.5
+    book["Results"].cell(1, book["Results"].max_column + 1, "account")
+    book["Results"].cell(2, book["Results"].max_column, "007")
+    book.save("out.xlsx")
+    bill("c.pdf", "30.00")
+    vlm(*EXTRACT, "out.xlsx", status=1)
+    book = load_workbook("out.xlsx")
+    good, odd, new, _ = table(book["Results"])
+    assert (odd["total"].value, odd["date"].value, new["total"].value) == (31.5, datetime(2024, 4, 3), 30)
+    assert not (odd["items"].comment or odd["total"].comment or good["check"].value) and good["account"].value == "007"
+    assert [each["amount"].value for each in table(book["Items"])] == [24, 6, 24, 7.5, 24, 6]
+
+
+def test_a_file_of_several_pages_is_one_row_in_every_format(vlm):
+    bill("a.pdf", "30.00")
+    vlm(*EXTRACT, "out.jsonl")
+    assert vlm(*EXTRACT, "out.csv").asked == 0
+    row = json.loads(Path("out.jsonl").read_text())
+    assert (row["fields"]["total"], row["sources"]["total"]["page"], "items" in row["doubtful"]) == (30, 2, False)
+    (cells,) = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    assert cells["fields.total"] == "30.0"
+
+
+def test_a_damaged_workbook_is_not_overwritten(vlm):
+    bill("a.pdf", "30.00")
+    vlm(*EXTRACT, "out.xlsx")
+    Path("out.xlsx").write_bytes(b"PK")
+    assert "not a workbook" in vlm(*EXTRACT, "out.xlsx", status=2).stderr
+    assert Path("out.xlsx").read_bytes() == b"PK"
+
+
+@pytest.mark.parametrize(
+    "value", ["=1+1", "#N/A", "007", "a\x07b\nc", "2024-03-14", "2024-13-45", "合計", 1.005, -3, True, None]
+)
+def test_a_value_comes_back_as_it_was_written(value, tmp_path):
+    row = {"path": "=a.png", "fields.path": value, "fields.lines": [{"text": value, "count": 1}], "error": None}
+    with (tmp_path / "a.xlsx").open("wb") as file:
+        write_workbook(lambda: iter([row]), file)
+    assert list(read_workbook(tmp_path / "a.xlsx")) == [row]
+    cells = [cell for sheet in load_workbook(tmp_path / "a.xlsx") for cells in sheet.iter_rows() for cell in cells]
+    assert not {cell.data_type for cell in cells} & {"f", "e"}
