@@ -66,7 +66,7 @@ def measure_images(folder, counts, model):
 
 
 def measure_job(folder, count):
-    """Seconds and peak MB until the first row of a new job, and of a whole resumed run that lacks a few rows."""
+    """Seconds and peak MB until the first row of a new job, and of whole resumed runs that lack a few rows."""
     folder.mkdir()
     (folder / MODEL).write_bytes(b"weights")
     (folder / "pictures").mkdir()
@@ -91,21 +91,25 @@ def measure_job(folder, count):
         starting = time.perf_counter() - started, resident_megabytes(run.pid, peak=True)
         run.kill()
 
-    # Out of order, so that the resumed run has to sort the file too.
-    write("out.jsonl", reversed(range(MISSING_ROWS, count)), output="A sentence about what the picture shows. " * 3)
-    started, run = start()
-    _, status, usage = os.wait4(run.pid, 0)
-    resuming = time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
-    with output.open("rb") as file:
-        if status or [json.loads(line)["id"] for line in file] != list(range(count)):
-            sys.exit("The resumed run did not end with each row once, in order.")
-    return *starting, *resuming
+    def resume():
+        # Out of order, so that the run has to sort the file too.
+        write("out.jsonl", reversed(range(MISSING_ROWS, count)), output="A sentence about what the picture shows. " * 3)
+        started, run = start()
+        _, status, usage = os.wait4(run.pid, 0)
+        cost = time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+        with output.open("rb") as file:
+            if status or [json.loads(line)["id"] for line in file] != list(range(count)):
+                sys.exit("The resumed run did not end with each row once, in order.")
+        return cost
+
+    # The first time, the store lacks the rows and has to take them in, as it does once after an upgrade.
+    return *starting, *resume(), *resume()
 
 
 def measure_rows(folder, counts):
     costs = [measure_job(folder / str(count), count) for count in counts]
     rows = [[f"{count:,}", *(f"{each:.1f}" for each in cost)] for count, cost in zip(counts, costs, strict=True)]
-    print(table(["Rows", "Start, s", "Start, MB", "Resume, s", "Resume, MB"], rows))
+    print(table(["Rows", "Start, s", "Start, MB", "Import, s", "Import, MB", "Resume, s", "Resume, MB"], rows))
     allowed = MAX_COST_PER_ROW * counts[-1] / counts[0]
     return all(large / small <= allowed for small, large in zip(*costs, strict=True))
 

@@ -15,6 +15,7 @@ from tests.tasks.read.pages import JOINED, PROSE, pdf, scan, scripted_reader, te
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runs.state import RunState
 from vlm_pipeline.tasks.read.page_reader import PageReader
+from vlm_pipeline.tasks.read.task import Reading
 from vlm_pipeline.ui.cli.app import main
 
 
@@ -128,3 +129,55 @@ def test_a_newer_state_is_refused(read):
     with closing(sqlite3.connect("out/.vlm-read/run.sqlite")) as sql:
         sql.execute("PRAGMA user_version = 99")
     assert "Upgrade vlm" in read("a.pdf", "-o", "out", status=2)[1]
+
+
+def during_a_page(monkeypatch, action):
+    real = Reading.perform
+    monkeypatch.setattr(Reading, "perform", lambda *arguments: (real(*arguments), action())[0])
+
+
+def test_a_file_that_is_written_by_hand_during_the_run_is_kept(read, monkeypatch):
+    book("a.pdf", "one")
+    during_a_page(monkeypatch, lambda: Path("out/a.md").write_text("mine"))
+    assert "a.md exists" in read("a.pdf", "-o", "out", status=1)[1]
+    assert Path("out/a.md").read_text() == "mine"
+
+
+def test_the_text_of_a_file_that_was_moved_away_is_not_replaced_by_its_namesakes(read):
+    book("jan/scan.pdf", "one")
+    book("feb/scan.pdf", "eleven")
+    read("jan/scan.pdf", "-o", "text")
+    Path("jan").rename("archive")
+    assert "scan.md exists" in read("feb/scan.pdf", "-o", "text", status=1)[1]
+    read("archive/scan.pdf", "-o", "text")
+    assert read.pages == [] and Path("text/scan.md").read_text() == said("one")
+
+
+@pytest.mark.linux
+def test_names_that_nearly_clash_or_are_as_long_as_can_be_get_a_file_each(read):
+    names = ("a.pdf", "a.PDF", "a.pdf.pdf", "é" * 125 + "x.pdf")
+    for number, name in enumerate(names):
+        book(f"in/{name}", f"number {number}")
+    read("in", "-o", "out", "--format", "html")
+    assert len({path.read_text() for path in Path("out").glob("*.html")}) == len(names)
+
+
+def test_a_document_that_is_replaced_while_it_is_read_is_not_mixed(read, monkeypatch):
+    book("a.pdf", "one", "two")
+    read("a.pdf", "-o", "out", "--pages", "1")
+    with monkeypatch.context() as patch:
+        during_a_page(patch, lambda: book("a.pdf", "eleven", "twelve"))
+        assert "changed while" in read("a.pdf", "-o", "out", status=1)[1]
+    assert Path("out/a.md").read_text() == said("one")
+    read("a.pdf", "-o", "out")
+    assert Path("out/a.md").read_text() == said("eleven", "twelve")
+
+
+@pytest.mark.parametrize("damaged", [b"about two", b"SQLite format"])
+def test_a_damaged_store_costs_only_the_reading(read, damaged):
+    book("a.pdf", "one", "two")
+    read("a.pdf", "-o", "out")
+    store = Path("out/.vlm-read/run.sqlite")
+    store.write_bytes(store.read_bytes().replace(damaged, b'"' + damaged[1:]))
+    read("a.pdf", "-o", "out", "--format", "html")
+    assert 2 in read.pages and "about two." in Path("out/a.html").read_text()

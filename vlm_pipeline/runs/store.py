@@ -22,6 +22,7 @@ from vlm_pipeline.tasks.base import Row
 
 FORMAT_VERSION = 3  # Versions 1 and 2 were not SQLite files. See migration.py.
 FILE_NAME = "run.sqlite"
+_BY_ID = "json_each(?) AS wanted CROSS JOIN entries ON entries.id = wanted.value"  # CROSS keeps the order.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE settings (id INTEGER PRIMARY KEY, value TEXT NOT NULL UNIQUE);
@@ -70,7 +71,7 @@ class RunEntry(NamedTuple):
 
 
 def checksum_of(row: bytes, result: bytes | None) -> int:
-    return zlib.crc32(result or b"", zlib.crc32(row))
+    return zlib.crc32(row + result if result else row)
 
 
 class Store:
@@ -110,14 +111,20 @@ class Store:
         """Yield these entries in the order given, or else all in the order in which they were first saved."""
         return map(RunEntry._make, self.select("entries.key, settings, row, edit, earlier", ids))
 
+    def lines(self, ids: Iterable[int]) -> Iterator[bytes]:
+        """Yield the `line` of each of these entries, many joined together, which is much quicker than `entries`."""
+        query = f"SELECT CASE WHEN edit IS NULL THEN row END FROM {_BY_ID}"
+        for batch in batches(ids):
+            with self.transaction() as sql:
+                lines = [line for (line,) in sql.execute(query, (str(batch),))]
+            yield b"".join(lines if all(lines) else (entry.line for entry in self.entries(batch)))
+
     def select(self, columns: str, ids: Iterable[int] | None = None) -> Iterator[tuple[Any, ...]]:
         """Yield each entry's id and these columns. The store may be changed meanwhile."""
         if ids is None:
             with self.transaction() as sql:
                 ids = array("q", (id for (id,) in sql.execute("SELECT id FROM entries")))
-        query = (
-            f"SELECT entries.id, {columns} FROM json_each(?) AS wanted CROSS JOIN entries ON entries.id = wanted.value"
-        )
+        query = f"SELECT entries.id, {columns} FROM {_BY_ID}"
         for batch in batches(ids):
             with self.transaction() as sql:
                 rows = sql.execute(query, (str(batch),)).fetchall()

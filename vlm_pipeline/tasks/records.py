@@ -49,6 +49,8 @@ class Answering(Task):
     def identity(self, row: Row) -> object:
         """A record is known by all of its own fields."""
         ignored = self._ignored_keys
+        if ignored.isdisjoint(row):
+            return row
         own = {key: value for key, value in row.items() if key not in ignored}
         # The run's notes are a list, and go by another name if the record has notes of its own.
         if "notes" in own and "output" in row and "output_notes" not in row and isinstance(own["notes"], list):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
@@ -47,8 +47,8 @@ class JsonLinesFile(RowFile):
     def expected_digest(self) -> str | None:
         return self._digest.hexdigest() if self._digest else super().expected_digest()
 
-    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
-        file.writelines(entry.line for entry in entries())
+    def dump(self, ids: Sequence[int], file: BinaryIO) -> None:
+        file.writelines(self.store.lines(ids))
 
     def read_edits(self, state: RunState, is_start: bool) -> None:
         """Lines are compared with the store by their hashes, so only those that differ are parsed."""
@@ -56,13 +56,15 @@ class JsonLinesFile(RowFile):
         if not self.path.exists():
             store.remove([id for id, _ in store.select("settings")] if is_start else ())
             return
-        with self.path.open("rb") as file, store.transaction():
+        with self.path.open("rb") as file, store.transaction() as sql:
             digest = hashlib.file_digest(file, xxh3_128).hexdigest()
             file.seek(0)
             lines = Counter(map(hash, file))
             self._lines, self.foreign_lines = lines.total(), []
             unseen: dict[bytes, list[RunEntry]] = {}
-            for entry in store.entries():
+            plain = "SELECT id, row, settings NOT NULL AND edit IS NULL AND earlier IS NULL FROM entries"
+            others = [id for id, line, is_plain in sql.execute(plain) if not (is_plain and _take(lines, line))]
+            for entry in store.entries(others):
                 if _take(lines, entry.line):
                     if entry.earlier:
                         store.update("earlier = NULL", [entry.id])
@@ -71,15 +73,15 @@ class JsonLinesFile(RowFile):
                 else:
                     unseen.setdefault(entry.key, []).append(entry)
             file.seek(0)
-            others = (line for line in file if _take(lines, line)) if lines else ()
-            if state.adopt(self._new_rows(state, others, unseen, is_start), store.fact("settings")):
+            new = (line for line in file if _take(lines, line)) if lines else ()
+            if state.adopt(self._new_rows(state, new, unseen, is_start), store.fact("settings")):
                 store.record("has_adopted", True)
             missing = [entry.id for entries in unseen.values() for entry in entries if not entry.edit]
             store.update("settings = NULL", missing if is_start else ())
             store.record("digest", digest)
 
     def _new_rows(
-        self, state: RunState, lines: Iterator[bytes] | tuple[()], unseen: dict[bytes, list[RunEntry]], is_start: bool
+        self, state: RunState, lines: Iterable[bytes], unseen: dict[bytes, list[RunEntry]], is_start: bool
     ) -> Iterator[tuple[bytes, Row, bytes, None]]:
         """Record the edits in lines that the store lacks, and yield the rows that it has no entry for."""
         for line in lines:

@@ -3,6 +3,7 @@
 import glob
 import os
 from abc import abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain, compress
@@ -18,7 +19,7 @@ from vlm_pipeline.runs.inputs.system_folders import system_folder_in
 from vlm_pipeline.runs.items import Items, Outcome, file_digest
 from vlm_pipeline.runs.migration import STATE, adopt_rows
 from vlm_pipeline.runs.state import RunState
-from vlm_pipeline.runs.store import FILE_NAME, RunEntry, Store
+from vlm_pipeline.runs.store import FILE_NAME, Store
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import same_file
 
@@ -54,8 +55,8 @@ class RowFile(Exporter):
         """Record in the store how the file differs from what was written to it."""
 
     @abstractmethod
-    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
-        """Write the whole file."""
+    def dump(self, ids: Sequence[int], file: BinaryIO) -> None:
+        """Write the whole file, from these entries."""
 
     def begin(self, is_unchanged: bool) -> None:
         """Get ready for new rows. `is_unchanged` if the rows that are done are as the last run left them."""
@@ -118,29 +119,17 @@ class RowFile(Exporter):
 
     def rewrite(self) -> None:
         """Write the file from the store, unless that would change nothing."""
-
-        def entries() -> Iterator[RunEntry]:
-            return self.store.entries(compress(self.state.ids, self.current))
-
-        def digested() -> Iterator[RunEntry]:
-            content.reset()
-            for entry in entries():
-                content.update(entry.line)
-                yield entry
-
-        content = xxh3_128()
+        ids = array("q", compress(self.state.ids, self.current))
         while True:
             seen = file_digest(self.path)
             if seen != self.expected_digest():
                 self.read_edits(self.state, is_start=False)
             self._set_aside([])
-            if not self._has_new_rows and seen is not None:
-                sum(1 for _ in digested())
-                if content.hexdigest() == (seen if self.holds_results else self.store.fact("content")):
-                    return
+            if seen and not self._has_new_rows and self._content(ids) == (self.store.fact("content") or seen):
+                return
             with suppress(_EditedMeanwhileError):
                 with replacing(self.path) as draft:
-                    self.dump(digested, draft)
+                    self.dump(ids, draft)
                     draft.flush()
                     written = file_digest(draft.name)
                     if file_digest(self.path) != seen:
@@ -149,12 +138,19 @@ class RowFile(Exporter):
         with self.store.transaction() as sql:
             sql.execute("UPDATE entries SET earlier = NULL WHERE earlier NOT NULL")
             self.store.record("digest", written)
-            self.store.record("content", content.hexdigest())
+            self.store.record("content", None if self.holds_results else self._content(ids))
 
     def expected_digest(self) -> str | None:
         """Return the digest that the file has if nobody else has written to it."""
         found: str | None = self.store.fact("digest")
         return found
+
+    def _content(self, ids: Sequence[int]) -> str:
+        """Return a digest of these entries' lines."""
+        content = xxh3_128()
+        for lines in self.store.lines(ids):
+            content.update(lines)
+        return content.hexdigest()
 
     def _resume(self, state: RunState) -> None:
         if state.changed_setting:
@@ -183,7 +179,7 @@ class RowFile(Exporter):
         if ids or self.foreign_lines:
             aside = unused_name(self.path.parent, self.path.stem, ".jsonl")
             with replacing(aside) as file:
-                file.writelines(chain((entry.line for entry in self.store.entries(ids)), self.foreign_lines))
+                file.writelines(chain(self.store.lines(ids), self.foreign_lines))
             count = len(ids) + len(self.foreign_lines)
             notify(f"Rows whose items have changed or left the input were moved to {aside}: {count:,}.")
             self.store.update("settings = NULL", ids)

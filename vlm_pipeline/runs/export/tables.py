@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
@@ -20,7 +20,6 @@ from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
 from vlm_pipeline.runs.items import file_digest
 from vlm_pipeline.runs.rows import cell_text, flat_row
 from vlm_pipeline.runs.state import RunState
-from vlm_pipeline.runs.store import RunEntry
 from vlm_pipeline.tasks.base import Row
 
 Rows = Callable[[], Iterator[Row]]  # It may be called once for the columns, and again for the values.
@@ -114,9 +113,9 @@ def row_file(path: Path) -> RowFile:
 class TableFile(RowFile):
     """A row is known by its cells that came from the input. Any other cell that differs from the store is an edit."""
 
-    def dump(self, entries: Callable[[], Iterator[RunEntry]], file: BinaryIO) -> None:
+    def dump(self, ids: Sequence[int], file: BinaryIO) -> None:
         given = _given(self.state)
-        self._format.write(lambda: (flat_row(entry.row, given) for entry in entries()), file)
+        self._format.write(lambda: (flat_row(entry.row, given) for entry in self.store.entries(ids)), file)
 
     def read_edits(self, state: RunState, is_start: bool) -> None:
         digest = file_digest(self.path)

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def json_records(source: ListText) -> Iterator[Record]:
 
 
 def _from_lines(text: io.TextIOWrapper) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = text.readline(BLOCK)

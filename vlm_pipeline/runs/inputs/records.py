@@ -94,7 +94,8 @@ def _images(record: Row, options: RecordOptions, folder: str) -> tuple[str, ...]
                 f"has {others[0]!r} but no field {key!r}. "
                 f"Rename it, set [[image_key]] {others[0]}, or give {key!r} as null to show no image."
             )
-    if (value := record.get(key)) in (None, "", []):
+    value = record.get(key)
+    if not value and value in (None, "", []):
         return ()
     if options.raw:
         raise InputError("has an image, which needs the chat template. Drop [[raw]].")
