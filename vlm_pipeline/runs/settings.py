@@ -98,9 +98,9 @@ def _sample(path: Path | None) -> str | None:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _canonical(value: object) -> str:
+def _canonical(value: object) -> object:
     """Return a form that is the same in whichever locale the value was typed."""
-    return as_typed(json.dumps(value, ensure_ascii=False))
+    return json.loads(as_typed(json.dumps(value, ensure_ascii=False)))
 
 
 def _quoted(value: object) -> str:
