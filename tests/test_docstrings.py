@@ -7,8 +7,9 @@ import pytest
 import vlm_pipeline as vp
 from vlm_pipeline.answers import Stream
 from vlm_pipeline.conversation import Conversation
+from vlm_pipeline.tasks.read.transcript import Transcript
 
-PUBLIC = [*(getattr(vp, name) for name in vp.__all__), Conversation, Stream]
+PUBLIC = [*(getattr(vp, name) for name in vp.__all__), Conversation, Stream, Transcript]
 METHODS = [
     member.fget if isinstance(member, property) else member
     for each in filter(inspect.isclass, PUBLIC)

@@ -11,10 +11,10 @@ from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import Page
 from vlm_pipeline.text_layer.boxes import Box, Matrix
 from vlm_pipeline.text_layer.ink import Ink
-from vlm_pipeline.text_layer.layer import Frame, Line, TextLayer
+from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer
 from vlm_pipeline.text_layer.pdf_lines import pdf_lines
 from vlm_pipeline.text_layer.read_lines import read_lines
-from vlm_pipeline.text_layer.tick_boxes import with_tick_boxes
+from vlm_pipeline.text_layer.signs import with_signs
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import PdfText
@@ -44,19 +44,20 @@ def text_layer_of(page: Page, reader: "TextReader | None", use_pdf: bool = True)
 def _from_pixels(rgb: Rgb, reader: "TextReader | None") -> TextLayer:
     picture = Box(0, 0, rgb.shape[1], rgb.shape[0])
     if reader is None:
-        return TextLayer(Frame(picture, 90 * quarter_turns(rgb)), lacks_reader=True)
+        turned = Levelling(picture, 90 * quarter_turns(rgb))
+        return TextLayer(Levelling(picture, turned.angle + Ink(turned.upright(rgb)).skew()), lacks_reader=True)
     found = reader.read(rgb)
     nearest = 90 * round(found.angle / 90)
-    frame = Frame(picture, nearest if abs(found.angle - nearest) < MIN_SKEW else found.angle)
+    frame = Levelling(picture, nearest if abs(found.angle - nearest) < MIN_SKEW else found.angle)
     lines, stamps = read_lines(found.lines, rgb, frame.matrix)
     unread = (_box_of(quad, frame.matrix) for quad in found.unread)
-    lines = with_tick_boxes(lines, frame.upright(rgb))
+    lines = with_signs(lines, frame.upright(rgb))
     return TextLayer(frame, tuple(lines), tuple(stamps), tuple(unread), found.unknown_script)
 
 
 def _from_pdf(text: "PdfText", rgb: Rgb, reader: "TextReader | None") -> TextLayer | None:
     """None if the page is better read as a scan."""
-    frame = Frame(Box(0, 0, rgb.shape[1], rgb.shape[0]), 90 * text.quarter_turns)
+    frame = Levelling(Box(0, 0, rgb.shape[1], rgb.shape[0]), 90 * text.quarter_turns)
     lines, stamps, unread = pdf_lines(text, rgb, frame, reader)
     if not (lines or stamps or unread):
         return None
@@ -78,7 +79,7 @@ def _from_pdf(text: "PdfText", rgb: Rgb, reader: "TextReader | None") -> TextLay
         if found.unknown_script and drawn_marks >= 4 * MIN_DRAWN_MARKS:
             unknown_script = True
             unread += more_unread
-    lines = with_tick_boxes(lines, graphics)
+    lines = with_signs(lines, graphics)
     return TextLayer(frame, tuple(lines), tuple(stamps), tuple(unread), unknown_script, not reader and bool(unread))
 
 

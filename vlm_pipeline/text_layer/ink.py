@@ -10,7 +10,8 @@ from vlm_pipeline.text_layer.boxes import Box
 EDGE = 1800  # Pixels along the page as it is searched.
 NEIGHBOURHOOD, CONTRAST = 41, 20  # Ink is this much darker than the paper around it, whatever the lighting.
 MIN_MARK, MAX_MARK = 6, 90  # Heights in those pixels. Less is a speck, a dot or a rule.
-MIN_LINE_MARKS = 4
+MIN_LINE_MARKS, MIN_SKEW_MARKS = 4, 100
+MAX_SKEW = 12  # Degrees.
 
 Boxes = NDArray[np.float64]
 
@@ -54,6 +55,17 @@ class Ink:
             marks = marks[~_within(marks, box)]
         lines = [row for row in self._groups(marks, 0.8, -0.3) if _is_line(row)]
         return list(map(_around, self._groups(np.concatenate(lines), 1.5, 1.2))) if lines else []
+
+    def skew(self) -> float:
+        """The degrees by which its lines are turned clockwise, so that the marks' feet share the fewest rows."""
+        if len(self.marks) < MIN_SKEW_MARKS:
+            return 0
+        angles = np.linspace(-MAX_SKEW, MAX_SKEW, 8 * MAX_SKEW + 1)
+        x, y = (self.marks[:, 0] + self.marks[:, 2]) / 2, self.marks[:, 3]
+        step = self.print_height(self.page) / 3
+        rows = ((y * np.cos(each) - x * np.sin(each)) / step for each in np.radians(angles))
+        order = np.array([np.square(np.bincount((each - each.min()).astype(int))).sum() for each in rows])
+        return float(angles[order.argmax()]) if order.max() > 2 * order[len(order) // 2] else 0
 
     def gap_near(self, row: float, reach: float) -> float:
         """The row within reach that cuts the fewest marks."""

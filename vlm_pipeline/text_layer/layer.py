@@ -75,7 +75,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Levelling:
     """How a page's picture is turned so that its print is level."""
 
     picture: Box
@@ -108,7 +108,7 @@ class Frame:
 class TextLayer:
     """All that is printed on a page. Its boxes are in the pixels of the page once that is upright and level."""
 
-    frame: Frame
+    frame: Levelling
     lines: tuple[Line, ...] = ()
     stamps: tuple[Line, ...] = ()  # Watermarks, and other lines that do not lie level.
     unread: tuple[Box, ...] = ()  # Print that nobody could read.

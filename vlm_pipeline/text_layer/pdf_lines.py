@@ -13,7 +13,7 @@ import numpy as np
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.glyph_check import read_alone, wrong_words
-from vlm_pipeline.text_layer.layer import Frame, Line, Word, split_at_gaps
+from vlm_pipeline.text_layer.layer import Levelling, Line, Word, split_at_gaps
 from vlm_pipeline.text_layer.pdf_words import PdfWord, is_crossed, text_alone, visible_words
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class PdfLines(NamedTuple):
     unread: list[Box]
 
 
-def pdf_lines(text: "PdfText", rgb: Rgb, frame: Frame, reader: "TextReader | None") -> PdfLines:
+def pdf_lines(text: "PdfText", rgb: Rgb, frame: Levelling, reader: "TextReader | None") -> PdfLines:
     """The visible text of a page whose picture is `rgb`, turned by `frame`."""
     change, graphics = frame.upright(text_alone(rgb, text.graphics)), frame.upright(text.graphics)
     found = visible_words(text.glyphs, frame, change, graphics)

@@ -16,7 +16,7 @@ import numpy as np
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.text_layer.boxes import Box
-from vlm_pipeline.text_layer.layer import Frame, Word, direction_of
+from vlm_pipeline.text_layer.layer import Levelling, Word, direction_of
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import Glyph
@@ -53,7 +53,7 @@ def text_alone(rgb: Rgb, graphics: Rgb) -> Rgb:
     return np.asarray(cv2.max(cv2.max(red, green), blue), np.uint8)
 
 
-def visible_words(glyphs: Iterable["Glyph"], frame: Frame, change: Rgb, graphics: Rgb) -> list[PdfWord]:
+def visible_words(glyphs: Iterable["Glyph"], frame: Levelling, change: Rgb, graphics: Rgb) -> list[PdfWord]:
     """The words in the file's order. `change`, from `text_alone`, and `graphics` are of the upright page."""
     upright = (_turned(glyph, frame) for glyph in glyphs) if frame.angle else glyphs
     upright = _with_true_sizes(list(upright))
@@ -77,7 +77,7 @@ def is_crossed(grey: Rgb, left: float, right: float, baseline: float, size: floa
     return bool((stands_out.all(axis=1) & is_even).any())
 
 
-def _turned(glyph: "Glyph", frame: Frame) -> "Glyph":
+def _turned(glyph: "Glyph", frame: Levelling) -> "Glyph":
     x, y, _, _ = Box(*glyph.origin, *glyph.origin).moved(frame.matrix)
     return glyph._replace(box=Box(*glyph.box).moved(frame.matrix), origin=(x, y), angle=glyph.angle + frame.angle)
 
@@ -115,9 +115,17 @@ def _with_superscripts(glyphs: Iterable["Glyph"]) -> Iterator["Glyph"]:
     """Keep raised digits raised, or a million, written as a power of ten, would be 106."""
     base = None
     for glyph in glyphs:
-        if base and glyph.text in _RAISED and glyph.size < 0.85 * base.size:
-            offset = _offset(glyph, base) / base.size
-            if 0.2 < -offset.imag < 0.8 and 0 < offset.real < 3:
+        if base and glyph.text in _RAISED:
+            offset = _offset(glyph, base) / max(base.size, 1)
+            is_raised = glyph.size < 0.85 * base.size and 0.2 < -offset.imag < 0.8
+            # Some fonts have digits of their own for this, which stand on the same baseline.
+            is_drawn_high = (
+                glyph.text.isdigit()
+                and not glyph.angle % 360
+                and glyph.origin[1] - glyph.box[3] > 0.25 * glyph.size
+                and glyph.box[3] - glyph.box[1] > 0.25 * glyph.size
+            )
+            if 0 < offset.real < 3 and (is_raised or (is_drawn_high and not glyph.starts_word)):
                 yield glyph._replace(text=_RAISED[glyph.text], size=base.size, origin=base.origin, starts_word=False)
                 continue
         base = glyph

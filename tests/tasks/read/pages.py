@@ -11,8 +11,8 @@ PROSE = [
 ]
 MORE = ["Pears were picked two weeks later than usual, and kept well through the winter in", "the new cold store."]
 JOINED = " ".join(PROSE).replace("- ", "")
-FRAME = "72 278 m 72 600 l S"  # a long rule such as tables have, which leaves the page to the model
 ROWS = [("Fruit", "Crates", "Price"), ("Apples", "1482", "12.50"), ("Pears", "377", "18.25"), ("Plums", "96", "21.00")]
+TABLE = "| Fruit | Crates | Price |\n| --- | --- | --- |\n" + "".join(f"| {' | '.join(row)} |\n" for row in ROWS[1:])
 
 
 def text(lines, top, left=72, size=11, font="F1", state=""):

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class Glyph(NamedTuple):
     origin: tuple[float, float]
     size: float  # Of its font.
     angle: float  # Of its line, anticlockwise in degrees.
-    font: str = ""
+    font: str = ""  # Its name in lower case and a number, since two fonts with different maps may share a name.
     is_bold: bool = False
     starts_word: bool = True
     is_visible: bool = True  # As far as the file says.
@@ -151,6 +150,7 @@ def _sides(place: Placing, left: float, bottom: float, right: float, top: float)
 
 def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Glyph]:
     x, y, matrix, name = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX(), ctypes.create_string_buffer(256)
+    fonts: dict[int | None, str] = {}
     starts_word = True
     for index in range(text.count_chars()):
         code = raw.FPDFText_GetUnicode(text, index)
@@ -161,11 +161,15 @@ def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Gly
         box = _sides(place, *text.get_charbox(index))
         raw.FPDFText_GetCharOrigin(text, index, x, y)
         raw.FPDFText_GetMatrix(text, index, matrix)
-        name.value = b""
-        raw.FPDFText_GetFontInfo(text, index, name, len(name), None)
-        font = sys.intern(name.value.decode(errors="replace").lower())
+        owner = raw.FPDFText_GetTextObject(text, index)
+        address = ctypes.cast(raw.FPDFTextObj_GetFont(owner), ctypes.c_void_p).value
+        if address not in fonts:
+            name.value = b""
+            raw.FPDFText_GetFontInfo(text, index, name, len(name), None)
+            fonts[address] = f"{name.value.decode(errors='replace').lower()} {len(fonts)}"
+        font = fonts[address]
         size = abs(raw.FPDFText_GetFontSize(text, index)) * math.hypot(matrix.c, matrix.d) / points
-        mode = raw.FPDFTextObj_GetTextRenderMode(raw.FPDFText_GetTextObject(text, index))
+        mode = raw.FPDFTextObj_GetTextRenderMode(owner)
         yield Glyph(
             text=letter,
             box=box,

@@ -20,6 +20,7 @@ from vlm_pipeline.runs.store import Store
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, common_folder, folded, same_file
 from vlm_pipeline.tasks.base import Item, Row, failure
+from vlm_pipeline.tasks.read.running_heads import RunningHeads
 from vlm_pipeline.tasks.read.transcript import SUFFIXES, Format, Transcript, page_markdown, page_of
 
 
@@ -142,6 +143,7 @@ class PrintedTranscripts(Exporter):
     def __init__(self, format: Format) -> None:
         self._format, self._order = format, InputOrder()
         self._rows: list[Row] = []
+        self._heads = RunningHeads()
         self._gap = ""
 
     def check(self, items: Items, protected: Sequence[Path]) -> None:
@@ -155,11 +157,11 @@ class PrintedTranscripts(Exporter):
                 if len(self._counts) > 1 and len(self._rows) == 1:
                     self._print(f"<!-- {json.dumps(path, ensure_ascii=False).replace('>', '%3E')} -->\n", "\n")
                 if "error" not in row or self._counts[path] > 1:
-                    self._print(page_markdown(page_of(row)), "\n")
+                    self._print(page_markdown(page_of(row), self._heads), "\n")
             if len(self._rows) == self._counts[path]:
                 if self._format != "markdown" and not all("error" in each for each in self._rows):
                     self._print(getattr(Transcript.of(path, self._rows), self._format))
-                self._rows = []
+                self._rows, self._heads = [], RunningHeads()
 
     def _print(self, text: str, gap: str = "") -> None:
         if text:

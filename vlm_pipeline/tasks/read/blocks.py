@@ -1,8 +1,10 @@
 """What a page is made of."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.layer import Word
 
 Kind = Literal[
     "title",
@@ -17,60 +19,17 @@ Kind = Literal[
     "footnote",
     "page_header",
     "page_footer",
+    "line_numbers",
 ]
 FURNITURE = ("page_header", "page_footer")
-
-
-class Box(NamedTuple):
-    left: float
-    top: float
-    right: float
-    bottom: float
-
-    @classmethod
-    def around(cls, boxes: Iterable["Box"]) -> "Box":
-        lefts, tops, rights, bottoms = zip(*boxes, strict=True)
-        return cls(min(lefts), min(tops), max(rights), max(bottoms))
-
-    @property
-    def width(self) -> float:
-        return self.right - self.left
-
-    @property
-    def height(self) -> float:
-        return self.bottom - self.top
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        left, top, right, bottom = (max(round(side), 0) for side in self)
-        return slice(top, max(bottom, top + 1)), slice(left, max(right, left + 1))
-
-    def grown(self, by: float) -> "Box":
-        return Box(self.left - by, self.top - by, self.right + by, self.bottom + by)
-
-    def holds(self, other: "Box") -> bool:
-        """Its centre."""
-        x, y = (other.left + other.right) / 2, (other.top + other.bottom) / 2
-        return self.left <= x <= self.right and self.top <= y <= self.bottom
-
-    def shares_columns(self, other: "Box") -> bool:
-        return self.left < other.right and other.left < self.right
-
-    def part(self, shares: "Box") -> "Box":
-        """`shares` counts from 0 to 1 within this box."""
-        starts, sizes = (self.left, self.top) * 2, (self.width, self.height) * 2
-        return Box(*(start + share * size for start, share, size in zip(starts, shares, sizes, strict=True)))
-
-    def turned(self, turns: int, height: float, width: float) -> "Box":
-        """Where it is once its page, of this size, has been turned anticlockwise."""
-        if not turns % 4:
-            return self
-        return Box(self.top, width - self.right, self.bottom, width - self.left).turned(turns - 1, width, height)
+UNREADABLE = "\ufffd"  # The text of a word that stands for print which nobody could read.
 
 
 @dataclass
 class Cell:
-    text: str
+    """A table's cell, which spans `rows` and `columns` from its own place on."""
+
+    words: list[Word]
     row: int
     column: int
     rows: int = 1
@@ -80,34 +39,41 @@ class Cell:
 
 @dataclass(eq=False)
 class Block:
+    """A paragraph, heading, table or the like. Code and a formula's LaTeX are one word, with their own spaces."""
+
     kind: Kind
     box: Box
-    text: str = ""  # a formula's is LaTeX, and a picture's is what is printed in it
-    level: int = 1  # of a heading, or a list item's depth
-    marker: str = ""  # a list item's number or letter, or the language of code
+    words: list[Word] = field(default_factory=list)
+    level: int = 1  # Of a heading, or a list item's depth.
+    marker: str = ""  # A list item's number or letter, or the language of code.
     cells: list[Cell] = field(default_factory=list)
-    is_cut: bool = False  # the model looped in it, or ran out of tokens
+    is_hard: bool = False  # Its lines alone do not tell its structure, so the model should look at it.
+    is_checked: bool = True  # Its words come from the text layer, or were compared with it.
+
+    @property
+    def all_words(self) -> list[Word]:
+        return [*self.words, *(word for cell in self.cells for word in cell.words)]
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text for word in self.all_words)
 
     @property
     def is_empty(self) -> bool:
-        return self.kind != "picture" and not (self.text or self.cells)
+        return self.kind != "picture" and not self.all_words
 
-    @property
-    def letters(self) -> int:
-        return sum(map(str.isalnum, self.text + "".join(cell.text for cell in self.cells)))
+
+def written_words(text: str, box: Box) -> list[Word]:
+    """The words of what a model wrote about a place."""
+    return [Word(each, box, origin="model") for each in text.split()]
 
 
 def insert_in_order(blocks: list[Block], new: Block) -> None:
-    """After the last block above it in its column, or else before the first that is in its column or lower down."""
-    column = [at for at, each in enumerate(blocks) if each.box.shares_columns(new.box) and each.kind not in FURNITURE]
-    above = [at for at in column if blocks[at].box.top <= new.box.top]
-    below = [at for at in column if at not in above and blocks[at].box.width < 1.5 * new.box.width]
-    if below and (not above or blocks[above[-1]].box.width > 1.5 * new.box.width):
-        blocks.insert(below[0], new)
-    elif above:
-        blocks.insert(above[-1] + 1, new)
-    else:
-        lower = (
-            at for at, each in enumerate(blocks) if each.box.bottom > new.box.top and each.box.right > new.box.left
-        )
-        blocks.insert(next(lower, len(blocks)), new)
+    """Put a block after the last one above it in its column, or else before the first that reaches lower down."""
+    above = [
+        at
+        for at, each in enumerate(blocks)
+        if each.box.shares_columns(new.box) and each.box.top <= new.box.top and each.kind != "page_footer"
+    ]
+    lower = (at for at, each in enumerate(blocks) if each.box.bottom > new.box.top and each.box.right > new.box.left)
+    blocks.insert(above[-1] + 1 if above else next(lower, len(blocks)), new)

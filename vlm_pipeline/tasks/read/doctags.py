@@ -1,11 +1,13 @@
 """Docling's markup as blocks. Tables are in OTSL: a tag for each place of the grid, and <nl> after each row."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from vlm_pipeline.tasks.read.blocks import Block, Box, Cell, Kind
-from vlm_pipeline.tasks.read.text_layer import SUPERSCRIPTS, joined
+from vlm_pipeline.tasks.read.blocks import Block, Cell, Kind, written_words
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.layer import Word
+from vlm_pipeline.text_layer.pdf_words import SUPERSCRIPTS
 
 GRID = 500  # steps of <loc_N> along each side
 LOOP_BLOCKS = 4  # in a row, or twice as many in all, with the same text
@@ -40,8 +42,9 @@ _MARKER = re.compile(r"[•·●○◦▪■□‣➢►*–-]\s*(?=\D)|(\(?(?:\
 
 @dataclass
 class TaggedBlock:
+    """A block of an answer, which may have ended before the block did."""
+
     block: Block
-    start: int  # of its contents in the answer
     is_closed: bool
 
 
@@ -69,14 +72,24 @@ def parse_doctags(answer: str, shown: Box) -> list[TaggedBlock]:
             and found[-1].block.kind in ("table", "picture")
             and box.top < found[-1].block.box.top
         )
-        found.insert(len(found) - is_above, TaggedBlock(block, match.end(), bool(closing or following)))
+        found.insert(len(found) - is_above, TaggedBlock(block, bool(closing or following)))
     return found
 
 
 def opening_of(tag: str, box: Box, shown: Box) -> str:
+    """The tags that begin a block at this place."""
     starts, sizes = (shown.left, shown.top) * 2, (shown.width, shown.height) * 2
     steps = (round(GRID * (side - start) / size) for side, start, size in zip(box, starts, sizes, strict=True))
     return f"<{tag}>" + "".join(f"<loc_{min(max(step, 0), GRID - 1)}>" for step in steps)
+
+
+def otsl_of(cells: list[Cell]) -> str:
+    """Roughly what the model will write for a table, as its draft."""
+    rows: dict[int, str] = defaultdict(str)
+    for cell in cells:
+        tag = "<ecel>" if not cell.words else "<ched>" if cell.is_header else "<fcel>"
+        rows[cell.row] += tag + " ".join(word.text for word in cell.words) + "<lcel>" * (cell.columns - 1)
+    return "<nl>".join(rows.values()) + "<nl>"
 
 
 def is_looping(answer: str) -> bool:
@@ -96,15 +109,17 @@ def is_looping(answer: str) -> bool:
 def _block(tag: str, box: Box, content: str) -> Block:
     block = Block(_KINDS[tag], box)
     if block.kind == "table":
-        block.cells = _cells(content)
+        block.cells = _cells(content, box)
     elif block.kind == "code":
         language = _LANGUAGE.match(content)
-        block.text = content[language.end() if language else 0 :].strip("\n")
+        code = content[language.end() if language else 0 :].strip("\n")
+        block.words = [Word(code, box, origin="model")] if code.strip() else []
         block.marker = language[1].lower() if language and language[1] != "unknown" else ""
     elif block.kind == "formula":
-        block.text = _STRAY.sub("", content).strip()
+        latex = _STRAY.sub("", content).strip()
+        block.words = [Word(latex, box, origin="model")] if latex else []
     elif block.kind != "picture":  # its class, and a chart's values, are guesses
-        block.text = _PREFIXES.get(tag, "") + _plain(content)
+        block.words = written_words(_PREFIXES.get(tag, "") + _plain(content), box)
         block.level = max(int(tag[-1]), 1) if block.kind == "heading" else 1
     return block
 
@@ -114,11 +129,12 @@ def _number(item: Block, lists: list[int | None]) -> None:
     if lists and lists[-1] is not None:
         lists[-1] += 1
         item.marker = f"{lists[-1]}."
-    if marker := _MARKER.match(item.text):
-        item.marker, item.text = marker[1] or "", item.text[marker.end() :]
+    marker = _MARKER.match(item.text)
+    if marker:
+        item.marker, item.words = marker[1] or "", written_words(item.text[marker.end() :], item.box)
 
 
-def _cells(otsl: str) -> list[Cell]:
+def _cells(otsl: str, box: Box) -> list[Cell]:
     cells: list[Cell] = []
     owners: dict[tuple[int, int], Cell] = {}
     row = column = 0
@@ -128,19 +144,21 @@ def _cells(otsl: str) -> list[Cell]:
             row, column = row + (column > 0), 0
             continue
         neighbour = {"lcel": (row, column - 1), "ucel": (row - 1, column), "xcel": (row - 1, column)}.get(tag)
-        if owner := neighbour and owners.get(neighbour):
+        owner = owners.get(neighbour) if neighbour else None
+        if owner:
             owner.rows, owner.columns = (
                 max(owner.rows, row + 1 - owner.row),
                 max(owner.columns, column + 1 - owner.column),
             )
         else:
-            cells.append(owner := Cell(_plain(text), row, column, is_header=tag == "ched"))
+            owner = Cell(written_words(_plain(text), box), row, column, is_header=tag == "ched")
+            cells.append(owner)
         owners[row, column] = owner
         column += 1
-    width = max((cell.column + cell.columns for cell in cells if cell.text), default=0)
+    width = max((cell.column + cell.columns for cell in cells if cell.words), default=0)
     return [cell for cell in cells if cell.column < width]
 
 
 def _plain(text: str) -> str:
     text = _SCRIPT.sub(lambda script: script[2].translate(_SCRIPT_DIGITS[script[1]]), _STRAY.sub(" ", text))
-    return " ".join(joined(line.strip() for line in text.split(" <br> ")).split())
+    return text.replace("<br>", " ")

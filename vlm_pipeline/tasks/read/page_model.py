@@ -1,36 +1,44 @@
 """The ways in which a model is asked about a page, or a part of one."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 
-from vlm_pipeline.answers import Answer, Chunk, Chunks, Stream
+import cv2
+import numpy as np
+
+from vlm_pipeline.answers import Answer, Chunk, Chunks
+from vlm_pipeline.encoders.geometry import resize
 from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.images import Rgb
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import READING_MODEL
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.tasks.read.blocks import Block, Box
+from vlm_pipeline.tasks.base import Requests
+from vlm_pipeline.tasks.read.blocks import Block
 from vlm_pipeline.tasks.read.doctags import is_looping, opening_of, parse_doctags
 from vlm_pipeline.tasks.read.markdown_blocks import parse_markdown
-from vlm_pipeline.tasks.read.page import TILE, PageImage
-from vlm_pipeline.tasks.read.text_layer import draft_of, lines_of
-
-Collect = Callable[[Stream], Answer]
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.ink import Ink
 
 PAGE_PROMPT, TABLE_PROMPT = "Convert this page to docling.", "Convert table to OTSL."
+FORMULA_PROMPT = "Convert formula to LaTeX."
 MARKDOWN_PROMPT = (
     "Transcribe this page as Markdown, in reading order. Write tables with pipes and formulas between $$. "
     "Leave out running heads and page numbers, and add nothing."
 )
-VIEW_TOKENS = 64
-BASE_TOKENS, TOKENS_PER_MARK = 300, 2.5  # an answer's limit. A table of digits takes about 1.5 for each
-_WHOLE_TABLE = "<otsl><loc_0><loc_0><loc_500><loc_500>"
-_FIRST_CELL = "<ched>"
+TILE, MAX_TILES, VIEW_TOKENS = 512, 4, 64  # A DocTags model's pixels along a tile, tiles along a side, and tokens.
+PRINT_PIXELS = 17  # The height that small letters get. With half of it they are still read, but lines are skipped.
+MAX_ASPECT = 2.2  # A taller page, such as a receipt, is read in bands.
+BASE_TOKENS, TOKENS_PER_MARK = 300, 2.5  # An answer's limit. A table of digits takes about 1.5 for each.
 
 
 def check_model(pipeline: Pipeline, prompt: str | None) -> None:
+    """Refuse a model that cannot read, or cannot follow the prompt."""
     if pipeline.vision is None:
         raise ModelError(f"{pipeline.name} cannot read pages. Use {READING_MODEL}, or another vision model.")
     if prompt is not None and pipeline.decoder.writes_doctags:
@@ -38,74 +46,95 @@ def check_model(pipeline: Pipeline, prompt: str | None) -> None:
 
 
 class PageModel:
-    def __init__(
-        self, page: PageImage, pipeline: Pipeline, collect: Collect, prompt: str | None, notes: list[str]
-    ) -> None:
-        self.gives_boxes = pipeline.decoder.writes_doctags
-        self._page, self._pipeline, self._collect, self._prompt, self._notes = page, pipeline, collect, prompt, notes
-        self._shown: list[tuple[PromptImage, Box]] = []
-        self._empty_tables: dict[Block, tuple[PromptImage, Box, str]] = {}  # with the answer up to each
+    """The model and one upright page. The model is loaded when it is first asked something."""
 
-    def markdown(self, region: Box) -> tuple[list[Block], bool]:
-        """And whether the model came to an end."""
-        image = self._pipeline.prepare(self._page.crop(region), ImageOptions())
-        answer = self._ask(image, self._prompt or self._family_prompt() or MARKDOWN_PROMPT, region)
+    def __init__(self, rgb: Rgb, requests: Requests) -> None:
+        self.notes: list[str] = []
+        self.was_asked = False
+        self._rgb, self._requests = rgb, requests
+
+    @cached_property
+    def ink(self) -> Ink:
+        return Ink(self._rgb)
+
+    def bands(self) -> Iterator[Box]:
+        """The page without its margins, in as many parts as its height needs."""
+        content = self.ink.content()
+        count = math.ceil(content.height / max(MAX_ASPECT * content.width, 100 * self.ink.print_height(content)))
+        step = content.height / count
+        cuts = [self.ink.gap_near(content.top + step * at, step / 8) for at in range(1, count)]
+        for top, bottom in pairwise([content.top, *cuts, content.bottom]):
+            yield content._replace(top=top, bottom=bottom)
+
+    def markdown(self, region: Box, prompt: str | None, draft: str) -> tuple[list[Block], bool]:
+        """What a model that writes no DocTags reads, and whether it came to an end."""
+        pipeline = self._requests.pipeline
+        image = pipeline.prepare(np.ascontiguousarray(self._rgb[region.slices]), ImageOptions())
+        own_prompt = pipeline.vision.processor.page_prompt if pipeline.vision else ""
+        answer = self._ask(image, prompt or own_prompt or MARKDOWN_PROMPT, region, draft=draft)
         return parse_markdown(answer.text, region), answer.finish_reason == "stop"
 
     def blocks(self, region: Box) -> list[Block]:
-        """One that was cut off is left out, unless it is a table, so that its print counts as unread."""
+        """The blocks of a region. One that was cut off is left out, so that its print counts as unread."""
         image, shown = self._show(region)
-        self._shown.append((image, shown))
-        text = self._ask(image, PAGE_PROMPT, region, stop="</doctag>").text
-        found = [each for each in parse_doctags(text, shown) if each.is_closed or each.block.kind == "table"]
-        for each in found:
-            each.block.is_cut = not each.is_closed
-            if each.block.kind == "table" and not each.block.cells:
-                self._empty_tables[each.block] = image, shown, text[: each.start]
-        return [each.block for each in found]
+        answer = self._ask(image, PAGE_PROMPT, region, stop="</doctag>")
+        return [each.block for each in parse_doctags(answer.text, shown) if each.is_closed]
 
-    def continued_table(self, table: Block) -> list[Block]:
-        """The same answer, but with a first cell where the model closed the table. The page is still in the caches."""
-        image, shown, start = self._empty_tables[table]
-        return self._one_block(image, shown, PAGE_PROMPT, table.box, start, "otsl")
+    def paragraph(self, box: Box, draft: str = "") -> Block | None:
+        """The model derails on a few words alone, unless its answer is begun with their box."""
+        return self._one_block(box, PAGE_PROMPT, "text", draft)
 
-    def paragraph(self, box: Box, *, alone: bool) -> list[Block]:
-        """The answer is begun with this box, on the page as it was first shown, or else on the box `alone`."""
-        seen = [each for each in self._shown if each[1].holds(box)]
-        image, shown = self._show(self._page.ink.padded(box, 0.8)) if alone or not seen else seen[0]
-        return self._one_block(image, shown, PAGE_PROMPT, box, "<doctag>" + opening_of("text", box, shown), "text")
+    def table(self, box: Box, draft: str = "") -> Block | None:
+        return self._one_block(box, TABLE_PROMPT, "otsl", draft)
 
-    def table(self, region: Box) -> list[Block]:
-        image, _ = self._show(region)
-        return self._one_block(image, region, TABLE_PROMPT, region, _WHOLE_TABLE, "otsl")
+    def formula(self, box: Box) -> Block | None:
+        return self._one_block(box, FORMULA_PROMPT, "formula", "")
 
-    def _one_block(self, image: PromptImage, shown: Box, prompt: str, box: Box, start: str, tag: str) -> list[Block]:
-        """The one that `start` ends by opening."""
-        answer = self._ask(image, prompt, box.grown(1), start + _FIRST_CELL * (tag == "otsl"), f"</{tag}>")
-        found = (each.block for each in parse_doctags(answer.text, shown) if each.start == len(start))
-        return [replace(block, is_cut=answer.finish_reason != "stop") for block in found]
-
-    def _family_prompt(self) -> str:
-        return self._pipeline.vision.processor.page_prompt if self._pipeline.vision else ""
+    def _one_block(self, box: Box, prompt: str, tag: str, draft: str) -> Block | None:
+        """None if the answer was cut off or is empty."""
+        region = box.grown(0.8 * self.ink.print_height(box)).within(self.ink.page)
+        image, shown = self._show(region)
+        start = "<doctag>" * (tag == "text") + opening_of(tag, box, shown) + "<ched>" * (tag == "otsl")
+        answer = self._ask(image, prompt, region, start, f"</{tag}>", draft)
+        block = parse_doctags(answer.text, shown)[0].block
+        return block if answer.finish_reason == "stop" and not block.is_empty else None
 
     def _show(self, region: Box) -> tuple[PromptImage, Box]:
-        sheet, shown = self._page.sheet(region)
+        sheet, shown = self._sheet(region)
         views = sheet.shape[0] * sheet.shape[1] // TILE**2 + 1
-        return self._pipeline.prepare(sheet, ImageOptions(detail="high", max_image_tokens=views * VIEW_TOKENS)), shown
+        options = ImageOptions(detail="high", max_image_tokens=views * VIEW_TOKENS)
+        return self._requests.pipeline.prepare(sheet, options), shown
 
-    def _ask(self, image: PromptImage, prompt: str, region: Box, start: str = "", stop: str = "") -> Answer:
-        lines = lines_of(word for word in self._page.words if region.holds(word.box))
+    def _sheet(self, box: Box) -> tuple[Rgb, Box]:
+        """A region at as few whole tiles as its print needs, and the box that they show."""
+        scale = min(PRINT_PIXELS / self.ink.print_height(box), MAX_TILES * TILE / max(box.width, box.height))
+        columns, rows = (max(math.ceil(side * scale / TILE - 0.15), 1) for side in (box.width, box.height))
+        columns += columns * rows == 1  # The model reads only from tiles.
+        # A small region is filled up with paper, where stretching would distort its letters.
+        width, height = max(box.width, columns * TILE / scale / 1.6), max(box.height, rows * TILE / scale / 1.6)
+        pixels = self._rgb[box.slices]
+        paper = np.median(pixels[::7, ::7], axis=(0, 1)).tolist()
+        below, beside = max(round(height) - pixels.shape[0], 0), max(round(width) - pixels.shape[1], 0)
+        padded = cv2.copyMakeBorder(pixels, 0, below, 0, beside, cv2.BORDER_CONSTANT, value=paper)
+        sheet = resize(np.asarray(padded, np.uint8), columns * TILE, rows * TILE)
+        return sheet, Box(box.left, box.top, box.left + width, box.top + height)
+
+    def _ask(
+        self, image: PromptImage, prompt: str, region: Box, start: str = "", stop: str = "", draft: str = ""
+    ) -> Answer:
+        pipeline = self._requests.pipeline
         options = GenerationOptions(
-            max_new_tokens=BASE_TOKENS + round(TOKENS_PER_MARK * self._page.ink.count_in(region)),
+            max_new_tokens=BASE_TOKENS + round(TOKENS_PER_MARK * self.ink.count_in(region)),
             answer_start=start,
             stop=(stop,) if stop else (),
-            draft=draft_of(lines, self.gives_boxes) if self._pipeline.decoder.is_steerable else "",
+            draft=draft if pipeline.decoder.is_steerable else "",
         )
-        stream = self._pipeline.respond([Message("user", (image, prompt))], options)
-        answer = self._collect(stream.through(_until_loop) if self.gives_boxes else stream)
+        stream = pipeline.respond([Message("user", (image, prompt))], options)
+        answer = self._requests.collect(stream.through(_until_loop) if pipeline.decoder.writes_doctags else stream)
         if answer.finish_reason == "cancelled":
             raise CancelledError
-        self._notes += answer.notes
+        self.was_asked = True
+        self.notes += answer.notes
         return answer
 
 

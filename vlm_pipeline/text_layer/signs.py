@@ -1,4 +1,4 @@
-"""Tick boxes that are drawn or printed, as words."""
+"""Tick boxes and bullets that are drawn or printed, as words. The reader passes over most of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from statistics import median
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.text_layer.boxes import Box
@@ -18,12 +19,46 @@ REACH = 2.5  # The font sizes between a box and its label.
 _READ_AS = "□☐☑☒口回区図✓✔√"  # What the reader makes of one.
 
 
-def with_tick_boxes(lines: Sequence[Line], rgb: Rgb) -> list[Line]:
-    """Add each tick box in the picture to the line that labels it."""
-    result = list(lines)
+def with_signs(lines: Sequence[Line], rgb: Rgb) -> list[Line]:
+    """Add each tick box and bullet in the picture to the line that it belongs to."""
     if not lines:
-        return result
-    for box, inked in _squares(rgb, median(line.size for line in lines)):
+        return []
+    grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
+    ink = np.asarray(
+        cv2.adaptiveThreshold(grey, 1, cv2.ADAPTIVE_THRESH_MEAN_C, cv2.THRESH_BINARY_INV, 41, 25), np.uint8
+    )
+    patches = np.asarray(cv2.connectedComponentsWithStats(ink)[2][1:], np.int32)
+    return _with_bullets(_with_tick_boxes(lines, ink, patches), patches)
+
+
+def _with_bullets(lines: list[Line], patches: NDArray[np.int32]) -> list[Line]:
+    """A dot before a line may be dirt, so there must be two of a kind under each other."""
+    left, top, width, height, area = patches.T
+    is_dot = (area > 0.7 * width * height) & (abs(width - height) <= 1 + width / 8)
+    dots = {}
+    for line in lines:
+        is_before = (line.box.left - 3 * line.size < left) & (left + width < line.box.left)
+        fits = is_before & (abs(top + height / 2 - line.middle) < 0.25 * line.size) & (height > 0.15 * line.size)
+        if fits.sum() == 1 and (is_dot & (height < 0.6 * line.size))[fits].all():
+            x, y, across, down, _ = patches[fits][0].tolist()
+            box = Box(x, y, x + across, y + down)
+            if not any(other.box.overlaps(box) for other in lines):
+                dots[line] = box
+    result = []
+    for line in lines:
+        dot, first = dots.get(line), line.words[0]
+        has_twin = (
+            dot
+            and sum(abs(dot.x - each.x) < line.size and abs(dot.width - each.width) < 2 for each in dots.values()) > 1
+        )
+        bullet = [Word("•", dot, 1, first.origin, line.size, first.baseline)] if dot and has_twin else []
+        result.append(Line((*bullet, *line.words)) if bullet else line)
+    return result
+
+
+def _with_tick_boxes(lines: Sequence[Line], ink: Rgb, patches: NDArray[np.int32]) -> list[Line]:
+    result = list(lines)
+    for box, inked in _squares(ink, patches[:, :4], median(line.size for line in lines)):
         beside = [at for at, line in enumerate(result) if _distance(line, box) < REACH * line.size]
         covered = [word for at in beside for word in result[at].words if word.box.within(box).width > 0.4 * box.width]
         if not beside or any(not _is_misread_box(word, box) for word in covered):
@@ -56,11 +91,8 @@ def _without_box(word: Word, box: Box) -> Word:
     return replace(word, text=word.text[1:], box=word.box._replace(left=min(box.right + 1, word.box.right)))
 
 
-def _squares(rgb: Rgb, size: float) -> Iterator[tuple[Box, float]]:
+def _squares(ink: Rgb, stats: NDArray[np.int32], size: float) -> Iterator[tuple[Box, float]]:
     """Each square outline of about a letter's size, with the share of its inside that has ink."""
-    grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
-    ink = np.asarray(cv2.adaptiveThreshold(grey, 1, cv2.ADAPTIVE_THRESH_MEAN_C, cv2.THRESH_BINARY_INV, 41, 25))
-    stats = np.asarray(cv2.connectedComponentsWithStats(ink)[2][1:, :4])
     short, long = np.sort(stats[:, 2:]).T
     least = max(MIN_SIDE * size, 8)
     for left, top, width, height in stats[(short >= least) & (long < 1.6 * MAX_SIDE * size)].tolist():

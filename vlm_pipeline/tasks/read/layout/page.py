@@ -1,0 +1,193 @@
+"""The layout of a page: its margins, tables and pictures are taken out, and the rest is read column by column."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from vlm_pipeline.images import Rgb
+from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
+from vlm_pipeline.tasks.read.layout.columns import Part, flows_of, is_long
+from vlm_pipeline.tasks.read.layout.drawing import Drawing, find_drawing
+from vlm_pipeline.tasks.read.layout.grid import Row, table_of
+from vlm_pipeline.tasks.read.layout.margins import line_numbers, running_heads
+from vlm_pipeline.tasks.read.layout.paragraphs import (
+    CAPTION,
+    CODE_FONT,
+    Typography,
+    paragraphs_of,
+    with_markers_attached,
+)
+from vlm_pipeline.tasks.read.layout.running_text import Spelling
+from vlm_pipeline.tasks.read.layout.tables import ruled_areas, unruled_table
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.layer import Line, TextLayer, Word, direction_of, rows_of
+
+_LEADER = re.compile(r"[.·…]{4,}|_{3,}")
+
+
+def lay_out(layer: TextLayer, upright: Rgb) -> list[Block]:
+    """Every word of the layer, in blocks in reading order. `upright` is the picture that its boxes fit."""
+    lines = [part for line in layer.lines for part in _without_leaders(line)]
+    size = _body_size(lines) if lines else layer.height / 70
+    lines += [_unreadable(box, size) for box in layer.unread]
+    usual = _typography(lines, layer.frame.page, size)
+    drawing = find_drawing(upright, [*layer.words, *(line.words[0] for line in lines if line.text == UNREADABLE)], size)
+    numbers = line_numbers(lines)
+    lines = _without(lines, set(numbers))
+    stamps = list(layer.stamps)
+    found = [*_ruled(drawing, lines, stamps, usual), *_pictures(drawing.shapes, lines, stamps, usual)]
+    head, foot = running_heads(lines, usual.page, size)
+    body: list[Part] = [*(line for line in lines if line not in head and line not in foot), *found]
+    is_leftwards = direction_of("".join(line.text for line in lines)) < 0
+    blocks = [Block("page_header", line.box, list(line.words)) for line in head]
+    for flow in flows_of(body, size, is_leftwards) if body else ():
+        blocks += _flow(flow, drawing, usual)
+    blocks.sort(key=lambda block: block.kind == "footnote")
+    blocks += [Block("page_footer", line.box, list(line.words)) for line in foot]
+    blocks += [Block("page_footer", line.box, list(line.words)) for line in stamps]
+    if numbers:
+        blocks.append(Block("line_numbers", Box.around(word.box for word in numbers), numbers))
+    return blocks
+
+
+def _without_leaders(line: Line) -> Iterator[Line]:
+    """The dots of a table of contents, and a form's blanks, part a line as a gap does."""
+    words: list[Word | None] = []
+    for is_dot, group in groupby(line.words, lambda word: word.text == "."):
+        run = list(group)
+        for word in run:
+            words += [None] if is_dot and len(run) > 3 else _cut_at_leader(word)
+    for is_leader, part in groupby(words, lambda word: word is None):
+        if not is_leader:
+            yield Line(tuple(word for word in part if word))
+
+
+def _cut_at_leader(word: Word) -> list[Word | None]:
+    leader = _LEADER.search(word.text)
+    if leader is None:
+        return [word]
+    before, after = word.text[: leader.start()], word.text[leader.end() :]
+    letter = min(0.5 * word.size, word.box.width / max(len(before + after), 1))
+    start = replace(word, text=before, box=word.box._replace(right=word.box.left + letter * len(before)))
+    end = replace(word, text=after, box=word.box._replace(left=word.box.right - letter * len(after)))
+    return [*([start] if before else []), None, *(_cut_at_leader(end) if after else [])]
+
+
+def _unreadable(box: Box, size: float) -> Line:
+    return Line((Word(UNREADABLE, box, 0, "reader", size, box.y + 0.3 * size),))
+
+
+def _body_size(lines: Sequence[Line]) -> float:
+    sizes = sorted(line.size for line in lines for word in line.words for _ in word.text)
+    # Long footnotes or a large table can outweigh the text that they belong to.
+    counts = Counter(round(size, 1) for size in sizes)
+    common = [size for size, count in counts.items() if count >= len(sizes) / 4]
+    return max(*common, sizes[len(sizes) // 2], 1)
+
+
+def _typography(lines: Sequence[Line], page: Box, size: float) -> Typography:
+    long = [line for line in lines if is_long(line)]
+    running = sum(line.text[0].isalpha() and not line.text[0].isupper() for line in long)
+    typed = sum(bool(CODE_FONT.search(line.words[0].font)) for line in long)
+    return Typography(
+        page, size, Spelling(line.words for line in lines), running >= min(len(lines) / 10, 4) > 0, typed == len(long)
+    )
+
+
+def _without(lines: Sequence[Line], words: set[Word]) -> list[Line]:
+    kept = ((line, tuple(word for word in line.words if word not in words)) for line in lines)
+    return [line if len(rest) == len(line.words) else Line(rest) for line, rest in kept if rest]
+
+
+def _take(lines: list[Line], box: Box) -> list[Line]:
+    """Remove the lines that lie in a box from the list, and return them."""
+    taken = [line for line in lines if box.holds(line.box)]
+    lines[:] = [line for line in lines if not box.holds(line.box)]
+    return taken
+
+
+def _ruled(drawing: Drawing, lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
+    blocks = []
+    for area in sorted(ruled_areas(drawing, lines, usual.size), key=lambda area: -area.box.area):
+        if area.is_chart:
+            blocks += _pictures([area.box], lines, stamps, usual)
+        elif any(area.box.holds(line.box) for line in lines):
+            # Headings of narrow columns are often set upright.
+            upright = [each for each in stamps if area.box.holds(each.box) and each.box.width < 2 * each.size]
+            stamps[:] = [each for each in stamps if each not in upright]
+            inside = [*_take(lines, area.box), *map(_as_level, upright)]
+            blocks.append(table_of(inside, area.gutters, drawing.across, usual.spelling))
+    return blocks
+
+
+def _as_level(line: Line) -> Line:
+    weakest = min(line.words, key=lambda word: word.confidence)
+    return Line((replace(weakest, text=" ".join(each.text for each in line.words), box=line.box, baseline=line.box.y),))
+
+
+def _pictures(places: Sequence[Box], lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
+    """The places that hold no prose, each with its labels. A photographed page's surroundings are no picture."""
+    blocks: list[Block] = []
+    for box in sorted(places, key=lambda box: -box.area):
+        inside = [line for line in lines if box.overlaps(line.box)]
+        is_at_edge = box.grown(usual.size) != box.grown(usual.size).within(usual.page)
+        is_text = sum(map(is_long, inside)) > 2 or sum(line.box.area for line in inside) > 0.12 * box.area
+        if is_text or (is_at_edge and lines) or any(each.box.overlaps(box) for each in blocks):
+            continue
+        labels = _take(lines, box)
+        if len(labels) > 2:
+            labels += _take_labels_around(lines, Box.around([box, *(line.box for line in labels)]), usual.size)
+        place = Box.around([box, *(line.box for line in labels)])
+        labels = [line for row in rows_of(labels) for line in row] + _take(stamps, place.grown(2 * usual.size))
+        blocks.append(
+            Block("picture", place, [word for line in labels for word in line.words if word.text != UNREADABLE])
+        )
+    return blocks
+
+
+def _take_labels_around(lines: list[Line], box: Box, size: float) -> list[Line]:
+    """A chart's scales and key are short lines close to it. They end where anything longer stands."""
+    labels: list[Line] = []
+    for line in sorted(
+        lines, key=lambda line: max(abs(line.box.x - box.x) / box.width, abs(line.box.y - box.y) / box.height)
+    ):
+        wider = Box.around([box, line.box])
+        is_label = len(line.words) <= 3 and line.size < 1.05 * size and not CAPTION.match(line.text)
+        if (
+            is_label
+            and box.grown(3 * size).overlaps(line.box)
+            and not any(is_long(each) and wider.overlaps(each.box) for each in lines)
+        ):
+            labels.append(line)
+            box = wider
+    lines[:] = [line for line in lines if line not in labels]
+    return labels
+
+
+def _flow(parts: list[Part], drawing: Drawing, usual: Typography) -> list[Block]:
+    column = Box.around(part.box for part in parts)
+    rows = [with_markers_attached(row) for row in rows_of(part for part in parts if isinstance(part, Line))]
+    in_order: list[Row | Block] = [*rows, *(part for part in parts if isinstance(part, Block))]
+    in_order.sort(key=lambda each: each.box.y if isinstance(each, Block) else each[0].middle)
+    blocks: list[Block] = []
+    for _, group in groupby(in_order, type):
+        run = list(group)
+        blocks += [each for each in run if isinstance(each, Block)]
+        blocks += _rows([each for each in run if not isinstance(each, Block)], column, drawing, usual)
+    return blocks
+
+
+def _rows(rows: list[Row], column: Box, drawing: Drawing, usual: Typography) -> list[Block]:
+    blocks: list[Block] = []
+    start = at = 0
+    while at < len(rows):
+        count = unruled_table(rows, at)
+        if count:
+            blocks += paragraphs_of(rows[start:at], column, usual)
+            lines = [line for row in rows[at : at + count] for line in row]
+            blocks.append(table_of(lines, [], drawing.across, usual.spelling))
+            start = at + count
+        at += count or 1
+    return blocks + paragraphs_of(rows[start:], column, usual)
