@@ -12,7 +12,7 @@ from vlm_pipeline.tasks.extract.document import PrintedDocument
 from vlm_pipeline.tasks.extract.findings import Said
 from vlm_pipeline.tasks.extract.form import Form
 from vlm_pipeline.text_layer.boxes import Box
-from vlm_pipeline.text_layer.layer import Frame, TextLayer, Word, split_at_gaps
+from vlm_pipeline.text_layer.layer import Levelling, TextLayer, Word, split_at_gaps
 
 PHOTO = np.zeros((8, 8, 3), np.uint8)
 
@@ -26,7 +26,7 @@ def document(typed):
             for found in re.finditer(r"\S+", line)
         }
         lines += split_at_gaps(Word(found[0], box, size=10, baseline=box.bottom) for found, box in boxes.items())
-    return PrintedDocument([(1, TextLayer(Frame(Box(0, 0, 600, 800)), tuple(lines)))])
+    return PrintedDocument([(1, TextLayer(Levelling(Box(0, 0, 600, 800)), tuple(lines)))])
 
 
 class Saying:

@@ -15,9 +15,9 @@ from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.extract.document import PrintedDocument
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.building import text_layer_of
-from vlm_pipeline.text_layer.layer import Frame, TextLayer
+from vlm_pipeline.text_layer.layer import Levelling, TextLayer
 
-_BLANK = TextLayer(Frame(Box(0, 0, 1, 1)))
+_BLANK = TextLayer(Levelling(Box(0, 0, 1, 1)))
 
 # A chat asks about one picture many times.
 _layers: WeakKeyDictionary[PromptImage, tuple[int, TextLayer]] = WeakKeyDictionary()
