@@ -1,5 +1,6 @@
 """Tells the files on a command line, or in a line of a chat, from the question."""
 
+import io
 import os
 import re
 import stat
@@ -22,6 +23,7 @@ from vlm_pipeline.ui.cli.console import say
 _SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES | VIDEO_SUFFIXES
 _NAME_END = re.compile(rf"(?<=[^\s.*])(?:{'|'.join(map(re.escape, sorted(_SUFFIXES)))})(?!\w|\.\w)", re.IGNORECASE)
 _NAME_START = re.compile(r"""(?:^|(?<=[\s"'(“‘]))(?=\S)""")
+_HEAD_BYTES = 1024
 _LONGEST_PATH = 500
 _AS_TEXT = "or put it in backticks if it is only text."
 
@@ -85,12 +87,9 @@ def with_video(files: list[str], attached: AttachmentOptions) -> tuple[list[str]
 
 
 def is_picture_on_stdin() -> bool:
-    """Whether it is redirected from one. A pipe cannot be looked at without taking input that may be another's."""
+    """Nothing is taken from it, since other input there may be meant for a shell's loop."""
     with suppress(OSError, ValueError, AttributeError, ImageError):
-        if stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode):
-            with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as file:
-                if file.tell() == 0:
-                    return bool(identify(file, "stdin"))
+        return bool(identify(io.BytesIO(_peek(sys.stdin.fileno())), "stdin"))
     return False
 
 
@@ -104,6 +103,26 @@ def is_data_piped() -> bool:
             is_pipe = stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode)
             return is_pipe and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
     return False
+
+
+def _peek(descriptor: int) -> bytes:
+    """The next bytes of a file or, on Linux, those that are waiting in a pipe."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISREG(mode):
+        head = os.read(descriptor, _HEAD_BYTES)
+        os.lseek(descriptor, -len(head), os.SEEK_CUR)
+        return head
+    if sys.platform == "linux" and stat.S_ISFIFO(mode):
+        import ctypes
+
+        copy, inlet = os.pipe()
+        try:
+            count = ctypes.CDLL(None).tee(descriptor, inlet, ctypes.c_size_t(_HEAD_BYTES), os.SPLICE_F_NONBLOCK)
+            return os.read(copy, count) if count > 0 else b""
+        finally:
+            os.close(copy)
+            os.close(inlet)
+    return b""
 
 
 def _is_file(argument: str, has_pictures: bool) -> bool:

@@ -1,6 +1,7 @@
 """Files given to `vlm ask` and `vlm chat` without a flag."""
 
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -91,6 +92,17 @@ def test_a_document_a_video_an_address_and_stdin(vlm):
     assert vlm("ask", Path("my dog.PNG").absolute().as_uri(), "What?") == f"{BLUE} What?"
     with Path("scan").open() as stdin:
         assert vlm("ask", "What?", stdin=stdin) == f"{BLUE} What?"
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["scan", "notes.txt"])
+def test_a_piped_picture_is_shown_and_other_input_is_left_in_the_pipe(vlm, name):
+    outlet, inlet = os.pipe()
+    os.write(inlet, Path(name).read_bytes())
+    os.close(inlet)
+    with os.fdopen(outlet) as stdin:
+        seen = vlm("ask", "What?", stdin=stdin), stdin.read()
+    assert seen == ((f"{BLUE} What?", "") if name == "scan" else ("What?", "Words"))
 
 
 def test_a_chat_shows_each_file_that_is_named_once(vlm):
