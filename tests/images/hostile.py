@@ -36,9 +36,9 @@ def endless_pdf(levels=12):
     return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF\n".encode()
 
 
-def endless_jpeg(scans=100_000):
+def endless_jpeg(scans=50_000):
     """A progressive JPEG that repeats its last scan, which takes a few bytes and passes over every pixel."""
-    data = encode(np.zeros((2000, 2000), np.uint8), "JPEG", progressive=True)
+    data = encode(np.zeros((1000, 1000), np.uint8), "JPEG", progressive=True)
     return data[:-2] + data[data.rindex(b"\xff\xda") : -2] * scans + data[-2:]
 
 

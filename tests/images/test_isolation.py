@@ -52,7 +52,7 @@ def test_a_crash_costs_its_own_file_and_no_other(tmp_path):
 
 @pytest.mark.parametrize("make", [lambda: hostile.HANGING_SVG, hostile.endless_pdf, hostile.endless_jpeg])
 def test_a_hang_is_ended(limit, make):
-    limit(seconds=-2 if make is hostile.endless_jpeg else 0.2)  # its pixels and bytes earn it 2.5 s
+    limit(seconds=0.2)
     with pytest.raises(ImageError, match=r"had not finished after \d+ s of processor time"):
         read_page(make(), with_text=True)
 

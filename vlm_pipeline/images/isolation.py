@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 from vlm_pipeline.images.sources import unreadable
-from vlm_pipeline.runtime.worker import Limits, Worker, WorkerCrashedError, WorkerLostError
+from vlm_pipeline.runtime.worker import Limits, WorkerCrashedError, WorkerLostError, WorkerProcess
 from vlm_pipeline.runtime.worker_loop import allow, is_worker
 
 P = ParamSpec("P")
@@ -28,8 +28,8 @@ _MAX_IDLE_MEMORY = 512 << 20
 _FIRST_IMPORT = "vlm_pipeline.images.reading"
 
 # No lock guards these: each change is one step, and the garbage collector may close a stream at any time.
-_workers: set[Worker] = set()
-_idle: deque[Worker] = deque()
+_workers: set[WorkerProcess] = set()
+_idle: deque[WorkerProcess] = deque()
 _thread = threading.local()
 
 
@@ -101,7 +101,7 @@ def _once(function: Callable[..., T], arguments: Any, keywords: Any) -> Generato
     yield function(*arguments, **keywords)
 
 
-def _begin(job: bytes) -> tuple[Worker, str, Any]:
+def _begin(job: bytes) -> tuple[WorkerProcess, str, Any]:
     """A worker and its first reply. An earlier file may have spoilt a used worker, so its crash blames nobody."""
     worker = _take_worker()
     while True:
@@ -115,7 +115,7 @@ def _begin(job: bytes) -> tuple[Worker, str, Any]:
         worker = _new_worker()
 
 
-def _end_early(worker: Worker) -> None:
+def _end_early(worker: WorkerProcess) -> None:
     if not worker.alive:  # as when a stream is still open at exit
         _kill(worker)
         return
@@ -134,7 +134,7 @@ def _raise_if_stopped() -> None:
 
 
 @contextmanager
-def _killed_on_failure(worker: Worker) -> Iterator[None]:
+def _killed_on_failure(worker: WorkerProcess) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -142,7 +142,7 @@ def _killed_on_failure(worker: Worker) -> Iterator[None]:
         raise
 
 
-def _take_worker() -> Worker:
+def _take_worker() -> WorkerProcess:
     with suppress(IndexError):
         while True:
             worker = _idle.pop()
@@ -152,20 +152,20 @@ def _take_worker() -> Worker:
     return _new_worker()
 
 
-def _new_worker() -> Worker:
-    worker = Worker(_FIRST_IMPORT)
+def _new_worker() -> WorkerProcess:
+    worker = WorkerProcess(_FIRST_IMPORT)
     _workers.add(worker)
     return worker
 
 
-def _release(worker: Worker) -> None:
+def _release(worker: WorkerProcess) -> None:
     if len(_idle) < _MAX_IDLE_WORKERS and worker.memory < _MAX_IDLE_MEMORY:
         _idle.append(worker)
     else:
         _kill(worker)
 
 
-def _kill(worker: Worker) -> None:
+def _kill(worker: WorkerProcess) -> None:
     worker.kill()
     _workers.discard(worker)
 

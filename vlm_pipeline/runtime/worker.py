@@ -34,6 +34,9 @@ class Limits:
     stalled_seconds: float  # by the clock, without any use of the processor
 
 
+_START_LIMITS = Limits(seconds=60, memory=2 << 30, stalled_seconds=120)
+
+
 class WorkerLostError(Exception):
     """The worker ended, or must be ended. The message says what it did."""
 
@@ -42,7 +45,7 @@ class WorkerCrashedError(WorkerLostError):
     """It ended by itself."""
 
 
-class Worker:
+class WorkerProcess:
     """Starts at once and imports `module` meanwhile. It ends with this process, however that ends."""
 
     def __init__(self, module: str) -> None:
@@ -65,15 +68,17 @@ class Worker:
 
     def start(self, job: bytes, limits: Limits, check: Callable[[], None]) -> None:
         """Begin a pickled generator function with its arguments. `check` is called during waits, and may raise."""
-        self._limits, self._check = limits, check
+        self._check = check
         self._allowances.clear()
         self.jobs += 1
         if not self._is_ready:
+            self._limits = _START_LIMITS
             try:
                 self.reply()
             except WorkerLostError as error:
                 raise _cannot_start(f"it {error}") from None
             self._is_ready = True
+        self._limits = limits
         folder = os.sep
         with suppress(OSError):  # the working folder may have been removed
             folder = os.getcwd()  # noqa: PTH109
