@@ -66,6 +66,19 @@ def test_a_model_in_use_is_never_unloaded(events):
     assert events == ["+a", "-a", "+b"]
 
 
+def test_a_failed_load_is_tried_once_for_each_job():
+    def load(options, progress):
+        tries.append(options)
+        raise VlmError("No network.")
+
+    tries, pool = [], ModelPool(load=load)
+    first, second = pool.lease(ModelOptions()), pool.lease(ModelOptions())
+    for models in (first, first, second):
+        with pytest.raises(VlmError, match="No network"):
+            _ = models.pipeline
+    assert len(tries) == 2
+
+
 def test_jobs_that_need_a_second_model_do_not_wait_for_each_other(events, monkeypatch):
     asked, both_hold_one = [], Barrier(2)
     monkeypatch.setattr(Embedder, "load", lambda options, _: asked.append(options) or colour_embedder())

@@ -199,6 +199,7 @@ class Models:
         self._pool = pool or ModelPool()
         self._owns_pool = pool is None
         self._held: dict[_Key, Any] = {}
+        self._failure: VlmError | None = None
         self._is_closed = False
 
     @classmethod
@@ -211,12 +212,18 @@ class Models:
     @property
     def pipeline(self) -> Pipeline:
         """The model that writes answers. Set it to give this job alone a wrapper around the shared one."""
+        if self._failure:  # or each item of a run would wait for the same download to fail
+            raise self._failure.with_traceback(None)
         options = self.options
-        return self._get(
-            ("pipeline", options),
-            lambda progress: self._pool._load_pipeline(options, progress),
-            lambda: stored_bytes(options),
-        )
+        try:
+            return self._get(
+                ("pipeline", options),
+                lambda progress: self._pool._load_pipeline(options, progress),
+                lambda: stored_bytes(options),
+            )
+        except VlmError as error:
+            self._failure = error
+            raise
 
     @pipeline.setter
     def pipeline(self, wrapper: Pipeline) -> None:
@@ -241,8 +248,6 @@ class Models:
 
     def named_model(self) -> Pipeline | Embedder:
         """Return the model that the options name, whichever kind it is."""
-        if ("embedder", self.options) in self._held:
-            return self.embedder(self.options.model)
         try:
             return self.pipeline
         except SearchModelError:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -40,6 +41,7 @@ def generate(
     hide_stats: HideStats = False,
 ) -> None:
     """Continue a raw prompt, with no chat template; or give its hidden states or logits."""
+    from vlm_pipeline.conversation import with_parsed
     from vlm_pipeline.messages import RawPrompt
     from vlm_pipeline.tasks.ask import stream_answer
     from vlm_pipeline.ui.cli.arrays import check_array_target, load_array, write_array
@@ -61,9 +63,10 @@ def generate(
         raise InputError(f"{as_flag(unused)} has no effect with --mode {mode}. Drop it.")
     with open_models(model) as models:
         if mode == "generate":
-            print_answer(
-                stream_answer(models, RawPrompt(contents[0]), generation), as_json=as_json, hide_stats=hide_stats
-            )
+            stream = stream_answer(models, RawPrompt(contents[0]), generation)
+            if generation.schema is not None:
+                stream = stream.through(partial(with_parsed, generation.schema))
+            print_answer(stream, as_json=as_json, hide_stats=hide_stats)
         else:
             write_array(models.pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
 
