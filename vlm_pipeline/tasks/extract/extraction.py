@@ -56,7 +56,11 @@ class Extraction:
         return {"fields": self.fields, "doubtful": list(self.doubts), "doubts": self.doubts, "sources": self.sources}
 
     def as_instance(self, model: Any) -> Any:
-        """The fields in a pydantic class, whose own validators may refuse them."""
+        """Return the fields as an instance of a pydantic class.
+
+        Args:
+            model: The class, whose own validators may refuse the fields.
+        """
         from pydantic import ValidationError
 
         try:
