@@ -16,8 +16,10 @@ from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.models import loading
 from vlm_pipeline.models.self_check import Verdict
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.runtime import devices, gpu, sessions
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.runtime import devices, gpu, probe, sessions
 from vlm_pipeline.runtime.devices import CPU, CUDA
+from vlm_pipeline.runtime.progress import silent
 from vlm_pipeline.samples import SAMPLES
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -133,6 +135,13 @@ def test_a_mismatch_is_remembered_for_its_driver_and_a_failure_is_not(card, load
     assert load(decoder, device="cuda").runner.provider == CUDA
 
 
+def test_a_gpu_whose_driver_has_no_known_version_is_probed_at_each_start(card, load, decoder, monkeypatch):
+    monkeypatch.setattr(probe, "device_identity", lambda provider: None)
+    assert load(decoder, device="auto").runner.provider == CUDA
+    card.decoder = shifted
+    assert load(decoder, device="auto").runner.provider == CPU
+
+
 def test_a_decoder_that_does_not_load_on_the_gpu_runs_on_the_cpu(card, load, decoder):
     card.unloadable = "decoder"
     assert text_of(load(decoder, device="auto")) == text_of(load(decoder, device="cpu"))
@@ -166,6 +175,14 @@ def test_a_faulty_encoder_gives_way(card, pair, caplog, when):
 
 def test_an_int8_encoder_needs_no_other_flag_beside_a_gpu(card, pair):
     assert encode(pair, precision="int8")[1] == CPU
+
+
+def test_an_exported_encoder_takes_only_a_gpu_that_is_named(card, pair, tmp_path):
+    loading.export_encoder(ModelOptions(model=str(pair)), tmp_path / "exported.onnx", silent)
+    for device, is_on_cpu in [("cuda", False), ("auto", True)]:
+        options = ModelOptions(model=str(pair), device=device, vision_encoder=tmp_path / "exported.onnx")
+        loading.load_parts(options, silent)[0].close()
+        assert ("exported" in card.cpu_graphs) == is_on_cpu
 
 
 def test_a_bad_self_check_on_a_gpu_does_not_count_against_the_cpu(card, tmp_path, monkeypatch, caplog):
