@@ -12,6 +12,7 @@ import pytest
 
 from tests.runs.commands import read_rows, write_pictures, write_records
 from tests.scripted import echo
+from vlm_pipeline.runs.export.json_lines import JsonLinesFile
 
 CAPTION = ("caption", "in", "--prompt", "é€")
 
@@ -60,6 +61,19 @@ def test_a_correction_that_is_saved_during_a_run_is_kept(vlm, output):
     vlm("caption", "in/00.png", *CAPTION[2:], "-o", output)
     vlm(*CAPTION, "-o", output, script=correcting)
     assert captions(output) == ["Mine", "1,0,0 é€"]
+
+
+@pytest.mark.posix
+def test_rows_go_on_into_a_file_that_an_editor_has_replaced(vlm, monkeypatch):
+    def write_between_saves(exporter, outcome, write=JsonLinesFile.write):
+        write(exporter, outcome)
+        counts.append(len(read_rows("out.jsonl")))
+        correct("out.jsonl", "é€", "Mine")
+
+    counts = []
+    monkeypatch.setattr(JsonLinesFile, "write", write_between_saves)
+    vlm(*CAPTION, "-o", "out.jsonl")
+    assert counts == [1, 2] and captions("out.jsonl") == ["0,0,0 Mine", "1,0,0 Mine"]
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])

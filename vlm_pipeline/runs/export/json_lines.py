@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from xxhash import xxh3_128
@@ -33,13 +33,16 @@ class JsonLinesFile(RowFile):
     def begin(self, is_unchanged: bool) -> None:
         if not is_unchanged or self._lines != self.current.count(1):
             self.rewrite()
-        self._append = self._appending.enter_context(appending(self.path))
+        self._open_for_appending()
         with self.path.open("rb") as file:
             self._digest = hashlib.file_digest(file, xxh3_128)
 
     def write(self, outcome: Outcome) -> None:
         assert self._digest
         super().write(outcome)
+        with suppress(OSError):
+            if self.path.stat().st_ino != self._inode:  # Many editors save by putting a new file in its place.
+                self._open_for_appending()
         line = encode_row(outcome.row)
         self._append(line)
         self._digest.update(line)
@@ -79,6 +82,11 @@ class JsonLinesFile(RowFile):
             missing = [entry.id for entries in unseen.values() for entry in entries if not entry.edit]
             store.update("settings = NULL", missing if is_start else ())
             store.record("digest", digest)
+
+    def _open_for_appending(self) -> None:
+        self._appending.close()
+        self._append = self._appending.enter_context(appending(self.path))
+        self._inode = self.path.stat().st_ino
 
     def _new_rows(
         self, state: RunState, lines: Iterable[bytes], unseen: dict[bytes, list[RunEntry]], is_start: bool
