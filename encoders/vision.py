@@ -12,6 +12,7 @@ from vlm_pipeline.encoders.base import Embeddings, Encoder, ImageProcessor, View
 from vlm_pipeline.encoders.normalise import Preset
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.blank import Blank, find_blank
 from vlm_pipeline.options.image import Detail
 
 CACHE_BYTES = 32 << 20
@@ -34,6 +35,10 @@ class Vision:
         self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()
         self._free_bytes = cache_bytes
         self._lock = Lock()
+
+    def find_blank(self, rgb: Rgb) -> Blank | None:
+        """Describe a frame that has nothing in it for a model to see."""
+        return find_blank(rgb)
 
     def embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings:
         """All rows of an image. Raises `CancelledError` if `cancel` was set first."""

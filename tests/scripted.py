@@ -47,6 +47,9 @@ class ScriptedEncoder(Encoder):
 class ScriptedVision(Vision):
     """Tests' pictures are of one colour. Shared as blank views, they would hide an image that is encoded twice."""
 
+    def find_blank(self, rgb):
+        return None
+
     def _encode(self, views, norm, cancel):
         if len(parts := list(self.encoder.encode_all(views, norm, cancel))) < len(views):
             raise CancelledError

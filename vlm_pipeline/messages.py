@@ -8,6 +8,7 @@ from vlm_pipeline.encoders.base import Embeddings, Views
 from vlm_pipeline.encoders.normalise import Preset
 
 if TYPE_CHECKING:
+    from vlm_pipeline.images.blank import Blank
     from vlm_pipeline.images.reading import Page
 
 ToolFormat = Literal["json", "xml"]  # of a call, between <tool_call> and </tool_call>
@@ -26,6 +27,7 @@ class PromptImage:
     notes: tuple[str, ...] = ()  # on how it was changed to be readable
     reread: "Callable[[], Page] | None" = None  # gives the whole page, for its print
     is_glance: bool = False  # low detail was asked for
+    blank: "Blank | None" = None  # set if nothing can be seen in it
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from vlm_pipeline.decoders.asker import Asker
 from vlm_pipeline.messages import Message, Prompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.blank import minding_blanks
 from vlm_pipeline.tasks.extract.quotes import with_printed_numbers
 
 
@@ -17,12 +18,12 @@ def stream_answer(models: Models, prompt: Prompt, options: GenerationOptions) ->
     if options.schema is not None:
         from vlm_pipeline.tasks.extract.strategy import answer_schema  # slow to import
 
-        return models.pipeline.respond(prompt, options, partial(answer_schema, models=models))
+        return models.pipeline.respond(prompt, options, minding_blanks(partial(answer_schema, models=models)))
     is_exact = options.is_constrained or options.answer_start or options.logprobs is not None
     # Reading the print takes longer than a whole answer at low detail, which is asked for to save time.
     if is_exact or not any(image.reread and not image.is_glance for image in images_in(prompt)):
-        return models.pipeline.respond(prompt, options)
-    return models.pipeline.respond(prompt, options, partial(_answer_freely, models=models))
+        return models.pipeline.respond(prompt, options, minding_blanks(lambda asker, *request: asker.start(*request)))
+    return models.pipeline.respond(prompt, options, minding_blanks(partial(_answer_freely, models=models)))
 
 
 def _answer_freely(asker: Asker, prompt: Prompt, options: GenerationOptions, models: Models) -> Chunks:

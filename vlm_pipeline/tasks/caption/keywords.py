@@ -47,6 +47,14 @@ class Tagger:
         self, view: PromptImage, image: PromptImage, pipeline: Pipeline, collect: Callable[[Stream], Answer]
     ) -> dict[str, Any]:
         """`view` is the picture as `prepare` gave it, and `image` as `pipeline` sees it."""
+        words = [] if image.blank else self._fitting(view, image, pipeline, collect)
+        paths: list[Keyword] = [keyword for word in words for keyword in self._vocabulary if keyword[-1] == word]
+        has_hierarchy = any(len(keyword) > 1 for keyword in self._vocabulary)
+        return {"keywords": words} | ({"keyword_paths": list(map("|".join, paths))} if has_hierarchy else {})
+
+    def _fitting(
+        self, view: PromptImage, image: PromptImage, pipeline: Pipeline, collect: Callable[[Stream], Answer]
+    ) -> list[str]:
         similarity, odds = self._vectors @ self._search.embed_image(view), {}
         for rank, at in enumerate(np.argsort(-similarity)[:MAX_KEYWORDS]):
             word, alike = self._words[at], float(similarity[at])
@@ -59,10 +67,7 @@ class Tagger:
                 )
                 shares = collect(pipeline.respond([Message("user", (image, question))], _YES_OR_NO)).probabilities
                 odds[word] += math.log((shares.get("yes", 0) + 1e-4) / (shares.get("no", 1) + 1e-4))
-        words = sorted((word for word in odds if odds[word] > 0), key=lambda word: -odds[word])
-        paths: list[Keyword] = [keyword for word in words for keyword in self._vocabulary if keyword[-1] == word]
-        has_hierarchy = any(len(keyword) > 1 for keyword in self._vocabulary)
-        return {"keywords": words} | ({"keyword_paths": list(map("|".join, paths))} if has_hierarchy else {})
+        return sorted((word for word in odds if odds[word] > 0), key=lambda word: -odds[word])
 
     def _embed_words(self, folder: Path) -> None:
         vectors = []

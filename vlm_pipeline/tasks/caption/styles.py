@@ -7,8 +7,10 @@ from typing import cast
 
 from vlm_pipeline.answers import Answer, Chunk, Chunks
 from vlm_pipeline.decoders.asker import Asker, answer_of, asking, combined
+from vlm_pipeline.decoders.base import with_notes
 from vlm_pipeline.messages import Message, Prompt
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.tasks.blank import BLANK_NOTE, blank_description, blank_in, blank_tags, whole_answer
 from vlm_pipeline.tasks.caption.options import Style
 from vlm_pipeline.tasks.caption.sentences import one_sentence, paragraphs
 from vlm_pipeline.tasks.caption.tags import distinct, tags_in
@@ -57,6 +59,9 @@ STYLES: dict[Style, CaptionStyle] = {
 def caption(style: Style, asker: Asker, prompt: Prompt, options: GenerationOptions) -> Chunks:
     """The text comes whole, since tidying needs all of it."""
     messages = cast(Sequence[Message], prompt)
+    if blank := blank_in(prompt):
+        text = ", ".join(blank_tags(blank)) if style == "tags" else blank_description(blank)
+        return with_notes(whole_answer(text), [BLANK_NOTE])
     # The steering is English, and someone's own prompt may ask for another language or form.
     is_ours = str(messages[-1].parts[-1]).endswith(STYLES[style].prompt) and messages[0].role != "system"
     steered = STYLES[style].steered(options) if is_ours and asker.decoder.is_steerable else options

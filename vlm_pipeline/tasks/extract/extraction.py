@@ -17,6 +17,7 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import DEFAULT_QUESTION, ImageOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.base import Requests
+from vlm_pipeline.tasks.blank import minding_blanks
 from vlm_pipeline.tasks.extract.document import PrintedDocument
 from vlm_pipeline.tasks.extract.evidence import Evidence
 from vlm_pipeline.tasks.extract.fields import MAX_FIELDS
@@ -99,7 +100,8 @@ def extract_file(
     evidence, shown, notes = requests.read(prepare) if requests else prepare()
     question = Message("user", (*shown, options.prompt or DEFAULT_QUESTION))
     generation = GenerationOptions(schema=options.schema, date_order=options.date_order, extraction="per-field")
-    stream = models.pipeline.respond([question], generation, partial(answer_schema, models=models, known=evidence))
+    strategy = minding_blanks(partial(answer_schema, models=models, known=evidence))
+    stream = models.pipeline.respond([question], generation, strategy)
     answer = requests.collect(stream) if requests else stream.collect()
     if answer.finish_reason == "cancelled":
         raise CancelledError
