@@ -49,11 +49,15 @@ class FusedLayers(QuantisedLayers):
         return self._linear(x, None, layer, np.zeros((1, len(layer.bias)), np.float32))
 
     def add_feed_forward(self, x: Value, block: TransformerBlock, *, tanh: bool) -> Value:
-        (centre, scale), seen = self._smoothing(block.up), self._ranges[block.down.name]
+        return self.add_perceptron(x, block.feed_forward_norm, block.up, block.down, tanh=tanh)
+
+    def add_perceptron(self, x: Value, norm: Norm | None, up: Linear, down: Linear, *, tanh: bool) -> Value:
+        """x + down(gelu(up(norm(x)))), in one operator."""
+        (centre, scale), seen = self._smoothing(up), self._ranges[down.name]
         # A token has few large inner features, so half as much smoothing as elsewhere serves best.
         spans = (seen.high - seen.low).clip(GELU_FLOOR)
-        inner_scale = (spans / np.linalg.norm(block.down.weight, axis=0).clip(1e-5)) ** 0.25
-        down, mean = replace(block.down, weight=block.down.weight * inner_scale), seen.mean / inner_scale
+        inner_scale = (spans / np.linalg.norm(down.weight, axis=0).clip(1e-5)) ** 0.25
+        down, mean = replace(down, weight=down.weight * inner_scale), seen.mean / inner_scale
         chunks = [
             self._quantised(
                 replace(down, weight=down.weight[:, at : at + INNER_CHUNK], bias=down.bias * (at == 0)),
@@ -61,9 +65,9 @@ class FusedLayers(QuantisedLayers):
             )
             for at in range(0, len(mean), INNER_CHUNK)
         ]
-        weights = pack_feed_forward(self._smoothed(block.up, centre, scale), chunks)
-        norm = _norm_operands(block.feed_forward_norm, centre, scale, TANH_GELU if tanh else EXACT_GELU)
-        return self._own(VISION_FEED_FORWARD, x, *norm, weights, inner_scale)
+        weights = pack_feed_forward(self._smoothed(up, centre, scale), chunks)
+        operands = _norm_operands(norm, centre, scale, TANH_GELU if tanh else EXACT_GELU)
+        return self._own(VISION_FEED_FORWARD, x, *operands, weights, inner_scale)
 
     def attend(self, joined: Value, qkv: Linear, heads: int) -> Value:
         return self._own(VISION_ATTENTION, joined, _count(heads))

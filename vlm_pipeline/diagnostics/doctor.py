@@ -16,6 +16,8 @@ from vlm_pipeline.decoders.rkllm.library import LIBRARY_NAME, Library
 from vlm_pipeline.errors import VlmError, as_flag, spell
 from vlm_pipeline.kernels.library import measure_error, own_kernels
 from vlm_pipeline.kernels.processor import candidates, lacking
+from vlm_pipeline.models.store import reader as stored_reader
+from vlm_pipeline.models.text_reader import SWITCH, is_switched_off
 from vlm_pipeline.options.rockchip import RockchipOptions
 from vlm_pipeline.runtime import devices, vulkan
 from vlm_pipeline.runtime.board import CHIPS, ROOT, detect_chip, device_tree_names, find_shared_library
@@ -46,6 +48,7 @@ def examine(options: RockchipOptions, root: Path = ROOT) -> Iterator[Finding]:
     yield Finding("System", f"{platform.system()} {platform.release()} {platform.machine()}")
     yield _processor()
     yield _store()
+    yield _text_reader()
     yield _runtime()
     yield _packages()
     yield _kernels()
@@ -86,6 +89,23 @@ def _store() -> Finding:
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return Finding("Model store", str(home))
     return Finding("Model store", f"{home} cannot be written", "Set VLM_HOME to a writable folder.", True)
+
+
+def _text_reader() -> Finding:
+    """It downloads nothing."""
+    if is_switched_off():
+        return Finding("Text reader", f"switched off by {SWITCH}")
+    if not os.path.isdir(stored_reader.location()):  # noqa: PTH112 (the method raises when permission is denied)
+        return Finding("Text reader", "not stored yet", "It is downloaded on first use, or by `vlm pull pp-ocr`.")
+    from vlm_pipeline.ocr.loading import open_reader
+
+    try:
+        if damage := stored_reader.damage():
+            return Finding("Text reader", damage, "Run `vlm pull pp-ocr`.", True)
+        open_reader(stored_reader.location())
+    except VlmError as error:
+        return Finding("Text reader", "not usable", spell(error, as_flag), True)
+    return Finding("Text reader", f"{stored_reader.NAME}, which passes its self-check")
 
 
 def _kernels() -> Finding:

@@ -1,7 +1,9 @@
 """Loads the text reader from the store, and does without it where it cannot be had."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 from vlm_pipeline.errors import VlmError, notify, template_of
 from vlm_pipeline.models.store import reader as stored_reader
@@ -10,9 +12,8 @@ from vlm_pipeline.runtime.progress import Progress, silent
 if TYPE_CHECKING:
     from vlm_pipeline.ocr.reader import TextReader
 
+T = TypeVar("T")
 SWITCH = "VLM_TEXT_READER"
-
-_reported: set[str] = set()
 
 
 def is_switched_off() -> bool:
@@ -22,20 +23,34 @@ def is_switched_off() -> bool:
 
 def load_text_reader(threads: int | None = None, progress: Progress = silent) -> "TextReader":
     """The text reader, which is downloaded on first use. Raises `VlmError` if it cannot be had."""
-    from vlm_pipeline.ocr.loading import open_reader
+    folder = stored_reader.fetch(progress)
+    from vlm_pipeline.ocr.loading import (
+        open_reader,
+    )  # It is slow to import, and in vain if the reader is not to be had.
 
-    return open_reader(stored_reader.fetch(progress), threads)
+    return open_reader(folder, threads)
 
 
 def find_text_reader(threads: int | None = None, progress: Progress = silent) -> "TextReader | None":
-    """The text reader, or None if it is switched off or cannot be had. The process is told why only once."""
+    """The text reader, or None if it is switched off or cannot be had. The user is told why only once."""
+    return _if_possible(lambda: load_text_reader(threads, progress))
+
+
+def can_have_text_reader() -> bool:
+    """Whether the reader is in the store, or could be downloaded just now. It is not loaded."""
+    return _if_possible(lambda: stored_reader.fetch(silent)) is not None
+
+
+def _if_possible(get: Callable[[], T]) -> T | None:
     if is_switched_off():
         return None
     try:
-        return load_text_reader(threads, progress)
+        return get()
     except VlmError as error:
-        cause = template_of(error)
-        if cause not in _reported:
-            _reported.add(cause)
-            notify(f"Going on without the text reader. {cause} {stored_reader.HOW_TO_GET}")
+        _tell_once(template_of(error))
         return None
+
+
+@cache
+def _tell_once(cause: str) -> None:
+    notify(f"Going on without the text reader. {cause}")

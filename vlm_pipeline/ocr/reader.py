@@ -1,105 +1,123 @@
 """Turns a picture into lines and words."""
 
-import math
-import re
-from collections.abc import Iterable
-
-import cv2
-import numpy as np
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import fmean, median
+from typing import TypeVar
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.ocr.detection import Corners, Detector
-from vlm_pipeline.ocr.page import PageText, PrintedLine, PrintedWord, Quad, as_quad
-from vlm_pipeline.ocr.recognition import LINE_HEIGHT, Recogniser, Recognition
+from vlm_pipeline.ocr.detection import Core, Detector
+from vlm_pipeline.ocr.finding import find_cores, main_direction, runs_along, scale_for, ways_to_read
+from vlm_pipeline.ocr.geometry import Ribbon
+from vlm_pipeline.ocr.lines import SURE, Attempt, read_line
+from vlm_pipeline.ocr.page import PageText, PrintedLine, Quad
+from vlm_pipeline.ocr.recognition import Recogniser
+from vlm_pipeline.ocr.scripts import LEGIBLE, judge
 
-DETECTION_PIXELS, GLANCE_PIXELS, MAX_ENLARGEMENT = 1_500_000, 100_000, 1.5
-MIN_CONFIDENCE = 0.5
-SAMPLE_LINES = 3
-MIN_ASPECT = 2  # A shorter box does not show which way its text runs.
+Given = TypeVar("Given")
+Result = TypeVar("Result")
+
+SAMPLE_LINES = 4  # They show which way up the page is, and how wide its letters are.
+MIN_LEAD = 0.1  # Of the merit of lines when turned over, for the page to count as upside down.
+MIN_TURNED_ASPECT, PIECE_ASPECT = 3, 6  # A shorter line, such as 69 or NO, may read well either way up.
+MAX_TURNED_SHARE = 0.3
+GLANCE_PIXELS, GLANCE_LINES = 75_000, 2
+PAGE_LINES, SIGN_CONFIDENCE = 6, 0.6
 
 
 class TextReader:
     """Reads the print in pictures. Several threads may use it at once."""
 
-    def __init__(self, detector: Detector, recogniser: Recogniser) -> None:
+    def __init__(self, detector: Detector, recogniser: Recogniser, threads: int = 1) -> None:
         self.detector = detector
         self.recogniser = recogniser
-
-    def has_print(self, rgb: Rgb) -> bool:
-        """Whether the picture seems to have print, at a small part of the cost of reading it."""
-        return bool(self.detector.find(rgb, _scale(rgb, GLANCE_PIXELS)))
+        self._threads = threads
 
     def read(self, rgb: Rgb) -> PageText:
         """The picture's lines and words, whichever way up it is."""
+        cores = find_cores(self.detector, rgb)
+        angle, sample = self._orient(rgb, cores)
+        stretch = median([each.best_stretch for each in sample.values() if each.best_stretch] or [1])
+        others = [
+            (core, ways) for core, ways in zip(cores, ways_to_read(cores, angle), strict=True) if core not in sample
+        ]
+        read = self._each(partial(self._read_best, rgb, stretch), [ways for _, ways in others])
+        by_core = sample | {core: attempt for (core, _), attempt in zip(others, read, strict=True)}
+        verdict = judge(self._with_lines_turned_over(rgb, [by_core[core] for core in cores]))
         height, width = rgb.shape[:2]
-        boxes = self.detector.find(rgb, _scale(rgb, DETECTION_PIXELS))
-        angle = self._angle(rgb, boxes)
-        lines, unread = [], []
-        for box in boxes:
-            corners = _facing(box, angle)
-            reading = self.recogniser.read(_strip(rgb, corners))
-            if reading.confidence >= MIN_CONFIDENCE:
-                lines.append(_line(reading, corners))
-            elif _aspect(box) >= MIN_ASPECT:
-                unread.append(as_quad(corners))
-        return PageText(width, height, tuple(reversed(lines)), angle, tuple(unread))
+        return PageText(width, height, verdict.lines, round(angle, 2), verdict.unread, verdict.unknown_script)
 
     def read_lines(self, rgb: Rgb, quads: Iterable[Quad]) -> list[PrintedLine | None]:
         """Read the one line in each of these places, however doubtful it is. None stands where there is nothing."""
-        lines: list[PrintedLine | None] = []
-        for corners in map(np.float32, quads):
-            is_empty = cv2.contourArea(corners) < 1
-            reading = None if is_empty else self.recogniser.read(_strip(rgb, corners))
-            lines.append(_line(reading, corners) if reading and reading.confidence else None)
-        return lines
 
-    def _angle(self, rgb: Rgb, boxes: list[Corners]) -> float:
-        long = sorted((box for box in boxes if _aspect(box) >= MIN_ASPECT), key=_aspect, reverse=True)
-        if not long:
-            return 0.0
-        directions, weights = np.array([_direction(box) for box in long]), np.array([_aspect(box) for box in long])
-        apart = abs((directions[:, None] - directions + 90) % 180 - 90)
-        angle = float(directions[(apart @ weights).argmin()])
-        sample = [_strip(rgb, _facing(box, angle)) for box in long[:SAMPLE_LINES]]
-        as_it_is = sum(sum(self.recogniser.read(strip).probabilities) for strip in sample)
-        turned = sum(sum(self.recogniser.read(strip[::-1, ::-1]).probabilities) for strip in sample)
-        return round((angle + 180 * (turned > as_it_is) + 45) % 360 - 45, 2)
+        def read(ribbon: Ribbon) -> PrintedLine | None:
+            if min(ribbon.length, ribbon.height) < 1:
+                return None
+            attempt = read_line(self.recogniser, rgb, ribbon)
+            return attempt.line() if attempt.confidence else None
 
+        return self._each(read, [Ribbon.from_quad(quad) for quad in quads])
 
-def _scale(rgb: Rgb, pixels: int) -> float:
-    return min(math.sqrt(pixels / (rgb.shape[0] * rgb.shape[1])), MAX_ENLARGEMENT)
+    def has_print(self, rgb: Rgb) -> bool:
+        """Whether the picture seems to have print, at a small part of the cost of reading it."""
+        cores = sorted(self.detector.find(rgb, min(scale_for(rgb, GLANCE_PIXELS), 1)), key=lambda core: -core.length)
+        # A page's lines are too small to be read at this size, but nothing else gives so many of them.
+        if len(cores) >= PAGE_LINES and sum(core.length for core in cores) >= min(rgb.shape[:2]) / 2:
+            return True
+        attempts = (self._read_best(rgb, 1, ways) for ways in ways_to_read(cores[:GLANCE_LINES], 0))
+        return any(each.confidence >= SIGN_CONFIDENCE and len(each.recognition.text.strip()) > 2 for each in attempts)
 
+    def _orient(self, rgb: Rgb, cores: list[Core]) -> tuple[float, dict[Core, Attempt]]:
+        """The angle of the print, and the lines that were read to find it.
 
-def _aspect(corners: Corners) -> float:
-    return math.dist(corners[0], corners[1]) / math.dist(corners[0], corners[3])
+        PP-OCR's own classifier judges each line alone, and turns over many that were the right way up.
+        """
+        angle = main_direction(cores)
+        guides = sorted((core for core in cores if runs_along(core, angle)), key=lambda core: -core.length)
+        guides = guides[: max(len(guides) // 2, SAMPLE_LINES)]
+        sample = guides[:: max(len(guides) // SAMPLE_LINES, 1)][:SAMPLE_LINES]
+        ribbons = [ways[0] for ways in ways_to_read(sample, angle)]
+        attempts = self._each(partial(read_line, self.recogniser, rgb), ribbons)
+        merit = fmean([each.merit for each in attempts] or [1])
+        if merit < SURE:
+            turned_merit = fmean(self._each(partial(self._merit_turned_over, rgb), ribbons))
+            if turned_merit > max(merit + MIN_LEAD, LEGIBLE):
+                angle += 180
+                attempts = self._each(partial(read_line, self.recogniser, rgb), [each.reversed() for each in ribbons])
+        return angle, dict(zip(sample, attempts, strict=True))
 
+    def _read_best(self, rgb: Rgb, stretch: float, ways: list[Ribbon]) -> Attempt:
+        attempts = []
+        for ribbon in ways:
+            attempts.append(read_line(self.recogniser, rgb, ribbon, stretch))
+            if attempts[-1].merit > (1 + SURE) / 2:
+                break
+        return max(attempts, key=lambda attempt: attempt.merit)
 
-def _direction(corners: Corners) -> float:
-    x, y = corners[1] - corners[0]
-    return math.degrees(math.atan2(y, x))
+    def _with_lines_turned_over(self, rgb: Rgb, attempts: list[Attempt]) -> list[Attempt]:
+        """Try the few doubtful lines upside down. If there are many, the script or the print is the cause."""
 
+        def is_doubtful(attempt: Attempt) -> bool:
+            return attempt.merit < SURE and attempt.ribbon.aspect >= MIN_TURNED_ASPECT
 
-def _facing(corners: Corners, angle: float) -> Corners:
-    """The corners from the top left one on, for text that runs as nearly as may be at `angle`."""
-    choices = [np.roll(corners, turn, 0) for turn in ((0, 2) if _aspect(corners) >= MIN_ASPECT else range(4))]
-    return min(choices, key=lambda each: abs((_direction(each) - angle + 180) % 360 - 180))
+        def better(attempt: Attempt) -> Attempt:
+            if not is_doubtful(attempt) or self._merit_turned_over(rgb, attempt.ribbon) < SURE:
+                return attempt
+            turned = read_line(self.recogniser, rgb, attempt.ribbon.reversed())
+            return turned if turned.merit >= max(SURE, attempt.merit + MIN_LEAD) else attempt
 
+        if sum(map(is_doubtful, attempts)) > MAX_TURNED_SHARE * len(attempts):
+            return attempts
+        return self._each(better, attempts)
 
-def _strip(rgb: Rgb, corners: Corners) -> Rgb:
-    height = max(round(math.dist(corners[0], corners[3])), LINE_HEIGHT)
-    width = max(round(height * _aspect(corners)), 1)
-    matrix = cv2.getAffineTransform(corners[:3] - 0.5, np.float32([(0, 0), (width, 0), (width, height)]) - 0.5)
-    strip = cv2.warpAffine(rgb, matrix, (width, height), flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
-    size = max(round(width * LINE_HEIGHT / height), 1), LINE_HEIGHT
-    return np.asarray(cv2.resize(strip, size, interpolation=cv2.INTER_AREA), np.uint8)
+    def _merit_turned_over(self, rgb: Rgb, ribbon: Ribbon) -> float:
+        """How well the line reads upside down, judged by a short piece of it."""
+        piece = Ribbon.from_quad(ribbon.quad(0, min(PIECE_ASPECT / ribbon.aspect, 1)))
+        return read_line(self.recogniser, rgb, piece.reversed()).merit
 
-
-def _line(reading: Recognition, corners: Corners) -> PrintedLine:
-    reach = 0.3 / _aspect(corners)
-    top, bottom = corners[1] - corners[0], corners[2] - corners[3]
-    words = []
-    for found in re.finditer(r"\S+", reading.text):
-        start, end = max(reading.places[found.start()] - reach, 0), min(reading.places[found.end() - 1] + reach, 1)
-        quad = corners[0] + start * top, corners[0] + end * top, corners[3] + end * bottom, corners[3] + start * bottom
-        words.append(PrintedWord(found[0], as_quad(quad), min(reading.probabilities[found.start() : found.end()])))
-    return PrintedLine(" ".join(word.text for word in words), as_quad(corners), reading.confidence, tuple(words))
+    def _each(self, work: Callable[[Given], Result], items: list[Given]) -> list[Result]:
+        if self._threads == 1 or len(items) < 2:
+            return [work(item) for item in items]
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(work, items))

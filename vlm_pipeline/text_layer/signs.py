@@ -44,12 +44,13 @@ def _with_bullets(lines: list[Line], patches: NDArray[np.int32]) -> list[Line]:
             box = Box(x, y, x + across, y + down)
             if not any(other.box.overlaps(box) for other in lines):
                 dots[line] = box
+    read_bullets = [line.words[0].box for line in lines if line.words[0].text in ("•", "·", "●", "■", "▪")]
     result = []
     for line in lines:
         dot, first = dots.get(line), line.words[0]
-        has_twin = (
-            dot
-            and sum(abs(dot.x - each.x) < line.size and abs(dot.width - each.width) < 2 for each in dots.values()) > 1
+        has_twin = dot and (
+            sum(abs(dot.x - each.x) < line.size and abs(dot.width - each.width) < 2 for each in dots.values()) > 1
+            or any(abs(dot.x - each.x) < line.size for each in read_bullets)
         )
         bullet = [Word("•", dot, 1, first.origin, line.size, first.baseline)] if dot and has_twin else []
         result.append(Line((*bullet, *line.words)) if bullet else line)

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 NAME = "pp-ocr"
 FORMAT_VERSION = 1
-HOW_TO_GET = f"Run `vlm pull {NAME}` with a network, or `vlm pull {NAME} --from FOLDER`."
 
 
 def location() -> Path:
@@ -89,7 +88,7 @@ def _store(original: "ReaderOriginal", *, unless_sound: bool) -> None:
             manifest = {"format_version": FORMAT_VERSION, "source": original.source}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="ascii")
             try:
-                open_reader(draft, threads=1)
+                open_reader(draft, threads=1, quantised=False)
             except VlmError as error:
                 raise ModelError(f"{template_of(error)} The files of {original.source} were not stored.") from error
             Checksums.sign(draft, NAME)

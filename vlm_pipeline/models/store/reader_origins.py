@@ -15,6 +15,7 @@ from vlm_pipeline.runtime.progress import Progress
 
 GRAPH, SETTINGS = "inference.onnx", "inference.yml"
 MAX_GRAPHS, MAX_GRAPH_BYTES = 16, 500_000_000  # A folder with more than this was named by mistake.
+HOW_TO_GET = "To get it, run `vlm pull pp-ocr` where the hub can be reached, or `vlm pull pp-ocr --from FOLDER`."
 LAYOUTS = (
     f"It needs PP-OCRv6's detection and recognition graphs: each as {GRAPH} with its {SETTINGS} in a subfolder, "
     "or as .onnx files that hold their own dictionary."
@@ -56,13 +57,11 @@ class ReaderOriginal:
 
 def from_hub(progress: Progress) -> ReaderOriginal:
     """Download the pinned revisions, and check the graphs against the pinned hashes."""
-    from vlm_pipeline.models.store import hub
-
     graphs = []
     for pin in PINS:
-        graph = hub.download(pin.repo, [GRAPH, SETTINGS], progress, pin.revision) / GRAPH
+        graph = _download(pin, progress) / GRAPH
         if not graph.is_file() or hashlib.sha256(graph.read_bytes()).hexdigest() != pin.sha256:
-            raise VlmError(f"{GRAPH} of {pin.repo} is not the file that its publisher released. Check any mirror.")
+            raise VlmError(f"{GRAPH} of {pin.repo} is not the file that its publisher released. {HOW_TO_GET}")
         graphs.append(graph)
     detection, recognition = graphs
     source = " ".join(f"{pin.repo}@{pin.revision}" for pin in PINS)
@@ -86,6 +85,19 @@ def from_folder(folder: Path) -> ReaderOriginal:
             raise ModelError(f"{folder} has several {role} graphs: {names}. Name a folder that has only one.")
     [detection], [recognition] = found.values()
     return ReaderOriginal(str(folder.resolve()), detection, recognition, _characters(recognition, _load(recognition)))
+
+
+def _download(pin: Pin, progress: Progress) -> Path:
+    """The hub's usual remedies are about a model's name, which the user has not chosen here."""
+    from vlm_pipeline.models.store import hub
+
+    try:
+        return hub.download(pin.repo, [GRAPH, SETTINGS], progress, pin.revision)
+    except ModelError as error:
+        raise VlmError(f"huggingface.co, or its mirror, does not give {pin.repo}. {HOW_TO_GET}") from error
+    except VlmError as error:
+        cause = f"Cannot download {pin.repo}: there is no connection." if "model" in error.options else error.template
+        raise VlmError(f"{cause} {HOW_TO_GET}") from error
 
 
 def _load(path: Path) -> onnx.ModelProto:

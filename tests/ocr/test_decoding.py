@@ -1,0 +1,74 @@
+"""From the recogniser's probabilities to text, and from lines to a verdict on their script. No weights are needed."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from vlm_pipeline.ocr.geometry import Ribbon
+from vlm_pipeline.ocr.lines import Attempt
+from vlm_pipeline.ocr.recognition import Recogniser, Recognition
+from vlm_pipeline.ocr.scripts import judge
+
+CHARACTERS = "ab12.'’"
+
+
+def decode(*frames):
+    """Each frame gives some characters' probabilities. The rest goes to the blank."""
+    rows = np.array([[1 - sum(frame.values()), *(frame.get(each, 0) for each in CHARACTERS + " ")] for frame in frames])
+    session = SimpleNamespace(
+        get_inputs=lambda: [SimpleNamespace(name="x", shape=[1, 3, 48, None])], run=lambda *_: [rows[None]]
+    )
+    return Recogniser(session, CHARACTERS).read(np.zeros((48, 8 * len(frames), 3), np.uint8))
+
+
+def test_repeated_frames_are_one_letter_unless_a_blank_parts_them():
+    found = decode({"a": 0.6}, {"a": 0.9}, {}, {"a": 0.7}, {"b": 1})
+    assert (found.text, found.probabilities, found.places) == ("aab", [0.9, 0.7, 1], [0.2, 0.7, 0.9])
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ([{" ": 0.1}], "12"),
+        ([{" ": 0.1}] * 2, "1 2"),
+        ([{" ": 0.9}, {}, {" ": 0.9}], "1 2"),
+        ([{" ": 0.6, ".": 0.3}], "1.2"),
+    ],
+)
+def test_a_faint_space_or_decimal_point_is_kept(between, expected):
+    assert decode({"1": 1}, *between, {"2": 1}).text == expected
+
+
+def test_letters_that_stand_far_apart_get_a_space():
+    assert decode(*[{"a": 1}, {"b": 1}] * 2, *[{}] * 4, {"1": 1}).text == "abab 1"
+
+
+def test_hesitating_between_two_apostrophes_is_no_doubt_but_between_two_letters_it_is():
+    assert decode({"'": 0.5, "’": 0.45}, {"a": 0.5, "b": 0.45}).probabilities == pytest.approx([0.95, 0.5])
+
+
+def attempt(text, confidence=0.99, skipped=()):
+    recognition = Recognition(text, [confidence] * len(text), np.linspace(0, 1, len(text)).tolist())
+    return Attempt(Ribbon(np.array([(0.0, 10), (200, 10)]), 20), recognition, 1, skipped)
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        attempt("", skipped=((0, 1),)),
+        attempt("AnTaa sn", 0.4),
+        attempt("Hp đng có hiu lc đưc"),
+        attempt("συμλαι ισχει"),
+    ],
+    ids=["Russian", "Thai", "Vietnamese", "Greek"],
+)
+def test_what_other_scripts_turn_into_is_not_given_as_text(foreign):
+    verdict = judge([foreign, foreign, attempt("1500"), attempt("ann", 0.75)])
+    assert (verdict.unknown_script, [line.text for line in verdict.lines], len(verdict.unread)) == (True, ["1500"], 3)
+
+
+def test_one_foreign_name_and_one_smudge_leave_the_page_known():
+    verdict = judge([attempt("Dear Hương"), attempt("paid", skipped=((0.5, 1),)), *[attempt("ok", 0.75)] * 4])
+    assert (verdict.unknown_script, len(verdict.lines)) == (False, 6)
+    assert verdict.unread == (((100, 0), (200, 0), (200, 20), (100, 20)),)
