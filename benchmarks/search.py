@@ -124,7 +124,8 @@ def scale(data, folder):
             ((at, b"/%d.jpg" % at) for at in range(2, MANY + 1)),
         )
         sql.executemany(
-            "INSERT INTO vectors VALUES (?, 0, 0.0005, ?)", ((at, rng.bytes(768)) for at in range(2, MANY + 1))
+            "INSERT INTO vectors VALUES (NULL, ?, 0, NULL, NULL, 2, 0.0005, ?)",
+            ((at, rng.bytes(768)) for at in range(2, MANY + 1)),
         )
     warm, memory, bare = map(float, subprocess.check_output([sys.executable, "-c", MEASURE, path, str(MANY)]).split())
     command = [sys.executable, "-m", "vlm_pipeline.ui.cli", "search", "red bus", "--index", path]

@@ -28,6 +28,7 @@ class IndexCounts(TypedDict, total=False):
     """What an update did, as numbers of files."""
 
     indexed: int
+    read: int  # gained their printed words, and were not encoded again
     failed: int
     unchanged: int
     moved: int
@@ -86,7 +87,7 @@ class Index:
             limit: The most results to return.
 
         Returns:
-            The rows of `vlm search`, best first.
+            The rows of `vlm search`, best first. Those with an empty `matched` are only the closest.
         """
         with self._lock:
             searcher = self._searcher = self._searcher or self._open()

@@ -3,7 +3,7 @@
 import json
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import Only, expand_options
+
+if TYPE_CHECKING:
+    from vlm_pipeline.tasks.search.queries import SearchHit
 
 app = typer.Typer()
 
@@ -37,7 +40,7 @@ def index(
         str | None, typer.Option("--model", "-m", help=f"Default: the index's own, or {SEARCH_MODEL}.")
     ] = None,
 ) -> None:
-    """Make photos searchable. The same command brings the index up to date."""
+    """Make photos and documents searchable. The same command brings the index up to date."""
     from vlm_pipeline.index import search_model
     from vlm_pipeline.runs.executors.dispatch import Dispatcher
     from vlm_pipeline.runs.export.index import update_index
@@ -66,14 +69,24 @@ def search(
     limit: Annotated[int, typer.Option(help="How many to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")] = False,
 ) -> None:
-    """List the indexed photos that match best."""
+    """List the indexed photos and pages that match best."""
     from vlm_pipeline.index import Index
 
     with Index(file, threads=placement.threads) as opened:
         hits = opened.search(" ".join(words or ()), like=like, limit=limit)
-    for hit in hits:
-        remarks = (f", page {hit['page']}" if "page" in hit else "") + ("  (missing)" if "missing" in hit else "")
-        path = hit["path"] if hit["path"].isprintable() else ascii(hit["path"])
-        print(json.dumps(hit, ensure_ascii=False) if as_json else f"{hit['score']:.3f}  {path}{remarks}")
     if not hits:
         say("The index is empty. Fill it with `vlm index FOLDER`.")
+    elif not any(hit["matched"] for hit in hits):
+        say("No good match. These are only the closest.")
+    for hit in hits:
+        print(json.dumps(hit, ensure_ascii=False) if as_json else _described(hit))
+
+
+def _described(hit: "SearchHit") -> str:
+    def printable(text: str) -> str:
+        return text if text.isprintable() else ascii(text)
+
+    place = printable(hit["path"]) + (f", page {hit['page']}" if "page" in hit else "")
+    reason = hit["matched"][0] if hit["matched"] else "no good match"
+    excerpt = f": {printable(hit['excerpt'])}" if "excerpt" in hit else ""
+    return f"{hit['score']:.3f}  {place}{'  (missing)' if 'missing' in hit else ''}  [{reason}{excerpt}]"

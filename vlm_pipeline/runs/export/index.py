@@ -6,12 +6,13 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.metadata.reading import sidecar_names, words_of
+from vlm_pipeline.models.text_reader import can_have_text_reader
 from vlm_pipeline.runs.export.base import Exporter
 from vlm_pipeline.runs.inputs.jsonl import json_records
 from vlm_pipeline.runs.inputs.lists import ListFile
@@ -21,10 +22,13 @@ from vlm_pipeline.runs.items import Outcome, batches, file_digest, stamp_of
 from vlm_pipeline.runs.run import Executor, Run
 from vlm_pipeline.storage.atomic import claimed
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import as_path, expand_home, vlm_home
+from vlm_pipeline.storage.paths import as_path, as_text, expand_home, vlm_home
 from vlm_pipeline.tasks.base import Item, Row
-from vlm_pipeline.tasks.search.index_file import IndexFile
-from vlm_pipeline.tasks.search.task import Indexing
+from vlm_pipeline.tasks.search.index_file import IndexFile, PrintState
+from vlm_pipeline.tasks.search.task import PRINT_ONLY, Indexing
+from vlm_pipeline.tasks.search.words import as_stored
+
+_VECTOR_COLUMNS = "page, start, end, print_state, step, codes"
 
 
 def update_index(
@@ -36,7 +40,8 @@ def update_index(
     captions: Sequence[Path] = (),
     prune: bool = False,
 ) -> Counter[str]:
-    """Count the files that were `indexed`, `failed`, `unchanged`, `moved`, `removed` and `unreachable`.
+    """Count the files that were `indexed`, `read` (for their print alone), `failed`,
+    `unchanged`, `moved`, `removed` and `unreachable`.
 
     `follow` iterates over the run, if there is anything to embed.
     """
@@ -68,6 +73,7 @@ class _IndexUpdate(Exporter):
         self._file = file
         self._left: Counter[str] = Counter()  # pages, by path
         self._digests: dict[str, str | None] = {}  # of the files in flight
+        self._has_reader = cache(can_have_text_reader)
         self._mount_of = lru_cache(256)(_mount_point)
 
     def knows(self, root: str) -> bool:
@@ -84,7 +90,7 @@ class _IndexUpdate(Exporter):
             sql.executemany("REPLACE INTO settings VALUES (?, ?)", (("model", model), ("weights", weights)))
 
     def plan(self, pictures: Iterable[str]) -> list[Item]:
-        """A file that only moved, or was copied or touched, takes its vectors along."""
+        """A file that only moved, or was copied or touched, takes its vectors and its print along."""
         items = []
         for group in batches(pictures):
             with self._file.transaction() as sql:
@@ -116,7 +122,7 @@ class _IndexUpdate(Exporter):
     def known_result(self, item: Item) -> Row | None:
         """Digest a file before it is read, so that a later change never passes for what was embedded."""
         path = as_path(item.fields["path"])
-        if path not in self._digests:
+        if path not in self._digests and PRINT_ONLY not in item.fields:
             self._digests[path] = file_digest(path)
         return None
 
@@ -129,8 +135,14 @@ class _IndexUpdate(Exporter):
             ):
                 self.counts["failed"] += 1
                 return
+            if PRINT_ONLY in row:
+                # A file that fails is not tried again until it changes.
+                _set_print(sql, row[PRINT_ONLY], row.get("print"), row.get("print_state", PrintState.READ))
+                self.counts["failed" if "error" in row else "read"] += not self._left[path]
+                return
             if "vector" in row:
-                sql.execute("REPLACE INTO vectors VALUES (?, ?, ?, ?)", (known[0], row.get("page", 0), *row["vector"]))
+                place = row.get("page", 0), row.get("start"), row.get("end")
+                _add_vector(sql, known[0], (*place, row["print_state"], *row["vector"]), as_stored(row["print"]))
             error, is_done = row.get("error") or known[1], not self._left[path]
             content = (self._digests.pop(path, None) or file_digest(path)) if is_done else None
             sql.execute(
@@ -142,14 +154,16 @@ class _IndexUpdate(Exporter):
         name = os.fsencode(path)
         with suppress(OSError):  # then its task fails, and says why
             status = os.stat(path)  # noqa: PTH116
-            known = sql.execute("SELECT size, time, digest FROM files WHERE path = ?", (name,)).fetchone()
+            known = sql.execute("SELECT size, time, digest, id FROM files WHERE path = ?", (name,)).fetchone()
             if known and known[:2] == (status.st_size, status.st_mtime_ns) and known[2]:
-                self.counts["unchanged"] += 1
-                return []
+                return self._unread_items(sql, path, known[3], "unchanged")
             indexed = "SELECT id FROM files WHERE size = ? AND digest NOT NULL AND error IS NULL"
             content = file_digest(path) if sql.execute(indexed, (status.st_size,)).fetchone() else None
             (same,) = sql.execute(f"{indexed} AND digest = ?", (status.st_size, content)).fetchone() or (None,)
-            vectors = sql.execute("SELECT page, step, codes FROM vectors WHERE file = ?", (same,)).fetchall()
+            vectors = sql.execute(
+                f"SELECT {_VECTOR_COLUMNS}, text FROM vectors LEFT JOIN print ON print.rowid = id WHERE file = ?",
+                (same,),
+            ).fetchall()
             (given,) = sql.execute("SELECT given FROM words WHERE rowid = ?", (same,)).fetchone() or (None,)
             mount = os.fsencode(self._mount_of(os.path.dirname(path)))  # noqa: PTH120
             (id,) = sql.execute(
@@ -161,10 +175,24 @@ class _IndexUpdate(Exporter):
             if given or (known and same != id and known[:2] != (status.st_size, status.st_mtime_ns)):
                 _set_words(sql, id, "given", given or "")  # Empty, as against NULL, marks a picture that was replaced.
             if vectors:
-                sql.executemany("INSERT INTO vectors VALUES (?, ?, ?, ?)", ((id, *each) for each in vectors))
-                self.counts["unchanged" if known else "moved"] += 1
-                return []
+                for *columns, text in vectors:
+                    _add_vector(sql, id, columns, text)
+                return self._unread_items(sql, path, id, "unchanged" if known else "moved")
         self._left[path] = len(items := file_items(path))
+        return items
+
+    def _unread_items(self, sql: sqlite3.Connection, path: str, file: int, otherwise: str) -> list[Item]:
+        """The items of an embedded file whose print can now be read. A file with none counts as `otherwise`."""
+        query = "SELECT id, page, print_state FROM vectors WHERE file = ? AND print_state < 2 AND start IS NULL"
+        items = [
+            Item({"path": as_text(path), PRINT_ONLY: id} | ({"page": page} if page else {}), images=(path,))
+            for id, page, state in sql.execute(query, (file,)).fetchall()
+            if state == PrintState.UNSEEN or self._has_reader()
+        ]
+        if items:
+            self._left[path] = len(items)
+        else:
+            self.counts[otherwise] += 1
         return items
 
     def _read_captions(self, listing: Path) -> None:
@@ -224,5 +252,16 @@ def _storable(text: str) -> str:
 
 
 def _set_words(sql: sqlite3.Connection, file: int, column: str, text: str) -> None:
-    if not sql.execute(f"UPDATE words SET {column} = ? WHERE rowid = ?", (_storable(text), file)).rowcount and text:
-        sql.execute(f"INSERT INTO words (rowid, {column}) VALUES (?, ?)", (file, _storable(text)))
+    if not sql.execute(f"UPDATE words SET {column} = ? WHERE rowid = ?", (as_stored(text), file)).rowcount and text:
+        sql.execute(f"INSERT INTO words (rowid, {column}) VALUES (?, ?)", (file, as_stored(text)))
+
+
+def _add_vector(sql: sqlite3.Connection, file: int, columns: Sequence[object], stored_print: str | None) -> None:
+    added = sql.execute(f"INSERT INTO vectors (file, {_VECTOR_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)", (file, *columns))
+    if stored_print:
+        sql.execute("INSERT INTO print (rowid, text) VALUES (?, ?)", (added.lastrowid, stored_print))
+
+
+def _set_print(sql: sqlite3.Connection, vector: int, text: str | None, state: PrintState) -> None:
+    if sql.execute("UPDATE vectors SET print_state = ? WHERE id = ?", (state, vector)).rowcount and text:
+        sql.execute("REPLACE INTO print (rowid, text) VALUES (?, ?)", (vector, as_stored(text)))

@@ -3,7 +3,8 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from enum import IntEnum
 from pathlib import Path
 from threading import RLock
 
@@ -13,9 +14,28 @@ from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.storage.formats import check_version
 from vlm_pipeline.storage.paths import vlm_home
+from vlm_pipeline.tasks.search.words import as_stored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION = int.from_bytes(b"vlmi")
+_TOKENIZER = "tokenize = 'porter unicode61 remove_diacritics 2'"
+_FILES_BY_CONTENT = "CREATE INDEX IF NOT EXISTS files_by_content ON files (size, digest);"
+_VECTORS = f"""
+CREATE TABLE vectors (  -- a row for each picture, page or moment
+    id INTEGER PRIMARY KEY,
+    file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
+    page INTEGER NOT NULL,  -- 0 for a plain picture or a video
+    start REAL,  -- of a moment of a video, in seconds
+    end REAL,
+    print_state INTEGER NOT NULL,  -- 0: not looked at; 1: waits for the text reader; 2: read
+    step REAL NOT NULL,
+    codes BLOB NOT NULL  -- signed bytes; times `step`, they have unit length
+);
+CREATE UNIQUE INDEX vectors_by_place ON vectors (file, page, ifnull(start, -1));
+CREATE INDEX vectors_unread ON vectors (file) WHERE print_state < 2;
+CREATE VIRTUAL TABLE print USING fts5(text, {_TOKENIZER});  -- by vector
+CREATE TRIGGER print_follows_vectors AFTER DELETE ON vectors BEGIN DELETE FROM print WHERE rowid = old.id; END;
+"""
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -29,19 +49,35 @@ CREATE TABLE files (
     error TEXT,
     words_stamp INTEGER  -- of the sidecars that its words came from
 );
-CREATE TABLE vectors (
-    file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
-    page INTEGER NOT NULL,  -- 0 for a plain picture
-    step REAL NOT NULL,
-    codes BLOB NOT NULL,  -- signed bytes; times `step`, they have unit length
-    UNIQUE (file, page)
-);
-CREATE VIRTUAL TABLE words USING fts5(own, given, tokenize = 'porter unicode61 remove_diacritics 2');  -- by file
+{_FILES_BY_CONTENT}
+CREATE VIRTUAL TABLE words USING fts5(own, given, {_TOKENIZER});  -- captions and keywords, by file
 CREATE TRIGGER words_follow_files AFTER DELETE ON files BEGIN DELETE FROM words WHERE rowid = old.id; END;
+{_VECTORS}
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# It is one transaction, so a kill leaves format 1. A page may be a PDF's, whose text can be had without the reader.
+_FROM_FORMAT_1 = f"""
+BEGIN IMMEDIATE;
+ALTER TABLE vectors RENAME TO old_vectors;
+{_VECTORS}
+INSERT INTO vectors (file, page, print_state, step, codes) SELECT file, page, page = 0, step, codes FROM old_vectors;
+DROP TABLE old_vectors;
+UPDATE words SET own = as_stored(own), given = as_stored(given);
+DROP INDEX IF EXISTS files_by_size;
+{_FILES_BY_CONTENT}
+PRAGMA user_version = 2;
+COMMIT;
+"""
+
+
+class PrintState(IntEnum):
+    """How much of the print on a picture or page is in the index."""
+
+    UNSEEN = 0
+    NEEDS_READER = 1  # A PDF's own text is in, and the rest is not.
+    READ = 2
 
 
 def default_index() -> Path:
@@ -97,11 +133,27 @@ class IndexFile:
             sql.executescript(_SCHEMA)
         if sql.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
             raise InputError(f"{self.path} is not an index of vlm's. Name another file with [[index]].")
-        check_version(self.path, sql.execute("PRAGMA user_version").fetchone()[0], FORMAT_VERSION)
-        if create:
-            sql.execute("CREATE INDEX IF NOT EXISTS files_by_content ON files (size, digest)")
-            sql.execute("DROP INDEX IF EXISTS files_by_size")  # Earlier releases made it, and do without it.
-        sql.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
+        check_version(self.path, self._version(), FORMAT_VERSION)
+        if self._version() == 1:
+            self._migrate(in_place=create)
+        self._connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
+
+    def _version(self) -> int:
+        return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
+
+    def _migrate(self, *, in_place: bool) -> None:
+        """Bring format 1 up to date. If the file cannot be written, a search does so on a temporary copy."""
+        if not in_place and not (os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)):
+            with closing(self._connection) as original:
+                self._connection = sqlite3.connect("", check_same_thread=False)
+                original.backup(self._connection)
+        self._connection.create_function("as_stored", 1, lambda text: text and as_stored(text))
+        try:
+            self._connection.executescript(_FROM_FORMAT_1)
+        except sqlite3.OperationalError:
+            self._connection.rollback()
+            if self._version() == 1:  # Otherwise another process was quicker, and the new tables exist.
+                raise
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
