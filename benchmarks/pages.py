@@ -1,6 +1,7 @@
-"""`vlm read` on PDFs and on their scans, beside the same model elsewhere: python -m benchmarks.pages FOLDER
+"""`vlm read` on PDFs and on their scans, beside Granite-Docling elsewhere: python -m benchmarks.pages FOLDER
 
-FOLDER holds NAME.pdf, its text as NAME.md, and score.py. The peers' DocTags are exported by docling-core.
+FOLDER holds NAME.pdf, its text as NAME.md, and score.py. `--parts peers` is slow, and its DocTags are exported by
+docling-core. The text reader must be in the store.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from PIL import Image
 from benchmarks.contenders import DOCLING, THREADS, prepare_peer_files
 from benchmarks.peers import timed_answers, worker
 from benchmarks.report import machine, resident_megabytes, table
+from vlm_pipeline.models.text_reader import load_text_reader
 from vlm_pipeline.tasks.read.page_model import PAGE_PROMPT
 
 PEERS = {"transformers": {"dtype": "bfloat16"}, "llama.cpp": {"encoder": "f16", "flash": True}}
@@ -58,15 +60,16 @@ def read_with_peer(name, settings, files):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", nargs="+", default=["all", "peers"], choices=["all", "peers"])
+    parser.add_argument("--parts", nargs="+", default=["all"], choices=["all", "peers"])
     parser.add_argument("--every", type=int, default=6, metavar="N", help="the peers read every Nth page")
     parser.add_argument("--peers", type=json.loads, default=PEERS, help="the settings that benchmarks.peers chose")
+    parser.add_argument("--half", choices=["even", "odd"], help="only every other page, counted from 0")
     arguments = parser.parse_args()
-    pdfs, score_page = (
-        sorted(arguments.folder.glob("*.pdf")),
-        runpy.run_path(arguments.folder / "score.py")["score_page"],
-    )
+    pdfs = sorted(arguments.folder.glob("*.pdf"))
+    pdfs = pdfs[arguments.half == "odd" :: 2] if arguments.half else pdfs
+    score_page = runpy.run_path(arguments.folder / "score.py")["score_page"]
     rows = []
+    load_text_reader()  # Without it, vlm would go on with the model alone.
 
     def record(name, files, seconds, peak, texts):
         truths = ((arguments.folder / f"{file.stem}.md").read_text("utf-8") for file in files)

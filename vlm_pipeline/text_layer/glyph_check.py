@@ -82,6 +82,12 @@ def _is_flat_digit(glyph: "Glyph") -> bool:
     return glyph.text.isascii() and glyph.text.isdigit() and not glyph.angle % 180 and box.height < 0.25 * box.width
 
 
+def _is_clipped(glyph: "Glyph", change: Rgb) -> bool:
+    """A narrow field or cell may cut off a part of its letters, which the reader would then misread."""
+    pixels = change[Box(*glyph.box).slices]
+    return min(pixels.shape) > 6 and not all(side[:3].any() for side in (pixels, pixels[::-1], pixels.T[::-1]))
+
+
 def _judged(word: PdfWord) -> set[Key]:
     """The reader confuses signs and accents with each other, so it judges only plain letters and digits."""
     return {_key(glyph) for glyph in word.glyphs if glyph.text.isascii() and glyph.text.isalnum()}
@@ -103,6 +109,8 @@ def _contradicted(words: Sequence[PdfWord], change: Rgb, reader: "TextReader") -
         keys = keys_of.pop(word) & open_keys
         if not keys:
             break
+        if any(_is_clipped(glyph, change) for glyph in word.glyphs):
+            continue
         read = read_alone(word.word.box, word.word.size, word.word.baseline, change, reader)
         agreed = _agreed(word, read.text if read else "")
         confirmed |= agreed

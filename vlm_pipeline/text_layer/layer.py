@@ -165,9 +165,11 @@ def rows_of(lines: Iterable[Line]) -> list[list[Line]]:
 
 def _is_in_row(line: Line, row: list[Line]) -> bool:
     """The nearest words decide, since a row on a bent page rises and falls."""
-    if any(line.box.within(other.box).width > 0.5 * min(line.box.width, other.box.width) for other in row):
+    box = line.box
+    under = (other.box for other in row if box.shares_columns(other.box))
+    if any(box.within(other).width > 0.5 * min(box.width, other.width) for other in under):
         return False
-    neighbour = min(row, key=lambda other: abs(other.box.x - line.box.x))
+    neighbour = min(row, key=lambda other: abs(other.box.left + other.box.right - box.left - box.right))
     own = min(line.words, key=lambda word: abs(word.box.x - neighbour.box.x))
     other = min(neighbour.words, key=lambda word: abs(word.box.x - line.box.x))
     return abs(own.middle - other.middle) < 0.55 * max(line.size, neighbour.size)

@@ -48,7 +48,7 @@ def pdf_lines(text: "PdfText", rgb: Rgb, frame: Levelling, reader: "TextReader |
             if is_wrong:
                 read = _read_again(run, change, reader, max(wrong[word] for word in run.words))
             words += [replace(word, is_struck=False) for word in read] if is_ruled else read
-            if not read and run.box.width > run.size:  # A single odd glyph is a bullet or an icon.
+            if not read and _is_text(run):
                 result.unread.append(run.box)
         if words:
             result.lines.append(Line(tuple(words)))
@@ -58,6 +58,11 @@ def pdf_lines(text: "PdfText", rgb: Rgb, frame: Levelling, reader: "TextReader |
         else:
             result.unread.append(stamp.box)
     return result
+
+
+def _is_text(run: Line) -> bool:
+    """A single odd glyph is a bullet or an icon, and TeX's large brackets and sums have no characters at all."""
+    return run.box.width > 1.2 * max(run.size, run.box.height) and "cmex" not in run.words[0].font
 
 
 def _watermarks(words: Sequence[PdfWord]) -> set[PdfWord]:
@@ -80,10 +85,16 @@ def _level_lines(words: Sequence[Word]) -> list[Line]:
         else:
             runs.append([word])
     joined: list[list[Word]] = []
+    reach = max((word.size for word in words), default=0)
+    open_ends: list[list[Word]] = []
     for run in sorted((sorted(run, key=lambda word: word.box.left) for run in runs), key=lambda run: run[0].box.left):
-        before = next((each for each in joined if _gap(each[-1], run[0]) < 0.5), None)
+        first = run[0]
+        open_ends = [each for each in open_ends if each[-1].box.right > first.box.left - reach]
+        near = (each for each in open_ends if abs(each[-1].baseline - first.baseline) < reach)
+        before = next((each for each in near if _gap(each[-1], first) < 0.5), None)
         if before is None:
             joined.append(run)
+            open_ends.append(run)
         else:
             before += run
     return [line for run in joined for line in split_at_gaps(_without_copies(run))]
@@ -116,6 +127,8 @@ def _lies_on_a_rule(line: Line, grey: Rgb) -> bool:
 
 def _read_again(run: Line, change: Rgb, reader: "TextReader | None", certainty: float) -> list[Word]:
     first, box = run.words[0], run.box
+    if "cmex" in first.font:
+        return []
     read = reader and read_alone(box, run.size, first.baseline, change, reader)
     if not read or read.confidence < MIN_CONFIDENCE:
         return []

@@ -151,7 +151,9 @@ def _struck_glyphs(glyphs: list["Glyph"], grey: Rgb) -> list[bool]:
     if not pixels.size or np.ptp(pixels) < VISIBLE_CHANGE or abs((glyphs[0].angle + 180) % 360 - 180) > 1:
         return [False] * len(glyphs)
     return [
-        not each.is_tick_box and is_crossed(grey, each.box[0] + 1, each.box[2] - 1, each.origin[1], each.size)
+        not each.is_tick_box
+        and each.text not in SUPERSCRIPTS
+        and is_crossed(grey, each.box[0] + 1, each.box[2] - 1, each.origin[1], each.size)
         for each in glyphs
     ]
 

@@ -1,8 +1,15 @@
 """How the words of a page become blocks. No model is asked."""
 
+from itertools import product
+from random import Random
+
+import numpy as np
 import pytest
 
 from tests.tasks.read.pages import JOINED, MORE, PROSE, ROWS, TABLE, field, pdf, scan, scripted_reader, table, text
+from vlm_pipeline.tasks.read.layout.page import lay_out
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer, Word
 
 REPORT = text("Annual report", 40, size=8) + text("Harvest", 150, size=20, font="F2") + text(PROSE, 200)
 REPORT += text("Later fruit", 260, font="F2") + text(["1. Pears keep well.", "2. Plums do not."], 280) + text("12", 760)
@@ -171,6 +178,35 @@ def test_rules_tell_merged_cells_and_long_ones():
     ]
 
 
+@pytest.mark.parametrize(
+    ("lefts", "rules"),
+    [
+        ((72, 180, 0, 320), rule(178, 204, 266, 204) + rule(318, 204, 410, 204)),
+        ((72, 205, 0, 348), rule(70, 220, 410, 220)),
+    ],
+    ids=["short rules", "centred"],
+)
+def test_a_header_spans_the_columns_that_it_stands_for(lefts, rules):
+    content = row(200, "", "Apples", "", "Pears", lefts=lefts) + rules
+    rows = ["Region 2023 2024 2023 2024", "North 12.5 13.1 7.2 8.8", "South 9.4 10.2 6.1 6.9"]
+    for at, cells in enumerate(rows):
+        content += row(216 + 16 * at, *cells.split(), lefts=(72, 180, 240, 320, 380))
+    (found,) = read(content).blocks
+    assert [(cell["text"], cell["columns"]) for cell in found["cells"][:3]] == [("", 1), ("Apples", 2), ("Pears", 2)]
+
+
+def test_an_address_above_an_airy_table_does_not_part_the_amounts_from_their_items():
+    rows = "".join(row(200 + 30 * at, *cells, lefts=(72, 320, 420)) for at, cells in enumerate(ROWS))
+    address = text(["Pino Bird", "Sesame Street", "Amsterdam"], 100, 320) + text(["Invoice copy", "Second sheet"], 150)
+    assert texts(address + rows)[-1] == "\n".join(map("\t".join, ROWS))
+
+
+def test_row_labels_outside_a_grid_stay_in_their_rows():
+    grid = "".join(rule(185, 190.5 + 13.75 * at, 400, 190.5 + 13.75 * at) for at in range(5))
+    grid += "".join(rule(left, 190, left, 246) for left in (185, 300, 400)) + rule(66, 190.5, 400, 190.5)
+    assert read(table(200) + grid).markdown == TABLE
+
+
 def test_a_table_of_contents_loses_its_dots():
     entries = "".join(
         text(f"{name} {'.' * 60} {at}", 200 + 14 * at) for at, name in enumerate(["Pear", "Plum", "Figs"])
@@ -182,3 +218,23 @@ def test_a_picture_stands_in_its_place():
     curves = "".join(f"{100 + 6 * at} 400 m {200 + 6 * at} 500 l S " for at in range(20))
     found = read(text(PROSE, 200) + curves + text("Figure 1: The press", 420) + text(MORE, 480))
     assert [block["kind"] for block in found.blocks] == ["text", "picture", "caption", "text"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_word_is_lost_or_doubled_however_a_page_is_set(seed):
+    random, page = Random(seed), Box(0, 0, 600, 400)
+    rgb, lines = np.full((400, 600, 3), 255, np.uint8), []
+    lefts, tops = random.sample(range(0, 560, 8), random.randint(1, 7)), random.sample(range(10, 400, 7), 20)
+    for number, (left, top) in enumerate(product(lefts, tops)):
+        size = random.choice([6, 10, 10, 10, 20])
+        spellings = (random.choice(["w{}", "W{}:", "{}", "{}.", "ש{}"]).format(f"9{number}0{at}00") for at in range(6))
+        words = [
+            Word(spelt, Box(left + 24 * at, top - 0.7 * size, left + 24 * at + 20, top), size=size, baseline=top)
+            for at, spelt in enumerate(spellings)
+        ]
+        lines += [Line(tuple(words[: random.choice([1, 1, 2, 6])]))] * (random.random() < 0.6)
+    for _ in range(seed % 3 * 5):
+        rgb[random.randrange(400), random.randrange(100) :] = rgb[random.randrange(100) :, random.choice(lefts) - 3] = 0
+    layer = TextLayer(Levelling(page), tuple(lines))
+    found = [word.text for block in lay_out(layer, rgb) for word in block.all_words]
+    assert sorted(found) == sorted(word.text for word in layer.words)

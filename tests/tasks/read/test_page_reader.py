@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.tasks.read.pages import JOINED, MORE, PROSE, TABLE, otsl, pdf, scan, scripted_reader, table, tagged, text
+from tests.tasks.read.pages import (
+    JOINED,
+    MORE,
+    PROSE,
+    TABLE,
+    otsl,
+    pdf,
+    scan,
+    scripted_reader,
+    table,
+    tagged,
+    text,
+)
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.ocr.page import PageText
 from vlm_pipeline.pool import Models
@@ -15,7 +27,6 @@ from vlm_pipeline.pool import Models
 TWO_PARAGRAPHS = text(PROSE, 200) + text(MORE, 500)
 FIRST = tagged("text", JOINED, 0, 90)
 FORMULA = text(PROSE, 200) + text("y = a / 12", 270, 200)
-SPANNING = text("Crates in each year", 186, 205) + table(200) + "66 603 m 400 603 l S 66 589 m 400 589 l S"
 
 
 def texts(read):

@@ -23,7 +23,7 @@ PAGE = text("Harvest report", 150, size=20, font="F2") + text(PROSE, 200) + "".j
 
 @pytest.fixture(scope="module")
 def reader():
-    with vp.load("granite-docling") as model:
+    with vp.load("granite-docling", threads=1) as model:
         yield model
 
 
@@ -36,13 +36,19 @@ def sideways_jpeg():
 def test_a_page_with_a_table(reader, source):
     read = reader.read(source())
     assert not read.problems
-    assert read.markdown.startswith("#") and [each["kind"] for each in read.blocks[1:]] == ["text", "table", "text"]
+    assert "# Harvest" in read.markdown and [each["kind"] for each in read.blocks[1:]] == ["text", "table", "text"]
     assert [each["text"] for each in read.blocks] == [
         "Harvest report",
         JOINED,
         "\n".join(map("\t".join, ROWS)),
         " ".join(MORE),
     ]
+
+
+def test_a_formula(reader):
+    formula = text("y =", 280, 200) + text("a + 3b", 272, 222) + text("12", 288, 232) + "221 515 m 255 515 l S "
+    _, latex, _ = reader.read(pdf(text(PROSE, 200) + formula + text(MORE, 330))).blocks
+    assert latex["text"].replace(" ", "") == r"y=\frac{a+3b}{12}" and not latex["doubtful"]
 
 
 def test_doclings_own_client_gets_its_doctags(reader):

@@ -47,7 +47,7 @@ class Block:
     level: int = 1  # Of a heading, or a list item's depth.
     marker: str = ""  # A list item's number or letter, or the language of code.
     cells: list[Cell] = field(default_factory=list)
-    is_hard: bool = False  # Its lines alone do not tell its structure, so the model should look at it.
+    is_maths: bool = False  # It is a formula's characters, which only the model can make LaTeX of.
     is_checked: bool = True  # Its words come from the text layer, or were compared with it.
 
     @property

@@ -1,7 +1,7 @@
 """Docling's markup as blocks. Tables are in OTSL: a tag for each place of the grid, and <nl> after each row."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 from vlm_pipeline.tasks.read.blocks import Block, Cell, Kind, written_words
@@ -81,15 +81,6 @@ def opening_of(tag: str, box: Box, shown: Box) -> str:
     starts, sizes = (shown.left, shown.top) * 2, (shown.width, shown.height) * 2
     steps = (round(GRID * (side - start) / size) for side, start, size in zip(box, starts, sizes, strict=True))
     return f"<{tag}>" + "".join(f"<loc_{min(max(step, 0), GRID - 1)}>" for step in steps)
-
-
-def otsl_of(cells: list[Cell]) -> str:
-    """Roughly what the model will write for a table, as its draft."""
-    rows: dict[int, str] = defaultdict(str)
-    for cell in cells:
-        tag = "<ecel>" if not cell.words else "<ched>" if cell.is_header else "<fcel>"
-        rows[cell.row] += tag + " ".join(word.text for word in cell.words) + "<lcel>" * (cell.columns - 1)
-    return "<nl>".join(rows.values()) + "<nl>"
 
 
 def is_looping(answer: str) -> bool:

@@ -80,22 +80,22 @@ class PageModel:
         answer = self._ask(image, PAGE_PROMPT, region, stop="</doctag>")
         return [each.block for each in parse_doctags(answer.text, shown) if each.is_closed]
 
-    def paragraph(self, box: Box, draft: str = "") -> Block | None:
+    def paragraph(self, box: Box) -> Block | None:
         """The model derails on a few words alone, unless its answer is begun with their box."""
-        return self._one_block(box, PAGE_PROMPT, "text", draft)
+        return self._one_block(box, PAGE_PROMPT, "text")
 
-    def table(self, box: Box, draft: str = "") -> Block | None:
-        return self._one_block(box, TABLE_PROMPT, "otsl", draft)
+    def table(self, box: Box) -> Block | None:
+        return self._one_block(box, TABLE_PROMPT, "otsl")
 
     def formula(self, box: Box) -> Block | None:
-        return self._one_block(box, FORMULA_PROMPT, "formula", "")
+        return self._one_block(box, FORMULA_PROMPT, "formula")
 
-    def _one_block(self, box: Box, prompt: str, tag: str, draft: str) -> Block | None:
+    def _one_block(self, box: Box, prompt: str, tag: str) -> Block | None:
         """None if the answer was cut off or is empty."""
         region = box.grown(0.8 * self.ink.print_height(box)).within(self.ink.page)
         image, shown = self._show(region)
         start = "<doctag>" * (tag == "text") + opening_of(tag, box, shown) + "<ched>" * (tag == "otsl")
-        answer = self._ask(image, prompt, region, start, f"</{tag}>", draft)
+        answer = self._ask(image, prompt, region, start, f"</{tag}>")
         block = parse_doctags(answer.text, shown)[0].block
         return block if answer.finish_reason == "stop" and not block.is_empty else None
 

@@ -8,7 +8,6 @@ from vlm_pipeline.options.model import READING_MODEL
 from vlm_pipeline.tasks.base import Requests
 from vlm_pipeline.tasks.read.backing import back, formula_confidence
 from vlm_pipeline.tasks.read.blocks import FURNITURE, UNREADABLE, Block
-from vlm_pipeline.tasks.read.doctags import otsl_of
 from vlm_pipeline.tasks.read.layout.page import lay_out
 from vlm_pipeline.tasks.read.model_alone import fits_ink, read_with_model_alone
 from vlm_pipeline.tasks.read.options import ReadOptions
@@ -16,7 +15,7 @@ from vlm_pipeline.tasks.read.page_model import PageModel
 from vlm_pipeline.tasks.read.records import Method, PageRecord, block_record
 from vlm_pipeline.text_layer.building import text_layer_of
 
-MAX_HARD_BLOCKS = 16  # That the model is asked about on one page.
+MAX_FORMULAS = 16  # That the model is asked about on one page.
 MAX_DOUBTED = 0.25  # The share of a page's print that may be doubtful or unread before the page has a problem.
 MAX_UNBACKED = 0.1  # The share of a page's words that a model which writes Markdown may add or leave out.
 
@@ -55,7 +54,7 @@ class PageReader:
             return []
         # Without the reader, it is for the model to say what cannot be read.
         blocks = lay_out(replace(layer, unread=()) if layer.lacks_reader else layer, self._rgb)
-        is_plain = not any(block.cells or block.is_hard for block in blocks) and self._method(blocks) != "reader"
+        is_plain = not any(block.cells or block.is_maths for block in blocks) and self._method(blocks) != "reader"
         if self._options.prompt is None and is_plain and not layer.lacks_reader:
             return blocks
         if self._writes_markdown():
@@ -63,7 +62,7 @@ class PageReader:
         if layer.lacks_reader:
             blocks = blocks if layer.words else []
             read_with_model_alone(self._model, blocks)
-        self._read_hard_blocks(blocks)
+        self._read_formulas(blocks)
         return blocks
 
     def _writes_markdown(self) -> bool:
@@ -71,27 +70,16 @@ class PageReader:
         models = self._requests.models
         return models.options.model != READING_MODEL and not models.pipeline.decoder.writes_doctags
 
-    def _read_hard_blocks(self, blocks: list[Block]) -> None:
-        try:
-            for block in [block for block in blocks if block.is_hard][:MAX_HARD_BLOCKS]:
-                if block.cells:
-                    self._read_table(block)
-                else:
-                    self._read_formula(block)
-        except ModelError as error:
-            self._notes.append(f"A formula or a table is given as its lines stand, since the model failed. {error}")
-
-    def _read_table(self, table: Block) -> None:
-        """The model's cells are taken only if they hold the very words that are printed."""
-        read = self._model.table(table.box, otsl_of(table.cells))
-        if read and not back([read], table.all_words) and all(word.origin != "model" for word in read.all_words):
-            table.cells = read.cells
-
-    def _read_formula(self, block: Block) -> None:
-        read = self._model.formula(block.box)
-        if read:
-            confidence = formula_confidence(read.text, block.words)
-            block.kind, block.words = "formula", [replace(read.words[0], box=block.box, confidence=confidence)]
+    def _read_formulas(self, blocks: list[Block]) -> None:
+        for block in [block for block in blocks if block.is_maths][:MAX_FORMULAS]:
+            try:
+                read = self._model.formula(block.box)
+            except ModelError as error:
+                self._notes.append(f"Formulas are given as plain characters. {error}")
+                return
+            if read:
+                confidence = formula_confidence(read.text, block.words)
+                block.kind, block.words = "formula", [replace(read.words[0], box=block.box, confidence=confidence)]
 
     def _as_markdown(self, laid_out: list[Block]) -> list[Block]:
         """Such a model gives no boxes. Unless it was given a prompt, it must do as well as the text layer."""

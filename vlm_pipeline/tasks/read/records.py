@@ -1,5 +1,6 @@
 """Pages and blocks as plain data, which is what is stored, and what the JSON and Python results hold."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from vlm_pipeline.text_layer.layer import TextLayer, Word
 
 Method = Literal["text-layer", "reader", "model", "blank", "none"]
+AMOUNT = re.compile(r"\d[.,]\d\d\b")  # A first row that has one, as on a receipt, is no header.
 
 
 class WordRecord(TypedDict):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, cast
 
-from vlm_pipeline.tasks.read.records import BlockRecord, CellRecord, PageRecord, TextRecord
+from vlm_pipeline.tasks.read.records import AMOUNT, BlockRecord, CellRecord, PageRecord, TextRecord
 from vlm_pipeline.tasks.read.running_heads import RunningHeads
 
 Format = Literal["markdown", "html", "json"]
@@ -257,7 +257,7 @@ def _table_markdown(cells: list[CellRecord]) -> str:
         return _table_html(cells)
     rows = [[_markdown(cell, _inline).replace("|", "\\|") for cell in row] for row in _by_row(cells)]
     width = max(map(len, rows))
-    if not cells[0]["is_header"]:  # Markdown has no table without a header.
+    if not cells[0]["is_header"] and any(map(AMOUNT.search, rows[0])):  # Markdown has no table without a header.
         rows.insert(0, [])
     rows.insert(1, ["---"] * width)
     return "\n".join(f"| {' | '.join(row + [''] * (width - len(row)))} |" for row in rows)

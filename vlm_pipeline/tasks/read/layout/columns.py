@@ -6,6 +6,7 @@ both sides are prose, or if they do not keep to the same rows.
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, pairwise
 from statistics import fmean
 
@@ -15,7 +16,16 @@ from vlm_pipeline.text_layer.layer import Line, rows_of
 Part = Line | Block  # A table or a picture is found first, and takes part as a whole.
 
 MIN_GUTTER, PROSE_WIDTH = 0.45, 9  # In font sizes.
+NUMBER = re.compile(r"\W*(?:[A-Z]{1,3} ?)?\d[\d\W]*(?:[A-Z]{1,3})?")
 LABEL = re.compile(r"[^\W\d][^:：]{0,40}(?<!\d)(?::(?!//)|：)")
+
+
+class Strip(list[Part]):
+    """The parts between two white bands across a region."""
+
+    @cached_property
+    def rows(self) -> list[list[Line]]:
+        return rows_of(part for part in self if isinstance(part, Line))
 
 
 def flows_of(parts: Sequence[Part], size: float, is_leftwards: bool) -> list[list[Part]]:
@@ -42,20 +52,19 @@ def _extent(part: Part) -> tuple[float, float]:
     return part.middle - 0.3 * part.size, part.middle + 0.3 * part.size
 
 
-def _strips(parts: Sequence[Part]) -> list[list[Part]]:
-    """The parts between each two white bands across the region."""
-    strips: list[list[Part]] = []
+def _strips(parts: Sequence[Part]) -> list[Strip]:
+    strips: list[Strip] = []
     bottom = 0.0
     for part in sorted(parts, key=_extent):
         top, end = _extent(part)
         if not strips or top > bottom:
-            strips.append([])
+            strips.append(Strip())
         strips[-1].append(part)
         bottom = max(bottom, end)
     return strips
 
 
-def _gutters(strips: list[list[Part]], size: float) -> Iterator[tuple[float, int, int]]:
+def _gutters(strips: list[Strip], size: float) -> Iterator[tuple[float, int, int]]:
     """Each upright white strip with parts on both sides: where it lies, and the strips that it runs through."""
     reach = MIN_GUTTER * size / 2
     boxes = [[part.box for part in strip] for strip in strips]
@@ -71,11 +80,11 @@ def _gutters(strips: list[list[Part]], size: float) -> Iterator[tuple[float, int
     seen = set()
     for x in sorted({round(edge / reach) * reach for edge in edges}):
         is_open = [all(box.right <= x - reach or box.left >= x + reach for box in strip) for strip in boxes]
-        for band in bands:
-            if all(is_open[at] for at in band) and _is_table([part for at in band for part in strips[at]], x, size):
-                is_open[band.start : band.stop] = [False] * len(band)
-        for _, group in filter(lambda pair: pair[0], groupby(range(len(strips)), is_open.__getitem__)):
-            run = list(group)
+        for band in (*bands, range(len(strips))):  # Each row of an airy table is a band of its own.
+            for run in _runs(band, is_open):
+                for at in _table_strips([strips[at] for at in run], x, size):
+                    is_open[run[at]] = False
+        for run in _runs(range(len(strips)), is_open):
             has_right = [at for at in run if any(box.left > x for box in boxes[at])]
             has_left = [at for at in run if any(box.left < x for box in boxes[at])]
             if not has_left or not has_right:
@@ -93,18 +102,37 @@ def _gutters(strips: list[list[Part]], size: float) -> Iterator[tuple[float, int
                 yield x, start, end
 
 
-def _is_apart(strips: list[list[Part]], at: int, size: float) -> bool:
+def _is_apart(strips: list[Strip], at: int, size: float) -> bool:
     return min(part.box.top for part in strips[at]) - max(part.box.bottom for part in strips[at - 1]) > 1.2 * size
 
 
-def _is_table(parts: list[Part], x: float, size: float) -> bool:
-    """Whether rows run across the gutter, with short cells on one side of it."""
-    left = rows_of(part for part in parts if isinstance(part, Line) and part.box.x < x)
-    right = rows_of(part for part in parts if isinstance(part, Line) and part.box.x >= x)
+def _runs(places: range, is_open: list[bool]) -> list[list[int]]:
+    return [list(run) for value, run in groupby(places, is_open.__getitem__) if value]
+
+
+def _table_strips(strips: list[Strip], x: float, size: float) -> range:
+    """Those of the strips in which the rows of a table run across the gutter."""
+    left, right = _rows_beside(strips, x)
     if min(len(left), len(right)) < 2 or (_are_labels(left) and _are_labels(right)):
-        return False
+        return range(0)
     inner = [row[-1] for row in left], [row[0] for row in right]
-    return _share_in_line(*inner, size) > 0.8 and any(sum(map(is_long, side)) < 0.2 * len(side) for side in inner)
+    if _cuts_sentences(*inner) or _cuts_sentences(*inner[::-1]):
+        return range(0)
+    if _share_in_line(*inner, size) > 0.8 and any(sum(map(is_long, side)) < 0.2 * len(side) for side in inner):
+        return range(len(strips))
+    # Whatever stands above them, amounts must not be parted from what they are for.
+    amounts = [line for line in inner[1] if NUMBER.fullmatch(line.text) and _share_in_line([line], inner[0], size)]
+    if len(amounts) < 2 or _is_prose(inner[0]):
+        return range(0)
+    places = [at for at, strip in enumerate(strips) if any(line in strip for line in amounts)]
+    has_header = places[0] > 0 and all(_rows_beside([strips[places[0] - 1]], x))
+    return range(places[0] - has_header, places[-1] + 1)
+
+
+def _rows_beside(strips: list[Strip], x: float) -> tuple[list[list[Line]], list[list[Line]]]:
+    left = ([line for line in row if line.box.left < x] for strip in strips for row in strip.rows)
+    right = ([line for line in row if line.box.left >= x] for strip in strips for row in strip.rows)
+    return list(filter(None, left)), list(filter(None, right))
 
 
 def _are_columns(left: list[Part], right: list[Part], size: float) -> bool:
@@ -116,8 +144,29 @@ def _are_columns(left: list[Part], right: list[Part], size: float) -> bool:
     inner = [row[-1] for row in rows[0]], [row[0] for row in rows[1]]
     if all(map(_is_prose, inner)) or all(map(_are_labels, rows)):
         return True
+    if _cuts_sentences(*inner) or _cuts_sentences(*inner[::-1]):
+        return True
     are_words = all(len(lines) >= 3 and sum(map(_has_words, lines)) > 0.6 * len(lines) for lines in inner)
     return are_words and _share_in_line(*inner, size) <= 0.5
+
+
+def _cuts_sentences(prose: list[Line], others: list[Line]) -> bool:
+    """Whether a paragraph runs on past the other lines, as past a chart's labels. A table's cells begin together."""
+    edge = max((line.box.right for line in prose), default=0)
+    running = [
+        line
+        for before, line in pairwise(prose)
+        if is_long(before)
+        and before.box.right > edge - 4 * line.size
+        and line.middle - before.middle < 2 * line.size
+        and not line.text[:1].isupper()
+    ]
+    if len(running) < max(0.6 * len(prose), 3):
+        return False
+    beside = sum(any(abs(other.middle - line.middle) < 0.8 * line.size for line in running) for other in others)
+    return beside > 0.7 * len(others) and not any(
+        abs(other.middle - prose[0].middle) < 0.3 * other.size and is_long(other) for other in others
+    )
 
 
 def _are_labels(rows: list[list[Line]]) -> bool:

@@ -44,7 +44,9 @@ def find_drawing(rgb: Rgb, words: Sequence[Word], size: float) -> Drawing:
     return Drawing(
         across=[box for box in _patches(across, scale) if box.height < 0.6 * size + 0.04 * box.width],
         down=[box for box in _patches(down, scale) if box.width < 0.6 * size + 0.04 * box.height],
-        shapes=[box for box in _patches(dense, scale) if min(box.width, box.height) > MIN_PICTURE * size],
+        shapes=_merged(
+            [box for box in _patches(dense, scale) if min(box.width, box.height) > MIN_PICTURE * size], size
+        ),
     )
 
 
@@ -56,6 +58,15 @@ def _rules(grey: Rgb, free: Rgb, length: float, gap: float) -> Rgb:
     )
     long = cv2.morphologyEx(edges & np.ascontiguousarray(free), cv2.MORPH_OPEN, _kernel(1, length))
     return np.asarray(cv2.morphologyEx(long, cv2.MORPH_CLOSE, _kernel(3, gap)), np.uint8)
+
+
+def _merged(boxes: list[Box], reach: float) -> list[Box]:
+    """The parts of one picture, such as a pie's slices, as one."""
+    merged: list[Box] = []
+    for box in boxes:
+        near = [each for each in merged if each.grown(reach).overlaps(box.grown(reach / 2))]
+        merged = [*(each for each in merged if each not in near), Box.around([box, *near])]
+    return merged
 
 
 def _odd(length: float) -> int:

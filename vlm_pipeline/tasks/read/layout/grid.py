@@ -1,8 +1,7 @@
 """The cells of a table, from its lines and whatever rules it has."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -10,14 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from vlm_pipeline.tasks.read.blocks import Block, Cell
+from vlm_pipeline.tasks.read.layout.columns import LABEL, NUMBER
 from vlm_pipeline.tasks.read.layout.running_text import Spelling
+from vlm_pipeline.tasks.read.records import AMOUNT
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, Word, in_reading_order, rows_of
 
 Row = list[Line]
 Span = tuple[int, int]  # A cell's first and last column.
 
-_NUMBER = re.compile(r"\W*(?:[A-Z]{1,3} ?)?\d[\d\W]*(?:[A-Z]{1,3})?")
+MAX_HEADER_ROWS = 3
 
 
 class Gutter(NamedTuple):
@@ -43,7 +44,7 @@ class _TextRow:
 
     @property
     def numbers(self) -> set[Span]:
-        return {span for span in self.cells if _NUMBER.fullmatch(self.text(span))}
+        return {span for span in self.cells if NUMBER.fullmatch(self.text(span))}
 
 
 def white_gutters(rows: Sequence[Row], known: Sequence[Gutter] = ()) -> list[Gutter]:
@@ -53,7 +54,7 @@ def white_gutters(rows: Sequence[Row], known: Sequence[Gutter] = ()) -> list[Gut
     spans = np.array([(line.box.left, line.box.right) for row in rows for line in row])
     gutters, open_gaps = list(known), np.array(gaps).reshape(-1, 2)
     while len(open_gaps):
-        places = np.concatenate([open_gaps[:, 0] + 0.5, open_gaps[:, 1] - 0.5])[:, None]
+        places = np.unique(np.concatenate([np.ceil(open_gaps[:, 0] + 0.01), np.floor(open_gaps[:, 1] - 0.01)]))[:, None]
         votes = (open_gaps[:, 0] < places) & (places < open_gaps[:, 1])
         crossings = ((spans[:, 0] < places) & (places < spans[:, 1])).sum(axis=1)
         scores = votes.sum(axis=1) - crossings * (2 if known else 1)
@@ -74,12 +75,43 @@ def table_of(lines: Sequence[Line], ruled: Sequence[Gutter], across: Sequence[Bo
     text_rows = [_by_column(row, gutters) for row in rows]
     between = [[rule for rule in across if a.middle < rule.y < b.middle] for a, b in pairwise(text_rows)]
     is_parted = [_covered(rules, box.left, box.right) > 0.5 for rules in between]
+    edges = [box.left, *((each.left + each.right) / 2 for each in gutters), box.right]
+    if not ruled:
+        for row, below, rules in zip(text_rows[:MAX_HEADER_ROWS], text_rows[1:], between, strict=False):
+            if len(row.cells) <= len(below.cells) / 2 + 1 < len(below.cells):
+                _widen_to_neighbours(row, below)
+            _widen_to_rules(row, rules, edges)
+        for row in text_rows[MAX_HEADER_ROWS if any(is_parted) else 0 :]:  # Such a line is merely long.
+            row.cells = {(first, first): words for (first, _), words in row.cells.items()}
     groups = _groups(text_rows, is_parted, size)
     cells = _cells(groups, len(gutters) + 1, spelling)
-    if ruled:
-        cells = _with_tall_cells(cells, groups, gutters, across, box)
-    has_spans = any(cell.columns > 1 and cell.row < 2 and cell.column for cell in cells)
-    return Block("table", box, cells=cells, is_hard=has_spans and not ruled and any(is_parted) and len(gutters) > 1)
+    return Block("table", box, cells=_with_tall_cells(cells, groups, gutters, across, box) if ruled else cells)
+
+
+def _widen_to_rules(row: _TextRow, below: Sequence[Box], edges: Sequence[float]) -> None:
+    """A short rule under a header shows which columns it stands for."""
+    for rule in below:
+        columns = [
+            at for at, (left, right) in enumerate(pairwise(edges)) if rule.left < (left + right) / 2 < rule.right
+        ]
+        over = [span for span in row.cells if span[0] in columns or span[1] in columns]
+        if len(over) == 1 and 1 < len(columns) < len(edges) - 1:
+            row.cells[min(columns[0], over[0][0]), max(columns[-1], over[0][1])] = row.cells.pop(over[0])
+    row.cells = dict(sorted(row.cells.items()))
+
+
+def _widen_to_neighbours(row: _TextRow, below: _TextRow) -> None:
+    """A header that is centred over two cells of the next row stands for both."""
+    places = {span: Box.around(word.box for word in words) for span, words in below.cells.items() if span[0]}
+    for span, words in list(row.cells.items()):
+        box, size = Box.around(word.box for word in words), words[0].size
+        for left, right in pairwise(places):
+            both = left[0], right[1]
+            is_free = not any(other != span and other[0] <= both[1] and both[0] <= other[1] for other in row.cells)
+            is_centred = abs(Box.around([places[left], places[right]]).x - box.x) < size
+            if is_centred and is_free and both[0] <= span[0] <= span[1] <= both[1]:
+                row.cells[both] = row.cells.pop(span)
+                break
 
 
 def _cut_at_rules(line: Line, ruled: Sequence[Gutter]) -> list[Line]:
@@ -117,7 +149,7 @@ def _cut_at_gutters(line: Line, gutters: Sequence[Gutter], is_full: bool) -> lis
         costs = {}
         for at, (before, after) in enumerate(pairwise(words), 1):
             gap = after.box.left - before.box.right
-            are_numbers = _NUMBER.fullmatch(before.text) and _NUMBER.fullmatch(after.text)
+            are_numbers = NUMBER.fullmatch(before.text) and NUMBER.fullmatch(after.text)
             is_inside = before.box.right < gutter.right and after.box.left > gutter.left
             if is_inside and not gutter.rules and (is_full or are_numbers or gap > 0.6 * line.size):
                 costs[at] = min(abs(before.box.right - gutter.left), abs(after.box.left - gutter.right)) - 3 * gap
@@ -183,7 +215,10 @@ def _continues(row: _TextRow, group: list[_TextRow], wide_pitch: float, size: fl
         return True
     if pitch > 1.7 * size:
         return False
-    if wide_pitch > 1.3 * pitch:
+    if any(LABEL.match(row.text(span)) for span in row.cells):
+        return False
+    has_digits = any(letter.isdigit() for span in row.cells for letter in row.text(span))
+    if wide_pitch > 1.3 * pitch and (len(row.cells) < len(filled) or not has_digits):
         return True
     runs_on = all(row.text(span)[0].islower() or row.text(span)[0] in "(&" for span in row.cells)
     lacks_first = min(row.cells)[0] > min(filled)[0]
@@ -200,12 +235,10 @@ def _cells(groups: list[list[_TextRow]], width: int, spelling: Spelling) -> list
             for first, end in spans:
                 last = max(last, end) if column <= first <= last else last
             lines = (words for row in group for span, words in row.cells.items() if column <= span[0] <= last)
-            cells.append(Cell(spelling.joined(lines), number, column, 1, last - column + 1))
+            cells.append(Cell(spelling.joined(lines), number, column, 1, last - column + 1, is_header=not number))
             column = last + 1
-    # A first row of amounts, as on a receipt, is no header.
-    if not any(re.search(r"\d[.,]\d\d\b", word.text) for cell in cells if not cell.row for word in cell.words):
-        for cell in cells:
-            cell.is_header = not cell.row
+    if any(AMOUNT.search(word.text) for cell in cells if cell.is_header for word in cell.words):
+        return [replace(cell, is_header=False) for cell in cells]
     return cells
 
 
@@ -223,7 +256,8 @@ def _with_tall_cells(
             top, bottom = groups[cell.row - 1][-1].middle, groups[cell.row][0].middle
             rules = [rule for rule in across if top < rule.y < bottom]
             is_ruled_elsewhere = _covered(rules, box.left, box.right) > 0.3
-            if is_ruled_elsewhere and _covered(rules, lefts[span[0]], rights[span[1]]) < 0.2:
+            runs_on = not upper.words or not cell.words or cell.words[0].text[0].islower()
+            if runs_on and is_ruled_elsewhere and _covered(rules, lefts[span[0]], rights[span[1]]) < 0.2:
                 upper.words += cell.words
                 upper.rows += 1
                 continue

@@ -22,7 +22,10 @@ def running_heads(lines: Sequence[Line], page: Box, size: float) -> tuple[list[L
     pitches = [b[0].middle - a[0].middle for a, b in pairwise(rows)]
     apart = max(1.8 * size, 1.3 * median(pitches) if len(pitches) > 3 else 0)
     is_top = rows[0][0].box.bottom < MARGIN * page.height and pitches[0] > apart
-    is_foot = rows[-1][0].box.top > (1 - MARGIN) * page.height and pitches[-1] > apart
+    is_centred_number = len(rows[-1]) == 1 and rows[-1][0].text.isdigit() and abs(rows[-1][0].box.x - page.x) < 2 * size
+    is_foot = (
+        rows[-1][0].box.top > (1 - MARGIN * (1.5 if is_centred_number else 1)) * page.height and pitches[-1] > apart
+    )
     # At the foot of a page, a label with a number far from it is as likely to be a total.
     head = rows[0] if is_top and _is_furniture(rows[0], [rows[0][0], rows[0][-1]], size) else []
     foot = rows[-1] if is_foot and _is_furniture(rows[-1], rows[-1][:1], size) else []

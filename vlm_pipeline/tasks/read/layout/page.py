@@ -92,7 +92,11 @@ def _typography(lines: Sequence[Line], page: Box, size: float) -> Typography:
     running = sum(line.text[0].isalpha() and not line.text[0].isupper() for line in long)
     typed = sum(bool(CODE_FONT.search(line.words[0].font)) for line in long)
     return Typography(
-        page, size, Spelling(line.words for line in lines), running >= min(len(lines) / 10, 4) > 0, typed == len(long)
+        page,
+        size,
+        Spelling(line.words for line in lines),
+        running >= max(min(len(lines) / 20, 3), 1),
+        typed == len(long),
     )
 
 
@@ -133,7 +137,7 @@ def _pictures(places: Sequence[Box], lines: list[Line], stamps: list[Line], usua
     for box in sorted(places, key=lambda box: -box.area):
         inside = [line for line in lines if box.overlaps(line.box)]
         is_at_edge = box.grown(usual.size) != box.grown(usual.size).within(usual.page)
-        is_text = sum(map(is_long, inside)) > 2 or sum(line.box.area for line in inside) > 0.12 * box.area
+        is_text = sum(map(is_long, inside)) > 2 or sum(line.box.area for line in inside) > 0.2 * box.area
         if is_text or (is_at_edge and lines) or any(each.box.overlaps(box) for each in blocks):
             continue
         labels = _take(lines, box)

@@ -22,6 +22,8 @@ CODE_FONT, _MATHS_FONT = re.compile(r"cmtt|mon[ol]|courier|consol|menlo"), re.co
 _RELATION = re.compile(r"[=≤≥≈≡∑∫∏√∂]")
 CAPTION = re.compile(r"(?i:fig(?:ure|\.)|table|tab\.|chart|abb\.|[图表]) ?\d[\d.-]*[.:]? ?[^a-z\s]")
 _SECTION_NUMBER = re.compile(r"\d{1,3}(?:\.\d{1,2})*\.?")
+_NUMBERED = re.compile(rf"{_SECTION_NUMBER.pattern} [A-Z]")
+CJK = "\u2e80"  # The scripts from here on have no spaces, so a line may end anywhere.
 _SENTENCE_END = (".", "!", "?", ":", "。", "：")
 
 
@@ -83,9 +85,9 @@ def paragraphs_of(rows: Sequence[Row], column: Box, usual: Typography) -> list[B
             blocks.append(_code(run))
         elif kind == "formula":
             words = [word for row in run for word in row.words]
-            blocks.append(Block("text", Box.around(word.box for word in words), words, is_hard=True))
+            blocks.append(Block("text", Box.around(word.box for word in words), words, is_maths=True))
         else:
-            blocks += [block for paragraph in _paragraphs(run) for block in _blocks(paragraph, usual)]
+            blocks += [block for paragraph in _paragraphs(run, usual.size) for block in _blocks(paragraph, usual)]
     _demote_stacked_headings(blocks)
     return _with_depths(_with_formula_parts(blocks, usual.size), usual.size)
 
@@ -102,24 +104,24 @@ def _demote_stacked_headings(blocks: list[Block]) -> None:
 def _special_kind(row: _Row, column: Box, usual: Typography) -> str:
     if usual.has_prose and not usual.is_typewritten and all(CODE_FONT.search(word.font) for word in row.words):
         return "code"
-    is_set_off = row.line.box.left > column.left + 1.5 * usual.size
-    plain = sum(len(each) for each in re.findall(r"[^\W\d_]{4,}|[\u3400-\u9fff]", row.text))
+    is_set_off = row.line.box.left > column.left + 1.5 * usual.size and not row.is_item
+    plain = sum(len(each) for each in re.findall(r"(?<!\S)[^\W\d_]{3,}(?![^\s,.])|[\u3400-\u9fff]", row.text))
     has_variable = re.search(r"(?<![^\W\d_])[^\W\d_x](?![^\W\d_])", row.text)
     is_maths = _RELATION.search(row.text) and (has_variable or any(_MATHS_FONT.search(w.font) for w in row.words))
-    return "formula" if usual.has_prose and is_set_off and is_maths and plain < 0.35 * len(row.text) else ""
+    return "formula" if usual.has_prose and is_set_off and is_maths and plain < 0.3 * len(row.text) else ""
 
 
 def _with_formula_parts(blocks: list[Block], size: float) -> list[Block]:
     """A fraction's halves and a sum's limits are rows of their own, close above and below the formula."""
     merged: list[Block] = []
     for block in blocks:
-        while merged and (block.is_hard or merged[-1].is_hard):
-            other = merged[-1] if block.is_hard else block
-            is_part = other.is_hard or not re.search(r"[^\W\d_]{4,}", other.text)
+        while merged and (block.is_maths or merged[-1].is_maths):
+            other = merged[-1] if block.is_maths else block
+            is_part = other.is_maths or not re.search(r"[^\W\d_]{4,}", other.text)
             if not is_part or block.box.top - merged[-1].box.bottom > 0.5 * size:
                 break
             last = merged.pop()
-            block = Block("text", Box.around([last.box, block.box]), last.words + block.words, is_hard=True)
+            block = Block("text", Box.around([last.box, block.box]), last.words + block.words, is_maths=True)
         merged.append(block)
     return merged
 
@@ -140,7 +142,7 @@ def _code(rows: list[_Row]) -> Block:
     return Block("code", box, [replace(weakest, text="\n".join(lines), box=box, is_struck=False)])
 
 
-def _paragraphs(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+def _paragraphs(rows: Sequence[_Row], body: float) -> Iterator[list[_Row]]:
     pitches = sorted(b.line.middle - a.line.middle for a, b in pairwise(rows))
     paragraph = [rows[0]]
     for at, row in enumerate(rows[1:], 1):
@@ -149,14 +151,14 @@ def _paragraphs(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
         steps = [b.line.middle - a.line.middle for a, b in pairwise(near)] if len(near) > 3 else pitches
         steps = sorted(step for step in steps if 0.8 * row.size < step < 2.6 * row.size)
         pitch = steps[len(steps) // 3] if len(steps) > 2 else 1.25 * row.size
-        if _starts_anew(row, paragraph, pitch, ends[-2 if len(ends) > 3 else -1]):
+        if _starts_anew(row, paragraph, pitch, ends[-2 if len(ends) > 3 else -1], body):
             yield paragraph
             paragraph = []
         paragraph.append(row)
     yield paragraph
 
 
-def _starts_anew(row: _Row, paragraph: list[_Row], pitch: float, edge: float) -> bool:
+def _starts_anew(row: _Row, paragraph: list[_Row], pitch: float, edge: float, body: float) -> bool:
     last, size = paragraph[-1], row.size
     if row.line.middle - last.line.middle > 1.3 * pitch or abs(last.size - size) > (0.08 + 2 * row.error) * size:
         return True
@@ -169,6 +171,8 @@ def _starts_anew(row: _Row, paragraph: list[_Row], pitch: float, edge: float) ->
         paragraph[0].is_item or last.text.endswith(_SENTENCE_END) or not re.search(r"[\w–—-]", row.words[0].text)
     ):
         return True
+    if _NUMBERED.match(row.text) and _NUMBERED.match(paragraph[0].text):
+        return True
     if not runs_on and (
         (row.is_bold != last.is_bold and not row.error) or (_is_labelled(row) and _is_labelled(paragraph[0]))
     ):
@@ -176,10 +180,10 @@ def _starts_anew(row: _Row, paragraph: list[_Row], pitch: float, edge: float) ->
     indent = row.start - last.start
     if abs(indent + row.end - last.end) < 0.5 * size < abs(indent) and last.text[-1].isalpha():  # Both are centred.
         return False
-    first_word = size if direction_of(row.text) >= 0 and row.text[0] > "\u2e7f" else row.words[0].box.width
+    first_word = size if direction_of(row.text) >= 0 and row.text[0] >= CJK else row.words[0].box.width
     has_room = last.end + first_word + (4 if runs_on else 1.5) * size < edge
     is_stack = edge - min(last.start, row.start) < NARROW * size and not runs_on and len(last.words) < 5
-    is_stack &= last.text.isascii() and size < 1.3 * pitch and not (row.is_bold and last.is_bold)
+    is_stack &= last.text[-1] < CJK and not (row.is_bold and last.is_bold and row.size > 1.1 * body)
     is_indented = indent > 0.7 * size and len(paragraph) > 1
     is_outdented = indent < -0.7 * size and len(paragraph) > 1
     return has_room or is_stack or (not runs_on and (is_indented or is_outdented))
@@ -203,7 +207,11 @@ def _blocks(rows: list[_Row], usual: Typography) -> list[Block]:
     is_large = size >= HEADING_SIZE + 1.5 * first.error + 0.2 * (not usual.has_prose)
     if CAPTION.match(text):
         block.kind = "caption"
-    elif is_short and (is_large or (is_bold and usual.has_prose and not _is_labelled(first) and not text[0].islower())):
+    elif (
+        is_short
+        and not (_is_labelled(first) and not usual.has_prose)
+        and (is_large or (is_bold and usual.has_prose and not _is_labelled(first) and not text[0].islower()))
+    ):
         block.kind, block.level = "title" if size >= TITLE_SIZE else "heading", 1 if is_large else 2
     elif (
         usual.has_prose

@@ -11,6 +11,7 @@ from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, rows_of
 
 MAX_ROW_GAP = 3.5  # Font sizes from one row of a table without rules to the next.
+RECENT_ROWS = 12  # Whose gaps the next row must share.
 MAX_SINGLE_ROWS = 5  # Rows in a row that have only one cell.
 
 
@@ -33,18 +34,40 @@ def ruled_areas(drawing: Drawing, lines: Sequence[Line], size: float) -> Iterato
             top, bottom = min(rule.top for rule in rules), max(rule.bottom for rule in rules)
             level = [rule for rule in across if top - size < rule.y < bottom + size]
             box = Box.around([*level, *rules])._replace(top=top, bottom=bottom)
-            inside = [line for line in lines if any(box.holds(word.box) for word in line.words)]
             gutters = _gutters(rules, box, size)
+            uneven = len(_gutters(rules, box, size, 0)) - len(gutters)
+            box = _with_rows_beyond(box, gutters, drawing.across, lines, size)
+            inside = [line for line in lines if any(box.holds(word.box) for word in line.words)]
             if len(rows_of(inside)) < 2 or not level:
                 continue
             edges = [box.left, *(gutter.left for gutter in gutters), box.right]
             filled = [any(box.holds(word) and a < word.x < b for word in own) for a, b in pairwise(edges)]
-            uneven = len(_gutters(rules, box, size, 0)) - len(gutters)
-            has_rows = any(top + size < rule.y < bottom - size for rule in level)
-            if filled.count(False) > max(len(filled) / 4, 1) or uneven > max(len(gutters), 3):
+            has_rows = any(top + size < rule.y < box.bottom - size for rule in level)
+            if filled.count(False) > max(len(filled) / 4, 1) or uneven > max(len(gutters) / 2, 3):
                 yield RuledArea(box, [], is_chart=True)
-            elif sum(filled) > 1 and (has_rows or sum(map(is_long, inside)) < len(inside) / 3):
+            elif _has_full_row(inside, gutters) and (has_rows or sum(map(is_long, inside)) < len(inside) / 3):
                 yield RuledArea(box, gutters, is_chart=False)
+
+
+def _has_full_row(lines: Sequence[Line], gutters: Sequence[Gutter]) -> bool:
+    boxes = (Box.around(line.box for line in row) for row in rows_of(lines))
+    return any(box.left < gutter.left < box.right for box in boxes for gutter in gutters)
+
+
+def _with_rows_beyond(
+    box: Box, gutters: Sequence[Gutter], across: Sequence[Box], lines: Sequence[Line], size: float
+) -> Box:
+    """The upright rules may end below the header, while level ones of the table's width go on."""
+    as_wide = [rule for rule in across if abs(rule.left - box.left) < size and abs(rule.right - box.right) < size]
+    for rule in sorted((rule for rule in as_wide if rule.top > box.bottom), key=lambda rule: rule.top):
+        inside = [line for line in lines if box._replace(top=box.bottom, bottom=rule.bottom).holds(line.box)]
+        is_crossed = any(
+            line.box.left + size < each.left < line.box.right - size for line in inside for each in gutters
+        )
+        if rule.top - box.bottom > size and (is_crossed or not _has_full_row(inside, gutters)):
+            break
+        box = box._replace(bottom=rule.bottom)
+    return box
 
 
 def _crossing(drawing: Drawing, size: float) -> list[tuple[list[Box], list[Box]]]:
@@ -101,11 +124,12 @@ def unruled_table(rows: Sequence[Row], start: int) -> int:
         )
         shared = sum(any(a.box.right < e.right and e.left < b.box.left for e in gutters) for a, b in pairwise(row))
         if len(row) > 1 and shared and crossed <= shared:
-            end, gutters = at + 1, white_gutters(rows[start : at + 1])
+            end, gutters = at + 1, white_gutters(rows[max(start, at - RECENT_ROWS) : at + 1]) or gutters
         elif crossed > (len(gutters) > 2) or (len(row) > 1 and not shared):
             break
     full = [row for row in rows[start:end] if len(row) > 1]
-    if not gutters or len(full) < (2 if len(gutters) > 1 else 3) or _are_labelled(full) or _is_justified(full):
+    is_enough = len(full) > 2 or (len(full) == 2 and len(full[0]) == len(full[1]) == len(gutters) + 1 > 2)
+    if not gutters or not is_enough or _are_labelled(full) or _is_justified(full):
         return 0
     while end < len(rows) and _is_rest_of_cell(rows[end], rows[end - 1], gutters):
         end += 1
@@ -114,14 +138,17 @@ def unruled_table(rows: Sequence[Row], start: int) -> int:
 
 def _are_labelled(rows: Sequence[Row]) -> bool:
     """Labels with their values read better as lines."""
-    return sum(row[0].text.endswith((":", "：")) or row[1].text.startswith(":") for row in rows) > len(rows) / 2
+    first = sum(row[0].text.endswith((":", "：")) or row[1].text.startswith(":") for row in rows)
+    lines = [line for row in rows for line in row]
+    return first > len(rows) / 2 or sum(bool(LABEL.match(line.text)) for line in lines) > len(lines) / 3
 
 
 def _is_justified(rows: Sequence[Row]) -> bool:
     """The stretched spaces of a narrow column may happen to lie under each other."""
     gaps = [(b.box.left - a.box.right) / a.size for row in rows for a, b in pairwise(row)]
     lines = [line for row in rows for line in row if line.text]
-    return max(gaps) < 3 and len(rows) < 5 and sum(line.text[0].islower() for line in lines) > len(lines) / 2
+    running = sum(line.text[0].islower() or (is_long(line) and line.text.endswith(".")) for line in lines)
+    return max(gaps) < 3 and len(rows) < 5 and running >= len(lines) / 2
 
 
 def _is_rest_of_cell(row: Row, above: Row, gutters: Sequence[Gutter]) -> bool:
