@@ -49,6 +49,11 @@ def test_a_margin_note_and_a_line_upside_down_are_read_beside_the_rest(reader):
     assert page.angle == pytest.approx(0, abs=1)
 
 
+def test_lone_digits_do_not_turn_the_page(reader):
+    page = reader.read(pixels(drawn(["1        7        1", "8        1        4"], (240, 120))))
+    assert (page.angle, page.text) == (0, "1 7 1\n8 1 4")
+
+
 def test_bent_lines_in_a_shadow_are_followed(reader):
     lines = ["The harbour was closed until the end of the winter", "and no ship could bring coal to the island town"]
     flat = pixels(drawn(lines, (520, 130), font_size=20, corner=(24, 36)))
@@ -107,6 +112,10 @@ def test_a_glance_tells_print_from_photos(reader, samples):
     sign = Image.open(samples / "coffee.png").convert("RGB")
     sign.paste(drawn(["Open daily"], (170, 44), corner=(10, 6)), (30, 20))
     assert reader.has_print(pixels(sign))
+
+
+def test_one_small_line_on_a_large_screen_is_print(reader):
+    assert reader.has_print(pixels(drawn(["Error 4012: disk not found"], (1920, 1080), 14, corner=(900, 500))))
 
 
 def test_given_places_are_read_in_order_and_empty_ones_give_none(reader):

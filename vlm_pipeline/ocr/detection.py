@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from threading import Lock
 
 import cv2
 import numpy as np
@@ -99,6 +100,7 @@ class Detector:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._input = session.get_inputs()[0].name
+        self._lock = Lock()  # One run uses every thread already, and a second would double the memory.
 
     def find(self, rgb: Rgb, scale: float) -> list[Core]:
         """The cores of the picture's lines, searched for at about `scale` times its size."""
@@ -120,7 +122,7 @@ class Detector:
         planes = np.ascontiguousarray(rgb.transpose(2, 0, 1)[::-1], np.float32)
         planes -= 255 * MEAN[:, None, None]
         planes /= 255 * DEVIATION[:, None, None]
-        with runtime_errors("looking for print"):
+        with self._lock, runtime_errors("looking for print"):
             return np.asarray(self._session.run(None, {self._input: planes[None]})[0][0, 0])
 
 

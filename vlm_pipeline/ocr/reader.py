@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.ocr.detection import Core, Detector
-from vlm_pipeline.ocr.finding import find_cores, main_direction, runs_along, scale_for, ways_to_read
+from vlm_pipeline.ocr.finding import find_cores, is_mostly_blank, main_direction, runs_along, scale_for, ways_to_read
 from vlm_pipeline.ocr.geometry import Ribbon
 from vlm_pipeline.ocr.lines import SURE, Attempt, read_line
 from vlm_pipeline.ocr.page import PageText, PrintedLine, Quad
@@ -22,7 +22,8 @@ SAMPLE_LINES = 4  # They show which way up the page is, and how wide its letters
 MIN_LEAD = 0.1  # Of the merit of lines when turned over, for the page to count as upside down.
 MIN_TURNED_ASPECT, PIECE_ASPECT = 3, 6  # A shorter line, such as 69 or NO, may read well either way up.
 MAX_TURNED_SHARE = 0.3
-GLANCE_PIXELS, GLANCE_LINES = 75_000, 2
+CERTAIN = 0.95  # No other way to read a line is tried once one has this merit.
+GLANCE_PIXELS, CLOSER_PIXELS, GLANCE_LINES = 75_000, 400_000, 2
 PAGE_LINES, SIGN_CONFIDENCE = 6, 0.6
 
 
@@ -39,12 +40,9 @@ class TextReader:
         cores = find_cores(self.detector, rgb)
         angle, sample = self._orient(rgb, cores)
         stretch = median([each.best_stretch for each in sample.values() if each.best_stretch] or [1])
-        others = [
-            (core, ways) for core, ways in zip(cores, ways_to_read(cores, angle), strict=True) if core not in sample
-        ]
-        read = self._each(partial(self._read_best, rgb, stretch), [ways for _, ways in others])
-        by_core = sample | {core: attempt for (core, _), attempt in zip(others, read, strict=True)}
-        verdict = judge(self._with_lines_turned_over(rgb, [by_core[core] for core in cores]))
+        ways = dict(zip(cores, ways_to_read(cores, angle), strict=True))
+        attempts = self._each(lambda core: sample.get(core) or self._read_best(rgb, stretch, ways[core]), cores)
+        verdict = judge(self._with_lines_turned_over(rgb, attempts))
         height, width = rgb.shape[:2]
         return PageText(width, height, verdict.lines, round(angle, 2), verdict.unread, verdict.unknown_script)
 
@@ -61,7 +59,11 @@ class TextReader:
 
     def has_print(self, rgb: Rgb) -> bool:
         """Whether the picture seems to have print, at a small part of the cost of reading it."""
-        cores = sorted(self.detector.find(rgb, min(scale_for(rgb, GLANCE_PIXELS), 1)), key=lambda core: -core.length)
+        # A page or a screenshot with little on it earns a closer look, which few photos then pay for.
+        return self._glance(rgb, GLANCE_PIXELS) or (is_mostly_blank(rgb) and self._glance(rgb, CLOSER_PIXELS))
+
+    def _glance(self, rgb: Rgb, pixels: int) -> bool:
+        cores = sorted(self.detector.find(rgb, min(scale_for(rgb, pixels), 1)), key=lambda core: -core.length)
         # A page's lines are too small to be read at this size, but nothing else gives so many of them.
         if len(cores) >= PAGE_LINES and sum(core.length for core in cores) >= min(rgb.shape[:2]) / 2:
             return True
@@ -91,7 +93,7 @@ class TextReader:
         attempts = []
         for ribbon in ways:
             attempts.append(read_line(self.recogniser, rgb, ribbon, stretch))
-            if attempts[-1].merit > (1 + SURE) / 2:
+            if attempts[-1].merit > CERTAIN:
                 break
         return max(attempts, key=lambda attempt: attempt.merit)
 

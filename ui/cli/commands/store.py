@@ -104,6 +104,7 @@ def _list_available() -> None:
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     say(f"Memory is an estimate. The default is {DEFAULT_MODEL}. Fetch another with `vlm pull ALIAS`.")
+    say(f"The text reader, {stored_reader.NAME}, takes 31 MB and works beside any of them.")
 
 
 @app.command()

@@ -33,9 +33,9 @@ def fetch(progress: Progress) -> Path:
         _store(_obtain(None, progress), unless_sound=True)
     elif problem := damage():
         notify(f"{problem}. Fetching the text reader again.")
-        source = _source()
+        source = Path(_source())
         try:
-            _store(_obtain(Path(source) if Path(source).is_absolute() else None, progress), unless_sound=True)
+            _store(_obtain(source if source.is_absolute() and source.is_dir() else None, progress), unless_sound=True)
         except VlmError as error:
             raise DamagedModelError(f"{problem}, and cannot be replaced. {template_of(error)}") from error
     return folder
