@@ -1,16 +1,18 @@
-"""Search and keywords, beside transformers: python -m benchmarks.search DATA [--parts finding keywords scale]
+"""Search and keywords, beside transformers: python -m benchmarks.search DATA [--parts finding glance keywords scale]
 
 DATA holds captions/, whose items have `captions` and `objects`, and other photos in photos/ and vqa/images/photo/.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -18,8 +20,11 @@ from PIL import Image
 import vlm_pipeline as vp
 from benchmarks.quality import items_of
 from benchmarks.report import machine, table
+from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.models.catalogue import ALIASES
+from vlm_pipeline.models.text_reader import load_text_reader
 from vlm_pipeline.tasks.search.index_file import IndexFile
+from vlm_pipeline.tasks.search.queries import ENOUGH_PIXELS
 
 PHOTOS, LARGE_PHOTOS, MANY, BATCH = 120, 32, 500_000, 8
 # Prints a warm search's seconds and the peak memory, and then one bare pass over as many float32 vectors.
@@ -74,6 +79,12 @@ def timed(work):
     return work(), perf_counter() - started
 
 
+@patch.dict(os.environ, VLM_TEXT_READER="off")
+def indexed(index, files):
+    """Without reading print, as the peer does not."""
+    return index.update(files)
+
+
 def finding(data, folder):
     paths, texts, peer = photos(data), [item["captions"][0] for item in items_of(data / "captions")], Transformers()
     large = [folder / f"{at}.jpg" for at in range(LARGE_PHOTOS)]
@@ -85,7 +96,7 @@ def finding(data, folder):
     peer.pictures(paths[:BATCH])
     for name, files in (("12 MP JPEGs", large), ("small photos", paths)):
         index = vp.Index(folder / f"{name}.sqlite")
-        (_, ours), (vectors, theirs) = timed(lambda: index.update(files)), timed(lambda: peer.pictures(files))  # noqa: B023
+        (_, ours), (vectors, theirs) = timed(lambda: indexed(index, files)), timed(lambda: peer.pictures(files))  # noqa: B023
         yield (
             f"Indexing {len(files)} {name}",
             f"{ours:.1f} s with loading, against {theirs:.1f} s without: {theirs / ours:.1f}x",
@@ -96,6 +107,19 @@ def finding(data, folder):
         )
     theirs = np.mean((peer.texts(texts) @ vectors.T).argmax(axis=1) == np.arange(len(texts)))
     yield f"Right photo first, of {len(paths)}", f"{ours:.3f}, against {theirs:.3f}"
+
+
+def glance(data, folder):
+    reader = load_text_reader()
+    plain = [path for path in photos(data) if not reader.has_print(read_page(path, 1, ENOUGH_PIXELS).rgb)]
+    seconds = {}
+    for switch in ("off", "on"):
+        with patch.dict(os.environ, VLM_TEXT_READER=switch), vp.Index(folder / f"reader-{switch}.sqlite") as index:
+            index.update(plain[:1])
+            started = process_time()
+            index.update(plain)
+            seconds[switch] = process_time() - started
+    yield f"Processor time added for {len(plain)} photos without print", f"{seconds['on'] / seconds['off'] - 1:+.0%}"
 
 
 def keywords(data, folder):
@@ -137,7 +161,7 @@ def scale(data, folder):
     yield "The whole command", f"{whole:.1f} s"
 
 
-PARTS = {part.__name__: part for part in (finding, keywords, scale)}
+PARTS = {part.__name__: part for part in (finding, glance, keywords, scale)}
 
 
 def main():
