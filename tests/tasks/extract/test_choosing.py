@@ -162,3 +162,38 @@ Fax: (336) 335-7392       Tel: (336) 335-7363
 def test_another_fields_value_is_not_taken_for_an_unknown_field():
     found = found_in(TILL, "corkage float?", corkage="8.58")["corkage"]
     assert found.value is None and "labelled as the total" in found.doubt
+
+
+def test_two_equal_taxes_are_not_one_printed_twice():
+    twice = "Rod  5,000.00\nCGST 9%  450.00\nSGST 9%  450.00\nTotal  5,900.00"
+    once = "Rod  5,000.00\nGST 9%  450.00\nTotal  5,450.00\nIncludes GST 9%  450.00"
+    assert [values(each, "tax float", tax="450")["tax"] for each in (twice, once)] == [(900, False), (450, False)]
+
+
+def test_a_table_of_taxes_gives_their_sum_and_not_the_total():
+    typed = "SUMME EUR  28,81\nMwSt NETTO MwSt UMSATZ\nB  7%  9,49  0,66  10,15\nC  19%  15,68  2,98  18,66"
+    assert values(typed, "total float, tax float", total="28,81") == {"total": (28.81, False), "tax": (3.64, False)}
+
+
+def test_a_suggested_tip_is_not_paid():
+    typed = "Subtotal  17.00\nTax  1.36\nTotal  18.36\nVISA  18.36\n20% (Tip $3.40  Total $21.76)"
+    assert values(typed, "total float", total="21.76") == {"total": (18.36, False)}
+
+
+def test_a_number_under_a_title():
+    typed = "INVOICE\n# INV-0042"
+    assert values(typed, "invoice_number?", invoice_number="INV-0042") == {"invoice_number": ("INV-0042", False)}
+
+
+def test_a_business_card():
+    typed = "Northwind Analytics\nPriya Raman\nT +44 20 7946 0321\nM +44 7700 900412\npriya@northwind.example.com"
+    said = {"name": "Priya Ramen", "company": "Northwind", "phone": "+44 20 7946 0321"}
+    said |= dict.fromkeys(("email", "website", "fax"), "priya@northwind.example.com")
+    assert values(typed, "name, company, phone, email, website?, fax?", **said) == {
+        "name": ("Priya Raman", False),
+        "company": ("Northwind Analytics", False),
+        "phone": ("+44 20 7946 0321", False),
+        "email": ("priya@northwind.example.com", False),
+        "website": (None, False),
+        "fax": (None, False),
+    }

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from vlm_pipeline.errors import InputError
@@ -13,6 +13,7 @@ from vlm_pipeline.tasks.extract.candidates import WEAK_LABEL, Candidate
 
 CENT = Decimal("0.01")
 _MAX_VALUES = 4  # that are tried for one part of a sum
+_MAX_SUMS = 20_000  # of one equation, which bounds the time on a long statement
 _PART = re.compile(r"([-+±]) *([\w.]+(?:\|[\w.]+)*)(\?)? *")
 
 
@@ -93,11 +94,13 @@ def prove(amounts: Sequence[Candidate], equations: Sequence[Equation]) -> Proofs
     return proofs
 
 
-def is_share(value: Decimal, rates: Sequence[Decimal], amounts: Sequence[Candidate]) -> bool:
-    """Whether a value is one of the rates of a printed amount, on top of it or within it."""
-    bases = {amount.value for amount in amounts if amount.is_money and amount.value > value}
-    shares = (base * rate / whole for rate in rates for whole in (100, 100 + rate) for base in bases)
-    return value > 0 and any(abs(share - value) <= CENT for share in shares)
+def shares_of(amounts: Iterable[Candidate], rates: Sequence[Decimal]) -> set[Decimal]:
+    """What each rate of each amount comes to, on top of it or within it, give or take a cent."""
+    bases = {abs(amount.value) for amount in amounts if amount.is_money and amount.value}
+    exact = {base * rate / whole for rate in rates if rate for whole in (100, 100 + rate) for base in bases}
+    near = {round(share, 2) + step for share in exact for step in (-CENT, 0, CENT)}
+    whole_units = {Decimal(round(share)) for share in exact} if all(base % 1 == 0 for base in bases) else set()
+    return (near | whole_units) - {Decimal(0)}
 
 
 Parts = tuple[tuple[str, Candidate], ...]
@@ -109,16 +112,16 @@ def _sums(equation: Equation, amounts: Sequence[Candidate]) -> Iterator[tuple[De
         labelled = [(name, each) for each in amounts for name in summand.names if name in each.labels]
         labelled = [(name, each) for name, each in labelled if name != equation.result or each.named_in_row == name]
         labelled.sort(key=lambda pair: -pair[1].labels[pair[0]])
-        distinct = {(name, abs(each.value)): (name, each) for name, each in reversed(labelled)}
-        ways: list[Parts] = [(pair,) for pair in labelled if pair in distinct.values()][
-            : _MAX_VALUES * len(summand.names)
-        ]
+        distinct: dict[tuple[str, Decimal], Parts] = {}
+        for name, each in labelled:
+            distinct.setdefault((name, abs(each.value)), ((name, each),))
+        ways = list(distinct.values())[: _MAX_VALUES * len(summand.names)]
         # A tax or a discount may come in several lines.
         firm = tuple((name, each) for name, each in labelled if each.labels[name] > WEAK_LABEL)
         ways.extend(firm[:count] for count in (2, 3) if summand.is_optional and len(firm) >= count)
         signed = [(v, way) for way in ways for v in _signed(summand.sign, sum(abs(each.value) for _, each in way))]
         choices.append([(Decimal(0), ()), *(each for each in signed if each[0])] if summand.is_optional else signed)
-    for choice in product(*choices):
+    for choice in islice(product(*choices), _MAX_SUMS):
         yield sum((value for value, _ in choice), Decimal(0)), tuple(part for _, way in choice for part in way)
 
 
@@ -134,7 +137,11 @@ def _can_be_result(result: Candidate, name: str, parts: Parts) -> bool:
     earlier = [each for term, each in parts if term == name]
     if earlier and not _carries_on(earlier, parts, result):
         return False
-    return name in result.labels or (len(parts) > 1 and all(worth <= WEAK_LABEL for worth in result.labels.values()))
+    # A line that holds a part and a result is one of a table of taxes or of suggested tips, unless it holds them all.
+    beside = [each.row is result.row for _, each in parts]
+    if name in result.labels:
+        return all(beside) or not any(beside)
+    return len(parts) > 1 and not any(beside) and all(worth <= WEAK_LABEL for worth in result.labels.values())
 
 
 def _carries_on(earlier: list[Candidate], parts: Parts, result: Candidate) -> bool:

@@ -4,23 +4,26 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from vlm_pipeline.tasks.extract.conventions import Conventions, sign_pattern
 from vlm_pipeline.tasks.extract.document import Excerpt, PrintedDocument, PrintedRow
 from vlm_pipeline.tasks.extract.terms import LABEL, LOOSE_LABEL, Term, fold, is_label, known_terms, label_in
-from vlm_pipeline.tasks.extract.values import Number, find_dates, find_numbers
+from vlm_pipeline.tasks.extract.values import Number, find_dates, find_numbers, without_dates
 
 WEAK_LABEL = 1.0  # the worth of a label that several values share, such as a column's heading
 TIME = re.compile(r"(?<![\d.,])\d\d?:\d\d(?::\d\d)?")
 PERCENTAGE = re.compile(r"(\d{1,2}(?:[.,]\d{1,3})?) ?%")
 
 _IDENTIFIER = re.compile(r"(?:\b[A-Z]{1,4}[ -])?(?<![^\W_])(?=[\w/.-]*\d)[^\W_](?:[\w/.-]*[^\W_])?")
+_UNIT = re.compile(r" ?(?:kg|g|ml|l|lb|oz|cm|mm|x|pcs?)\b", re.IGNORECASE)
 _MAX_LABEL_WORDS = 8  # more is a sentence
 _MAX_NUMBER_LENGTH = 18
 _MAX_PLAIN_DIGITS = 8  # of an amount with no mark or sign
+_END_OF_LABEL = 1.5  # the worth of "Message to:" for a field `to`
 _HINT = 0.25  # the worth of a word that a longer label has outweighed
-_PRICE = re.compile(r"\d[.,]\d\d")
+PRICE = re.compile(r"\d[.,]\d\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,6 @@ class Candidate:
 def find_amounts(document: PrintedDocument, terms: Sequence[Term], conventions: Conventions) -> list[Candidate]:
     """All numbers that are not part of a date, a time, a percentage or a code."""
     amounts: list[Candidate] = []
-    bare_label = ""  # the row before, if that has no value of its own
     for row in document.rows:
         numbers = dict(_numbers_in(row, conventions))
         money = [number for number, is_money in numbers.items() if is_money]
@@ -49,7 +51,9 @@ def find_amounts(document: PrintedDocument, terms: Sequence[Term], conventions: 
         for number, is_money in numbers.items():
             excerpt = row.span(number.start, number.end)
             if is_money:
-                labels = _labels_of_money(number, money, row.text, bare_label if is_alone else "", terms)
+                labels = _labels_of_money(
+                    number, money, row.text, _bare_label(excerpt, document) if is_alone else "", terms
+                )
             else:
                 labels = _labels_of_count(number, money, row.text, terms, conventions)
             named_in_row = next(iter(labels), "")
@@ -57,17 +61,25 @@ def find_amounts(document: PrintedDocument, terms: Sequence[Term], conventions: 
             heading = (
                 document.above(excerpt) if may_be_headed and max(labels.values(), default=0) <= WEAK_LABEL else None
             )
-            label = heading and not _PRICE.search(heading.text) and label_in(_words_over(heading, excerpt), terms)
+            label = heading and not PRICE.search(heading.row.text) and label_in(_words_over(heading, excerpt), terms)
             if label:
                 labels[label.term] = label.worth - 1 if is_alone else WEAK_LABEL
             value, doubt = read_amount(number, conventions, is_money=True)
             amounts.append(Candidate(value, excerpt, labels, doubt, is_money, number, named_in_row))
-        bare_label = "" if money or len(row.text.split()) > _MAX_LABEL_WORDS // 2 else row.text
     return amounts
 
 
+def _bare_label(amount: Excerpt, document: PrintedDocument) -> str:
+    """A few words with no amount of their own: in the row before or, on a slanting page, half a row lower."""
+    row, box = amount.row, amount.box
+    before, after = document.rows[max(row.index - 1, 0) : row.index], document.rows[row.index + 1 : row.index + 2]
+    lower = [each for each in after if each.cells[0].box.top < box.bottom]
+    bare = (each for each in (*lower, *before) if each.page == row.page and not PRICE.search(each.text))
+    return next((each.text for each in bare if len(each.text.split()) <= _MAX_LABEL_WORDS // 2), "")
+
+
 def _labels_of_money(
-    number: Number, money: list[Number], text: str, row_before: str, terms: Sequence[Term]
+    number: Number, money: list[Number], text: str, bare_label: str, terms: Sequence[Term]
 ) -> dict[str, float]:
     """A label reaches past a count or a rate, as in "Total 3 items 9.50". Past another amount, it is shared."""
     start = max((each.end for each in money if each.end <= number.start), default=0)
@@ -75,7 +87,7 @@ def _labels_of_money(
     if len(fold(own_words).split()) > _MAX_LABEL_WORDS:
         return {}
     own = label_in(own_words, terms)
-    label = own or label_in(_without_signs(text[: number.start]) + row_before, terms)
+    label = own or label_in(_without_signs(text[: number.start]) + bare_label, terms)
     if label is None:
         return {}
     following = next((each for each in money if each.start > number.start), None)
@@ -162,14 +174,24 @@ def find_entries(document: PrintedDocument, term: Term) -> list[Candidate]:
             if is_label(label, term):
                 worth = LABEL if has_colon else LOOSE_LABEL
             elif has_colon and label_in(" ".join(label.split()[-4:]), [term]):
-                worth = WEAK_LABEL
+                worth = _END_OF_LABEL if label_in(label, [term], at_end=True) else WEAK_LABEL
             else:
+                entries += [] if has_colon else _number_after_label(found, row, term)
                 continue
             place = row.span(*found.span())
             entry = _entry_after(found.end(), row) or _entry_under(place, document)
             if entry or has_colon:
                 entries.append(Candidate(entry and entry.text, entry or place, {term.name: worth}))
     return entries
+
+
+def _number_after_label(cell: re.Match[str], row: PrintedRow, term: Term) -> list[Candidate]:
+    """Such as "Policy No. 77-A", which needs no colon."""
+    found = re.fullmatch(r"(\D+[ #])(\S*\d\S*)", cell[1])
+    if not found or not is_label(found[1], term):
+        return []
+    excerpt = row.span(cell.start() + found.start(2), cell.start() + found.end(2))
+    return [Candidate(excerpt.text, excerpt, {term.name: LOOSE_LABEL})]
 
 
 def _entry_after(start: int, row: PrintedRow) -> Excerpt | None:
@@ -195,8 +217,11 @@ def _labels_of(
     label = label_in(" ".join(words), terms, at_end=must_adjoin)
     if label:
         return {label.term: label.worth}
-    starts_cell = not fold(before.rpartition("\t")[2])
-    heading = document.above(value) if starts_cell and not before.rstrip().endswith(":") else None
+    in_cell = fold(before.rpartition("\t")[2])
+    is_numbered = is_label(in_cell, known_terms()["number"])  # as in "# 42" under "Invoice"
+    starts_cell = not in_cell and not before.rstrip().endswith(":")
+    cell = next(each for each in value.row.cells if value.words[0] in each.words)
+    heading = document.above(cell if is_numbered else value) if starts_cell or is_numbered else None
     if heading and not any(map(str.isdigit, heading.text)):
         label = label_in(_words_over(heading, value), terms, at_end=must_adjoin)
     return {label.term: label.worth - 0.5} if label else {}
@@ -219,24 +244,27 @@ def _numbers_in(row: PrintedRow, conventions: Conventions) -> Iterator[tuple[Num
         text = re.sub(r"(?:^|(?<=\t))(\d{1,3}) (\d\d)(?=\t|$)", rf"\1{conventions.decimal_mark}\2", text)
     for number in find_numbers(text):
         before, after = text[: number.start], text[number.end :]
-        has_sign = bool(
-            re.search(rf"(?:{sign_pattern()})[.:]?[ \t]?-?$", before[-8:])
-            or re.match(rf" ?(?:{sign_pattern()})", after)
-        )
-        is_in_code = re.search(r"(?:[A-Za-z#/]|\w-)$", before) or re.match(r"[A-Za-z]|[-/]\w", after)
-        is_measure = re.match(r" ?(?:kg|g|ml|l|lb|oz|cm|mm|x|pcs?)\b", after, re.IGNORECASE) and not number.has_cents
-        if len(number.digits) > _MAX_NUMBER_LENGTH or (is_in_code and not (has_sign or number.has_cents or is_measure)):
+        sign_before, sign_after = _signs_beside()
+        follows_sign = bool(sign_before.search(before[-8:]))
+        has_sign = follows_sign or bool(sign_after.match(after))
+        is_measure = bool(_UNIT.match(after)) and not number.has_cents
+        ends_code = re.search(r"(?:[A-Za-z#/]|\w-)$", before[-2:]) and not follows_sign
+        begins_code = re.match(r"[A-Za-z]|[-/]\w", after) and not (has_sign or is_measure)
+        if len(number.digits) > _MAX_NUMBER_LENGTH or ((ends_code or begins_code) and not number.has_cents):
             continue
         is_grouped = conventions.decimal_mark is None and not number.digits.isdigit()
         yield number, not is_measure and (number.has_cents or has_sign or is_grouped or after[:2] in (".-", ",-"))
 
 
+@cache
+def _signs_beside() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """A currency's sign at the end of a text, and at its start."""
+    return re.compile(rf"(?:{sign_pattern()})[.:]?[ \t]?-?$"), re.compile(rf" ?(?:{sign_pattern()})")
+
+
 def _masked(text: str) -> str:
     """With dates and times blanked out."""
-    for printed in find_dates(text):
-        if not text[printed.start : printed.end].isdigit():
-            text = text[: printed.start] + "\0" * (printed.end - printed.start) + text[printed.end :]
-    return TIME.sub(_blank, text)
+    return TIME.sub(_blank, without_dates(text))
 
 
 def _blank(found: re.Match[str]) -> str:

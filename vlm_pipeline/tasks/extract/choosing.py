@@ -1,5 +1,6 @@
 """Chooses a field's value among what is printed, from the evidence and the model's answer together."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
@@ -12,12 +13,13 @@ from vlm_pipeline.tasks.extract.document import Excerpt, squeezed
 from vlm_pipeline.tasks.extract.evidence import Evidence, Option
 from vlm_pipeline.tasks.extract.fields import Field
 from vlm_pipeline.tasks.extract.findings import FieldValue, Said
-from vlm_pipeline.tasks.extract.names import is_legal_name_of
+from vlm_pipeline.tasks.extract.names import has_company_form, is_legal_name_of
 from vlm_pipeline.tasks.extract.terms import LABEL, LOOSE_LABEL, Term
 from vlm_pipeline.tasks.extract.values import find_dates, pick_number
 
 _VOTE = 1.4  # the model's answer, on the scale of labels: more than a shared label is worth, and less than a loose one
 _NAME_VOTE = 2.4  # layout says less of a name than labels say of a value
+_NAME_MARGIN = 0.5
 _SAME_TEXT, _PRINTED_TEXT = 85, 75  # likeness, up to 100
 _SURE_READER, _SURE_MODEL = 0.9, 0.8
 _MAX_CHOICES = 5
@@ -37,51 +39,58 @@ def choose_value(field: Field, term: Term, evidence: Evidence, model: Witness) -
     options = evidence.options(term)
     if options:
         return _among(options, field, term, evidence, model)
-    if field.known_term and field.is_printed and not term.unlabelled and field.is_nullable:
+    has_form = term.kind == "text" and bool(term.pattern)
+    if field.known_term and field.is_printed and (has_form or not term.unlabelled) and field.is_nullable:
         return evidence.absence()
     return None if field.is_count else _unlabelled(field, term, evidence, model.say(field))
 
 
 def _among(options: list[Option], field: Field, term: Term, evidence: Evidence, model: Witness) -> FieldValue | None:
     said = model.say(field)
-    vote = _NAME_VOTE if term.kind == "name" else _VOTE
+    is_company = term.kind == "name" and bool(term.pattern)
     agreeing = [each for each in options if _agrees(said.text, each.candidate, term)]
-    if term.kind == "name" and term.pattern:  # the model names a brand, and the books want its company
+    if is_company:  # The model names a brand, and the books want its company.
         brands = [each.candidate for each in agreeing]
         agreeing += [each for each in options if any(is_legal_name_of(each.candidate, b, term) for b in brands)]
+    vote = _NAME_VOTE if is_company else _VOTE
     best = max(options, key=lambda each: each.score + vote * (each in agreeing))
-    is_agreed = best in agreeing
-    if not is_agreed and best.score <= WEAK_LABEL and not field.known_term:
+    if best not in agreeing and best.score <= WEAK_LABEL and not field.known_term:
         return _unlabelled(field, term, evidence, said)
     if best.value is None:
         return FieldValue(None)
-    candidate, doubt = best.candidate, ""
+    candidate = best.candidate
     rivals = [each for each in options if each is not best and not _is_same_name(each, best, term)]
-    lead = best.score - max((each.score for each in rivals), default=0)
-    if term.kind == "amount":
-        doubt = _failed_check(best, term, evidence)
-    if is_agreed:
-        if term.kind == "name" and term.pattern:
-            companies = [each for each in rivals if each.score >= max(best.score, LABEL) and each not in agreeing]
-            doubt = f"It could also be {companies[0].candidate.excerpt.text}." if companies else ""
-        elif lead < 0:
-            doubt = doubt or f"The labels point to {rivals[0].candidate.excerpt.text}."
-        elif term.kind == "amount" and best.score <= WEAK_LABEL and not evidence.is_largest(best):
-            doubt = doubt or _NO_LABEL
-        elif best.score < LOOSE_LABEL and not term.pattern and lead <= 0:
-            doubt = doubt or f"It could also be {rivals[0].candidate.excerpt.text}."
-        if term.kind in ("name", "text") and not term.pattern:
+    doubt = _failed_check(best, term, evidence) if term.kind == "amount" else ""
+    if best in agreeing:
+        if term.kind == "name" or (term.kind == "text" and not term.pattern):
             candidate = _as_far_as_said(candidate, said, evidence)
-        doubt = doubt or _misspelling(candidate.excerpt, said, term)
-    elif not (best.is_proved and lead > 0) or any(each.score >= LABEL for each in agreeing):
-        doubt = doubt or _disagreement(best, rivals, lead, said, field, term, evidence, model)
+        unsaid = [each for each in rivals if each not in agreeing]
+        doubt = doubt or _contest(best, unsaid, term, evidence) or _misspelling(candidate.excerpt, said, term)
+    elif not best.is_proved or any(
+        each.score >= best.score or (each in agreeing and each.score >= LABEL) for each in rivals
+    ):
+        doubt = doubt or _disagreement(best, rivals, said, field, term, evidence, model)
     return _found(field, candidate, doubt)
+
+
+def _contest(best: Option, rivals: list[Option], term: Term, evidence: Evidence) -> str:
+    """Why a value is in doubt although the model gave it. Its vote settles a tie only between labelled values."""
+    if term.kind == "amount" and best.score <= WEAK_LABEL and not evidence.is_largest(best):
+        return _NO_LABEL
+    if not rivals or (term.pattern and term.kind == "text" and rivals[0].score <= best.score):
+        return ""
+    rival = rivals[0]
+    if term.kind == "name":
+        is_other_company = bool(term.pattern) and has_company_form(rival.candidate, term)
+        is_contested = rival.score >= (min(best.score, LABEL) if is_other_company else best.score + _NAME_MARGIN)
+    else:
+        is_contested = rival.score > best.score or (rival.score == best.score and best.score < LOOSE_LABEL)
+    return f"It could also be {rival.candidate.excerpt.text}." if is_contested else ""
 
 
 def _disagreement(
     best: Option,
     rivals: list[Option],
-    lead: float,
     said: Said,
     field: Field,
     term: Term,
@@ -91,11 +100,17 @@ def _disagreement(
     """The model's first answer is another. Clear evidence stands if the model takes its side on seeing the print."""
     doubt = f"The model read {said.text[:60]!r}." if said.text else "The model did not find it."
     excerpt = best.candidate.excerpt
-    least = LABEL if term.kind == "name" else LOOSE_LABEL if rivals or term.kind == "amount" else 0
-    if lead <= 0 or best.score < least or excerpt.confidence < _SURE_READER:
+    least = LABEL if term.kind == "name" else LOOSE_LABEL if rivals or term.kind != "date" else 0
+    if any(each.score >= best.score for each in rivals) or best.score < least or excerpt.confidence < _SURE_READER:
         return doubt
-    others = [each.candidate.excerpt for each in rivals if each.value is not None]
-    others = [*filter(None, [_printed_place(said.text, term, evidence)]), *others][: _MAX_CHOICES - 1]
+    other = _printed_candidate(said.text, term, evidence)
+    is_unrivalled = all(each.score <= WEAK_LABEL for each in rivals)
+    if other and best.score > LOOSE_LABEL and is_unrivalled and evidence.owner_of(other, term):
+        return ""  # The document itself calls the model's value something else.
+    others = [
+        each.excerpt for each in (other, *(rival.candidate for rival in rivals)) if each and each.value is not None
+    ]
+    others = others[: _MAX_CHOICES - 1]
     texts = list(dict.fromkeys(each.text for each in (excerpt, *others)))
     if len(texts) == 1:  # what the model said is nowhere on the page
         return ""
@@ -115,7 +130,7 @@ def _unlabelled(field: Field, term: Term, evidence: Evidence, said: Said) -> Fie
         return FieldValue(None, doubt=doubt) if field.is_nullable else _found(field, candidate, doubt)
     doubt = _misspelling(candidate.excerpt, said, term)
     is_unsure = (said.confidence or 0) < _SURE_MODEL and term.kind != "text" and evidence.is_document
-    if field.known_term or is_unsure or (field.is_nullable and evidence.is_document):
+    if field.known_term or is_unsure or (field.is_nullable and evidence.is_document) or evidence.is_form:
         doubt = _NO_LABEL
     return _found(field, candidate, doubt)
 
@@ -159,15 +174,18 @@ def _is_same_name(one: Option, other: Option, term: Term) -> bool:
 
 
 def _failed_check(best: Option, term: Term, evidence: Evidence) -> str:
-    for equation, expected in () if best.is_proved else evidence.proofs.expected[term.name]:
-        return f"The figures do not add up: {equation.partition('=')[2].strip().replace('|', ' or ')} is {expected}."
-    return ""
+    failures = evidence.proofs.expected.get(term.name)
+    if best.is_proved or not failures:
+        return ""
+    equation, expected = failures[0]
+    terms = re.sub(r"\|\w+", "", equation.partition("=")[2].strip())
+    return f"The figures do not add up: {terms} is {expected}."
 
 
 def _as_far_as_said(candidate: Candidate, said: Said, evidence: Evidence) -> Candidate:
     """An entry may go on in the lines below, and then the model has read further than the label leads."""
     excerpt, likeness = evidence.document.find(said.text) or (candidate.excerpt, 0)
-    goes_on = excerpt.words[0] is candidate.excerpt.words[0] and len(excerpt.words) > len(candidate.excerpt.words)
+    goes_on = set(excerpt.words) > set(candidate.excerpt.words) and ":" not in excerpt.text
     return Candidate(excerpt.text, excerpt) if goes_on and likeness >= _SAME_TEXT else candidate
 
 
@@ -185,11 +203,6 @@ def _misspelling(excerpt: Excerpt, said: Said, term: Term) -> str:
         if is_same or excerpt.confidence >= _SURE_READER
         else f"The print is unclear: the model read {said.text[:60]!r}."
     )
-
-
-def _printed_place(text: str, term: Term, evidence: Evidence) -> Excerpt | None:
-    candidate = _printed_candidate(text, term, evidence)
-    return candidate.excerpt if candidate else None
 
 
 def _printed_candidate(text: str, term: Term, evidence: Evidence) -> Candidate | None:

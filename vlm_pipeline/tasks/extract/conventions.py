@@ -7,7 +7,15 @@ from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from vlm_pipeline.tasks.extract.values import Date, DateOrder, DecimalMark, Number, find_dates, find_numbers
+from vlm_pipeline.tasks.extract.values import (
+    Date,
+    DateOrder,
+    DecimalMark,
+    Number,
+    find_dates,
+    find_numbers,
+    without_dates,
+)
 
 # A country's name may be the customer's, or a cheese's. A currency or a tax is the issuer's own.
 _NAME_VOTES, _MARK_VOTES, _CURRENCY_VOTES = 1, 2, 3
@@ -107,10 +115,8 @@ class Conventions:
     @cached_property
     def decimal_mark(self) -> DecimalMark | None:
         """The one that the document's unambiguous numbers use."""
-        text = self._text
-        for each in reversed(self._dates):
-            text = text[: each.start] + text[each.end :]
-        marks = Counter(each.decimal_mark for each in find_numbers(text) if each.has_cents)
+        rows = map(without_dates, self._text.splitlines())
+        marks = Counter(each.decimal_mark for row in rows for each in find_numbers(row) if each.has_cents)
         return marks.most_common(1)[0][0] if marks else None
 
     def mark_for(self, number: Number, is_money: bool) -> tuple[DecimalMark | None, bool]:
@@ -140,7 +146,7 @@ class Conventions:
             return "year-first", True
         if not printed.is_ambiguous:
             return None, True
-        shown = {next(iter(each.readings)) for each in self._dates if each.mark == printed.mark and _shows_order(each)}
+        shown = {order for mark, order in self._shown_orders if mark == printed.mark}
         if len(shown) == 1:
             return shown.pop(), True
         if orders in ({"day-first"}, {"month-first"}):
@@ -187,8 +193,10 @@ class Conventions:
         return signs
 
     @cached_property
-    def _dates(self) -> list[Date]:
-        return find_dates(self._text)
+    def _shown_orders(self) -> set[tuple[str, DateOrder]]:
+        """The mark and the order of each date that can be read in only one way."""
+        dates = (each for row in self._text.splitlines() for each in find_dates(row))
+        return {(each.mark, next(iter(each.readings))) for each in dates if _shows_order(each)}
 
     @cached_property
     def _hinted_countries(self) -> list[str]:

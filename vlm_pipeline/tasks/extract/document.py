@@ -24,7 +24,7 @@ class Excerpt:
     words: tuple[Word, ...]
     row: "PrintedRow"  # in which it begins
 
-    @property
+    @cached_property
     def box(self) -> Box:
         return Box.around([word.box for word in self.words])
 

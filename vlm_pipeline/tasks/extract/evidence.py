@@ -1,25 +1,29 @@
 """What a document's print says for each field, before the model is asked."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any
 
 from vlm_pipeline.tasks.extract import candidates
-from vlm_pipeline.tasks.extract.arithmetic import Equation, Proofs, is_share, prove
-from vlm_pipeline.tasks.extract.candidates import PERCENTAGE, TIME, WEAK_LABEL, Candidate
+from vlm_pipeline.tasks.extract.arithmetic import Equation, Proofs, prove, shares_of
+from vlm_pipeline.tasks.extract.candidates import PERCENTAGE, PRICE, TIME, WEAK_LABEL, Candidate
 from vlm_pipeline.tasks.extract.conventions import Conventions
 from vlm_pipeline.tasks.extract.document import Excerpt, PrintedDocument, squeezed
 from vlm_pipeline.tasks.extract.findings import FieldValue
 from vlm_pipeline.tasks.extract.names import find_issuers
-from vlm_pipeline.tasks.extract.terms import Term, known_checks, known_terms
+from vlm_pipeline.tasks.extract.terms import Term, fold, is_label, known_checks, known_terms, label_in
 from vlm_pipeline.tasks.extract.values import DateOrder
 
 # Evidence beside that of labels, on the same scale.
 _BORNE_OUT, _REPEATED, _SUPERSEDED, _WITH_TIME, _UNLABELLED = 3.0, 1.0, -5.0, 1.0, 0.5
+_TABLE_ROWS = 3  # between a line and the heading of its table
+_FORM_LABELS = 6
+_MAX_RATES = 8
 DOCUMENT_WORDS = 10  # fewer are a sign or a label in a scene
 
 
@@ -55,8 +59,18 @@ class Evidence:
         return len(self.document.text.split()) >= DOCUMENT_WORDS
 
     @cached_property
+    def is_form(self) -> bool:
+        """Whether the document labels its entries, so that one without a label is suspect."""
+        return len(re.findall(r"[^\W\d]\.? ?[:：]", self.document.text)) >= _FORM_LABELS
+
+    @cached_property
     def amounts(self) -> list[Candidate]:
-        return candidates.find_amounts(self.document, self._terms_of("amount"), self.conventions)
+        amounts = candidates.find_amounts(self.document, self._terms_of("amount"), self.conventions)
+        for term in self._terms:
+            for amount in _shares_in_tables(amounts, term, self.document) if term.is_share else ():
+                amount.labels.clear()
+                amount.labels[term.name] = WEAK_LABEL
+        return amounts
 
     @cached_property
     def dates(self) -> list[Candidate]:
@@ -88,10 +102,9 @@ class Evidence:
         """The finding for a field that no label names."""
         if self.document.is_partly_unread:
             return FieldValue(None, doubt="It was not found, but some of the print could not be read.")
-        has_known_words = any(
-            worth > WEAK_LABEL for each in (*self.amounts, *self.dates) for worth in each.labels.values()
-        )
-        if self.is_document and not has_known_words:
+        figures = [*(each for each in self.amounts if each.is_money), *self.dates]
+        has_known_words = any(worth > WEAK_LABEL for each in figures for worth in each.labels.values())
+        if self.is_document and figures and not has_known_words:
             return FieldValue(None, doubt="It was not found, but the document's labels may be in an unknown language.")
         return FieldValue(None)
 
@@ -121,7 +134,7 @@ class Evidence:
             score, key = _worth(best, term), (term.name, value)
             is_proved = key in self.proofs.borne_out
             if term.is_share and score:
-                is_proved = is_share(value, self._rates, self.amounts) or (is_proved and score > WEAK_LABEL)
+                is_proved = value in self._shares or (is_proved and score > WEAK_LABEL)
                 is_too_large = 2 * value > largest and len(places) > 1
                 if is_too_large or not (is_proved or score > WEAK_LABEL or best.named_in_row == term.name):
                     continue
@@ -134,35 +147,37 @@ class Evidence:
                 value, doubt = candidates.read_amount(best.number, self.conventions, is_money=False)
                 best = replace(best, value=value, doubt=doubt)
             options.append(Option(best, score, is_proved))
+        firm = [each for each in options if each.candidate.labels.get(term.name, 0) > WEAK_LABEL]
+        if len(firm) == 1 and (term.name, abs(firm[0].value)) in self.proofs.repeated:  # it is also what was paid
+            options[options.index(firm[0])] = replace(firm[0], is_proved=True)
         return self._with_sum(term, options) if term.is_share else options
 
     def _with_sum(self, term: Term, options: list[Option]) -> list[Option]:
         """A tax at several rates is their sum, which the document may or may not print."""
-        proved = [each for each in options if each.is_proved]
-        parts = [
-            each for each in self.amounts if term.name in each.labels and abs(each.value) in {o.value for o in proved}
-        ]
-        for one, other in combinations(parts, 2):
+        proved = {each.value for each in options if each.is_proved}
+        parts = [each for each in self.amounts if term.name in each.labels and abs(each.value) in proved]
+        for one, other in combinations(parts[:_MAX_RATES], 2):
             total = abs(one.value) + abs(other.value)
-            is_same_label = one.value == other.value and (
-                min(one.labels[term.name], other.labels[term.name]) <= WEAK_LABEL
-                or (term.name, total) not in self.proofs.added_up
-            )
-            if one.row is other.row or is_same_label:
+            have_rates = all(_rates_in(each.row.text) for each in (one, other))
+            # Two taxes may be equal, but more often one tax is printed twice.
+            are_named = min(one.labels[term.name], other.labels[term.name]) > WEAK_LABEL
+            are_two = have_rates and _label_words(one, term) != _label_words(other, term)
+            is_added = (term.name, total) in self.proofs.added_up
+            if one.row is other.row or (one.value == other.value and not (are_named and (are_two or is_added))):
                 continue
             best = max(each.score for each in options) + _BORNE_OUT
             printed = next((each for each in options if each.value == total and each.score), None)
             if printed:
                 return [replace(each, score=best, is_proved=True) if each is printed else each for each in options]
-            is_proved = (term.name, total) in self.proofs.added_up
+            is_proved = is_added or (have_rates and len(proved) <= 2)
             doubt = "" if is_proved else "It is the sum of two lines, which the document does not print."
             summed = Candidate(total, Excerpt.joined([one.excerpt, other.excerpt], " + "), one.labels, doubt)
             return [*options, Option(summed, best, is_proved)]
         return options
 
     @cached_property
-    def _rates(self) -> list[Decimal]:
-        return list({Decimal(rate.replace(",", ".")) for rate in PERCENTAGE.findall(self.document.text)})
+    def _shares(self) -> set[Decimal]:
+        return shares_of(self.amounts, _rates_in(self.document.text)[:_MAX_RATES])
 
     def _others(self, term: Term) -> list[Option]:
         options: dict[object, Option] = {}
@@ -188,6 +203,24 @@ class Evidence:
             rivals = [each for each in self._terms if each.pattern == term.pattern or each.kind == "identifier"]
             return candidates.find_matches(self.document, term.pattern, rivals)
         return candidates.find_entries(self.document, term)
+
+
+def _shares_in_tables(amounts: Sequence[Candidate], term: Term, document: PrintedDocument) -> Iterator[Candidate]:
+    """A line in a table of taxes has a rate, what is taxed and the tax. Its headings are often run together."""
+    for row, group in groupby(amounts, key=lambda each: each.row):
+        rates, in_row = _rates_in(row.text), list(group)
+        heading_rows = document.rows[max(row.index - _TABLE_ROWS, 0) : row.index] if rates and len(in_row) > 1 else []
+        if any(label_in(each.text, [term]) and not PRICE.search(each.text) for each in heading_rows):
+            shares = (each for each in in_row if each.is_money and not each.named_in_row)
+            yield from (each for each in shares if each.value in shares_of(in_row, rates))
+
+
+def _label_words(amount: Candidate, term: Term) -> set[str]:
+    return {word for word in fold(amount.row.text).split() if is_label(word, term)}
+
+
+def _rates_in(text: str) -> list[Decimal]:
+    return list(dict.fromkeys(Decimal(rate.replace(",", ".")) for rate in PERCENTAGE.findall(text)))
 
 
 def _worth(candidate: Candidate, term: Term) -> float:

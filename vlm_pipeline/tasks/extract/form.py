@@ -15,13 +15,12 @@ from vlm_pipeline.tasks.extract.fields import Field, fields_of
 from vlm_pipeline.tasks.extract.findings import FieldValue
 from vlm_pipeline.tasks.extract.items import LineItem, find_items
 from vlm_pipeline.tasks.extract.questions import Questioner, fits
-from vlm_pipeline.tasks.extract.terms import Term, column_named, known_terms
+from vlm_pipeline.tasks.extract.terms import column_named, known_terms
 from vlm_pipeline.tasks.extract.values import DateOrder
 
 UNCHECKED = "It was not checked against the print, because the text reader is missing."
 UNREADABLE = "It was not checked against the print, which is in a script that the text reader lacks."
 NOT_PRINTED = "The model gave this, but it is not in the print."
-_SUMS_OF_ITEMS = ("subtotal", "total")
 
 
 class Form:
@@ -188,5 +187,9 @@ def _cell(item: LineItem, column: Field, name: str | None) -> Any:
 
 
 def _sums_of_items(evidence: Evidence) -> Sequence[Decimal]:
-    terms: list[Term] = [known_terms()[name] for name in _SUMS_OF_ITEMS]
-    return [option.value for term in terms for option in evidence.options(term) if evidence.is_firm(option, term)]
+    """A subtotal, a total, or the total without its tax."""
+    subtotals, totals, taxes = (
+        [each.value for each in evidence.options(term) if evidence.is_firm(each, term)]
+        for term in map(known_terms().__getitem__, ("subtotal", "total", "tax"))
+    )
+    return [*subtotals, *totals, *(total - tax for total in totals[:1] for tax in taxes[:1])]

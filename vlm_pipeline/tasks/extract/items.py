@@ -45,7 +45,7 @@ def find_items(
 def _priced_rows(document: PrintedDocument, by_row: dict[int, list[Candidate]]) -> list[int]:
     """The rows that end in the column of amounts, from the table's heading to its first total."""
     has_money = any(each.is_money for row in by_row.values() for each in row)
-    priced = {index: row for index, row in sorted(by_row.items()) if (_money(row) if has_money else row)}
+    priced = {index: row for index, row in sorted(by_row.items()) if _has_price(row, has_money)}
     names = {index: (_money(row) or row[-1:])[0].named_in_row for index, row in priced.items()}
     totals = [index for index in priced if names[index] in _ENDS_ITEMS]
     headings = [row.index for row in document.rows if row.index not in priced and is_column_heading(row.text)]
@@ -60,6 +60,16 @@ def _priced_rows(document: PrintedDocument, by_row: dict[int, list[Candidate]]) 
         if rows:
             return _in_last_column([_price(priced[index]) for index in rows])
     return []
+
+
+def _has_price(numbers: list[Candidate], has_money: bool) -> bool:
+    """A price after @ is that of one unit."""
+    last = (_money(numbers) if has_money else numbers)[-1:]
+    return any(
+        not each.row.text[: each.number.start].rstrip().endswith("@") or each is not numbers[-1]
+        for each in last
+        if each.number
+    )
 
 
 def _in_last_column(prices: list[Candidate]) -> list[int]:

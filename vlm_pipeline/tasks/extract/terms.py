@@ -32,6 +32,9 @@ class Term:
     pattern: str = ""
     asked_as: str = ""
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 class Labelling(NamedTuple):
     term: str
@@ -102,9 +105,11 @@ def fold(text: str) -> str:
 def label_in(text: str, terms: Iterable[Term], at_end: bool = False) -> Labelling | None:
     """The term that a text names, anywhere or at its end. The longest label wins, and of equal ones the first."""
     words = _mended(text)
-    if not words:
-        return None
-    terms = list(terms)
+    return _longest_label(words, tuple(terms), at_end) if words else None
+
+
+@lru_cache(maxsize=4096)
+def _longest_label(words: str, terms: tuple[Term, ...], at_end: bool) -> Labelling | None:
     for worth in (LABEL, LOOSE_LABEL):
         longest, best = 0, None
         for term in terms:
@@ -122,13 +127,13 @@ def is_label(text: str, term: Term) -> bool:
     return bool(term.labels and _pattern(term.labels).fullmatch(_mended(text)))
 
 
-def without_label(text: str, term: Term) -> str | None:
-    """What follows the label that a text begins with, or None if it begins with none."""
+def after_label(text: str, term: Term) -> str | None:
+    """What follows a term's label in a text, or None if it has none."""
     words = text.split()
-    for count in range(1, min(len(words), 6) + 1):
-        if is_label(" ".join(words[:count]), term):
-            return " ".join(words[count:])
-    return None
+    if not label_in(text, [term]):
+        return None
+    ends = (count for count in range(1, len(words) + 1) if label_in(" ".join(words[:count]), [term]))
+    return " ".join(words[next(ends) :])
 
 
 @lru_cache(maxsize=4096)

@@ -27,7 +27,7 @@ _NAME = r"(?<![^\W\d])(?P<month>[^\W\d_]{3,12})"
 _DAY, _GAP = r"(?P<day>\d\d?)(?:st|nd|rd|th|er|º)?", r"(?:[ ,./-]|\bof\b|\bdel?\b){0,4}"
 _YEAR = r"['’]?(?P<year>(?:19|20)\d\d|\d\d)"
 _TWO_NUMBERS = r"(?P<first>\d\d?) ?(?P<mark>[-/.]) ?(?P<second>\d\d?)"
-_END = r"(?:(?![\d:]|[.,]\d\d(?![\d:]))|(?=\d\d:\d\d))"  # a reader may join the time to the date
+_END = r"(?:(?![\d:]|[.,]\d\d(?![\d:]))|(?=\d\d?:\d\d))"  # a reader may join the time to the date
 _DATE_FORMS = [
     re.compile(rf"(?=({form}){_END})", re.IGNORECASE)
     for form in (
@@ -136,6 +136,14 @@ def find_dates(text: str) -> list[Date]:
                 readings = _readings(found.groupdict())
                 dates += [Date(start, end, readings, found.groupdict().get("mark", ""))] if readings else []
     return sorted(dates, key=lambda each: each.start)
+
+
+def without_dates(text: str) -> str:
+    """With NUL in place of each date's characters. Eight plain digits stay, since they may be any number."""
+    for printed in find_dates(text):
+        if not text[printed.start : printed.end].isdigit():
+            text = text[: printed.start] + "\0" * (printed.end - printed.start) + text[printed.end :]
+    return text
 
 
 def _readings(parts: dict[str, str]) -> dict[DateOrder, date]:
