@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -98,8 +99,8 @@ def write_workbook(rows: Callable[[], Iterator[Row]], file: BinaryIO) -> None:
     counted = (_shown(row) | {name: len(row[name]) for name in titles if row.get(name) is not None} for row in rows())
     _add_sheet(book, RESULTS, layout, headings, zip(counted, map(_doubts, rows()), strict=True))
     for name, title in titles.items():
-        _add_plain_sheet(book, title, lambda name=name: _items(rows(), name))
-    _add_plain_sheet(book, SOURCES, lambda: _sources(rows()))
+        _add_plain_sheet(book, title, partial(_items, rows, name))
+    _add_plain_sheet(book, SOURCES, partial(_sources, rows))
     key = book.create_sheet(_KEY)
     key.sheet_state = "hidden"
     for name, heading in headings.items():
@@ -112,7 +113,7 @@ def read_workbook(path: Path) -> Iterator[Row]:
     sheets = _sheets_of(path)
     if RESULTS not in sheets or _KEY not in sheets:
         raise InputError(f"it lacks the sheet {RESULTS}, or the hidden one that explains it")
-    key = [[*each, None][:3] for each in sheets[_KEY]]
+    key: list[list[Any]] = [[*each, None][:3] for each in sheets[_KEY]]
     names = {heading: name for heading, name, _ in key}
     items: dict[str, dict[Any, list[Row]]] = {name: defaultdict(list) for _, name, title in key if title in sheets}
     for _, name, title in key:
@@ -144,15 +145,15 @@ def _doubts(row: Row) -> dict[str, str]:
     return {f"fields.{name}": str(row.get(f"doubts.{name}") or "Check it.") for name in names}
 
 
-def _items(rows: Iterable[Row], name: str) -> Iterator[tuple[Row, dict[str, str]]]:
-    for row in rows:
+def _items(rows: Callable[[], Iterator[Row]], name: str) -> Iterator[tuple[Row, dict[str, str]]]:
+    for row in rows():
         reason = _doubts(row).get(name)
         for item in row.get(name) or ():
             yield {"path": row["path"]} | item, {"path": reason} if reason else {}
 
 
-def _sources(rows: Iterable[Row]) -> Iterator[tuple[Row, dict[str, str]]]:
-    for row in rows:
+def _sources(rows: Callable[[], Iterator[Row]]) -> Iterator[tuple[Row, dict[str, str]]]:
+    for row in rows():
         for name, source in row.items():
             if name.startswith("sources.") and isinstance(source, dict):
                 place = {"page": source.get("page"), "printed": source.get("text"), "box": source.get("box")}
@@ -169,7 +170,7 @@ def _titles(names: list[str]) -> dict[str, str]:
     return titles
 
 
-def _add_plain_sheet(book: Any, title: str, rows: Callable[..., Iterator[tuple[Row, dict[str, str]]]]) -> None:
+def _add_plain_sheet(book: Any, title: str, rows: Callable[[], Iterator[tuple[Row, dict[str, str]]]]) -> None:
     layout = _Layout()
     for row, _ in rows():
         layout.add(row)

@@ -89,8 +89,7 @@ class Form:
             return _currency(evidence)
         if term.kind == "items":
             return _items(field, evidence)
-        found = choose_value(field, term, evidence, model)
-        return None if found and found.value is None and document.is_partly_unread else found
+        return choose_value(field, term, evidence, model)
 
     def unsupported(self, field: Field, guess: FieldValue, evidence: Evidence) -> FieldValue:
         """The model's own value, with a doubt if it should have been printed."""
