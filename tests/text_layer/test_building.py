@@ -2,6 +2,7 @@
 
 import pickle
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -41,6 +42,21 @@ def test_a_scans_boxes_lead_back_to_its_picture(loaded_text_reader, degrees):
         for word in layer.words:
             pixels[place(word.box.grown(5)).slices] = 255
         assert pixels.min() > 128
+
+
+def test_the_rows_of_a_page_in_perspective_stay_rows(loaded_text_reader):
+    rows = [(f"Crates of apples from field {at}", f"{at}2.50 crowns") for at in range(1, 9)]
+    names, prices = zip(*rows, strict=True)
+    flat = scan(text(names, 100) + text(prices, 100, 400))[150:600, 150:1300]
+    corners = np.float32([(0, 0), (1150, 0), (1150, 450), (0, 450)])
+    matrix = cv2.getPerspectiveTransform(corners, corners + np.float32([(0, 0), (0, 70), (0, -70), (0, 0)]))
+    rgb = cv2.warpPerspective(flat, matrix, (1150, 450), borderValue=(255, 255, 255))
+    assert layer_of(rgb, loaded_text_reader).text.split("\n") == list(map(" ".join, rows))
+
+
+def test_a_word_that_is_struck_out_in_a_scan(loaded_text_reader):
+    content = text("The fee is", 200) + text("400 550 crowns.", 200, 124.5) + "0.7 w 124 595 m 143 595 l S"
+    assert layer_of(scan(content)[450:580, 150:650], loaded_text_reader).text == "The fee is 550 crowns."
 
 
 def test_a_scan_without_the_reader_says_so():

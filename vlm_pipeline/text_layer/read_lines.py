@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.text_layer.bending import sag
 from vlm_pipeline.text_layer.boxes import Box, Matrix
 from vlm_pipeline.text_layer.layer import Line, Word, split_at_gaps
 
@@ -29,6 +30,7 @@ class _Measured(NamedTuple):
     words: list[Word]
     stroke: float  # Its thickness as a share of the font's size.
     is_level: bool
+    ends: tuple[tuple[float, float], ...]  # Of its middle line.
 
 
 def read_lines(found: Iterable["PrintedLine"], rgb: Rgb, matrix: Matrix) -> tuple[list[Line], list[Line]]:
@@ -36,9 +38,15 @@ def read_lines(found: Iterable["PrintedLine"], rgb: Rgb, matrix: Matrix) -> tupl
     grey = np.asarray(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), np.uint8)
     measured = [_measure(line, grey, matrix) for line in found if line.words]
     usual = np.median([each.stroke for each in measured for _ in each.words] or [0])
+    level = [
+        np.array(each.ends) for each in measured if each.is_level and len(each.words[0].text) + len(each.words) > 5
+    ]
+    starts, ends = np.array(level).reshape(-1, 2, 2).transpose(1, 0, 2)
+    sags = iter(sag(starts, ends, [(word.box.x, word.baseline) for each in measured for word in each.words]))
     lines, stamps = [], []
-    for words, stroke, is_level in measured:
-        weighed = [replace(word, is_bold=bool(stroke > BOLD_STROKE * usual)) for word in words]
+    for words, stroke, is_level, _ in measured:
+        is_bold = bool(stroke > BOLD_STROKE * usual)
+        weighed = [replace(word, is_bold=is_bold, baseline=word.baseline - next(sags)) for word in words]
         if is_level:
             lines += split_at_gaps(weighed)
         else:
@@ -53,7 +61,8 @@ def _measure(line: "PrintedLine", grey: Rgb, matrix: Matrix) -> _Measured:
     to_picture = cv2.getAffineTransform(np.array([(0, 0), (width, 0), (0, STRIP)], np.float32), corners[[0, 1, 3]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     strip = cv2.warpAffine(grey, to_picture, (width, STRIP), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    ink, letters = _letters(np.asarray(strip, np.uint8))
+    dark = _ink(np.asarray(strip, np.uint8))
+    ink, letters = _letters(dark)
     top, baseline, size = _metrics(letters, line.text)
     to_page = matrix @ np.vstack([to_picture, (0, 0, 1)])
     to_strip = np.asarray(cv2.invertAffineTransform(to_picture), np.float64)
@@ -62,17 +71,38 @@ def _measure(line: "PrintedLine", grey: Rgb, matrix: Matrix) -> _Measured:
     for word, (left, right) in zip(line.words, _snapped(spans, np.asarray(ink.any(axis=0))), strict=True):
         box = Box(left, top, right, baseline + 0.15 * size).moved(to_page)
         foot = Box(left, baseline, right, baseline).moved(to_page).y
-        words.append(Word(word.text, box, word.confidence, "reader", size * scale, foot))
+        is_struck = _is_struck(dark, word.text, left, right, baseline, size)
+        words.append(Word(word.text, box, word.confidence, "reader", size * scale, foot, is_struck=is_struck))
     outline = np.count_nonzero(np.diff(ink, axis=0)) + np.count_nonzero(np.diff(ink, axis=1))
     is_level = abs(math.degrees(math.atan2(to_page[1, 0], to_page[0, 0]))) < LEVEL_DEGREES
-    return _Measured(words, 2 * int(ink.sum()) / max(int(outline), 1) / size, is_level)
+    ends = tuple(Box(x, STRIP / 2, x, STRIP / 2).moved(to_page)[:2] for x in (0, width))
+    return _Measured(words, 2 * int(ink.sum()) / max(int(outline), 1) / size, is_level, ends)
 
 
-def _letters(strip: Rgb) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
-    """The ink of a line without rules and the edges of its neighbours, and the top and bottom of each letter."""
+def _ink(strip: Rgb) -> Rgb:
     _, dark = cv2.threshold(strip, 0, 1, cv2.THRESH_BINARY_INV | cv2.THRESH_OTSU)
-    ink = np.asarray(1 - dark if dark[[0, 1, -2, -1]].mean() > 0.5 and dark.mean() > 0.5 else dark, np.uint8)
-    ink -= np.asarray(cv2.morphologyEx(ink, cv2.MORPH_OPEN, np.ones((1, 2 * STRIP + 1), np.uint8)), np.uint8)
+    return np.asarray(1 - dark if dark[[0, 1, -2, -1]].mean() > 0.5 and dark.mean() > 0.5 else dark, np.uint8)
+
+
+def _is_struck(dark: Rgb, text: str, left: float, right: float, baseline: float, size: float) -> bool:
+    """Whether one thin stroke runs through the whole word. One that also leaves the line at both ends is a rule."""
+    if sum(letter.isalnum() and letter < "\u0250" for letter in text) < 3:
+        return False
+    rows, columns = Box(left + 0.1 * size, baseline - 0.6 * size, right - 0.1 * size, baseline - 0.08 * size).slices
+    band = dark[rows, columns]
+    if len(band) < 8 or not band.size:
+        return False
+    shares = band.mean(axis=1)
+    full = np.flatnonzero(band.all(axis=1))
+    if not len(full) or full[0] < 3 or full[-1] > len(band) - 4:
+        return False
+    is_thin = max(shares[full[0] - 3], shares[full[-1] + 3]) < 0.75 and len(full) < 0.2 * size
+    return bool(is_thin and not dark[rows][full][:, [0, -1]].any(axis=0).all())
+
+
+def _letters(dark: Rgb) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+    """The ink of a line without rules and the edges of its neighbours, and the top and bottom of each letter."""
+    ink = dark - np.asarray(cv2.morphologyEx(dark, cv2.MORPH_OPEN, np.ones((1, 2 * STRIP + 1), np.uint8)), np.uint8)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(ink)
     top, height = np.asarray(stats)[:, 1], np.asarray(stats)[:, 3]
     is_own = (top < 0.8 * STRIP) & (top + height > 0.2 * STRIP) & (height < STRIP)

@@ -116,12 +116,12 @@ def test_doubtful_and_struck_words_are_marked_in_place():
 
 def test_a_running_head_is_shown_once_and_a_page_number_never():
     def page(number, foot):
-        margins = [f"{number + 40} | Annual report", f"Page {number} of 3", foot]
+        margins = [f"{number + 40} | Annual report", f"Page {number} of 3", str(number), foot]
         return [Block("page_header", BOX, words(each)) for each in margins]
 
     read = document(page(1, "Invoice 20417"), page(2, "Invoice 20417"), page(3, "Invoice 20419"))
-    assert read.markdown == "41 | Annual report\n\nInvoice 20417\n\nInvoice 20419\n"
-    assert read.html.count("Annual report") == 1 and len(read.blocks) == 9
+    assert read.markdown == "41 | Annual report\n\nPage 1 of 3\n\nInvoice 20417\n\nInvoice 20419\n"
+    assert read.html.count("Annual report") == 1 and len(read.blocks) == 12
 
 
 def test_a_page_that_was_stored_without_confidences_is_shown_as_unchecked():

@@ -3,7 +3,7 @@
 import re
 
 PAGE_NUMBER = re.compile(r"(?i)[-– ]*(?:page |p\. ?|seite )?(?:\d{1,3}|[ivx]{1,6})(?: ?(?:of|von|/) ?\d{1,3})?[-– ]*")
-_COUNTER = re.compile(r"(?i)^\d{1,3}(?= )|(?<=page )\d{1,4}\b|(?<=[ |])\d{1,3}$")
+_COUNTER = re.compile(r"(?i)^\d{1,3}(?=[ /])|(?:(?<=page )|(?<=seite )|(?<=p\. ))\d{1,4}\b|(?<=[ |])\d{1,3}$")
 
 
 class RunningHeads:
@@ -16,6 +16,11 @@ class RunningHeads:
         """Whether a margin's text says anything that is not yet said. Ask in the order of the pages."""
         # A number that grows with the page's is the page's.
         forms = {text, _COUNTER.sub(lambda number: f"<{int(number[0]) - page}>", text, count=1)}
-        is_new = self._seen.isdisjoint(forms) and not PAGE_NUMBER.fullmatch(text)
+        is_new = self._seen.isdisjoint(forms) and not _is_bare_number(text)
         self._seen |= forms
         return is_new
+
+
+def _is_bare_number(text: str) -> bool:
+    """The first "1 of 3" is kept, since it tells whether pages are missing."""
+    return bool(PAGE_NUMBER.fullmatch(text)) and len(re.findall(r"\d+", text)) < 2

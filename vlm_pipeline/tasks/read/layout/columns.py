@@ -17,6 +17,9 @@ Part = Line | Block  # A table or a picture is found first, and takes part as a 
 
 MIN_GUTTER, PROSE_WIDTH = 0.45, 9  # In font sizes.
 NUMBER = re.compile(r"\W*(?:[A-Z]{1,3} ?)?\d[\d\W]*(?:[A-Z]{1,3})?")
+CAPTION = re.compile(
+    r"(?i:fig(?:ure|\.)|table|tab\.|chart|abb(?:\.|ildung)|[图表]) ?(?:\d[\d.-]*|[IVX]+\b)[.:]? ?[^a-z\s]"
+)
 LABEL = re.compile(r"[^\W\d][^:：]{0,40}(?<!\d)(?::(?!//)|：)")
 
 

@@ -211,6 +211,8 @@ def _continues(row: _TextRow, group: list[_TextRow], wide_pitch: float, size: fl
     pitch, filled = row.middle - group[-1].middle, {span for each in group for span in each.cells}
     if any(row.numbers & each.numbers for each in group):
         return False
+    if filled == {(0, 0)} and (0, 0) in row.cells and len(row.cells) > 1:  # A heading, or the start of a long label.
+        return pitch < 1.7 * size and row.text((0, 0))[0].islower()
     if pitch < 0.9 * size:  # Cells are centred beside taller ones.
         return True
     if pitch > 1.7 * size:

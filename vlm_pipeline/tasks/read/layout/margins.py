@@ -63,8 +63,11 @@ def _counting(rows: list[list[Word]], inwards: int) -> list[Word]:
     text = [row for row in rest if row]
     if not text or any(inwards * (row[0].box.x - x) < size for row in text):
         return []
-    # The items of a list and the rows of a table each begin anew, and a table's rows have gaps.
+    # The items of a list and the rows of a table each begin anew, and a table's rows have gaps or numbers.
     lines = [Line(tuple(row[::inwards])) for row in text]
     has_gaps = sum(any(b.box.left - a.box.right > 2 * size for a, b in pairwise(line.words)) for line in lines)
     running = sum(is_long(before) and after.text[:1].islower() for before, after in pairwise(lines))
+    words = [word.text for line in lines for word in line.words]
+    if sum(word[0].isdigit() for word in words) > 0.15 * len(words):
+        return []
     return numbers if running >= 0.25 * len(lines) and has_gaps < 0.25 * len(lines) else []

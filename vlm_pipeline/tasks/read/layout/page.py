@@ -21,6 +21,7 @@ from vlm_pipeline.tasks.read.layout.paragraphs import (
 )
 from vlm_pipeline.tasks.read.layout.running_text import Spelling
 from vlm_pipeline.tasks.read.layout.tables import ruled_areas, unruled_table
+from vlm_pipeline.tasks.read.running_heads import PAGE_NUMBER
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, TextLayer, Word, direction_of, rows_of
 
@@ -46,10 +47,23 @@ def lay_out(layer: TextLayer, upright: Rgb) -> list[Block]:
         blocks += _flow(flow, drawing, usual)
     blocks.sort(key=lambda block: block.kind == "footnote")
     blocks += [Block("page_footer", line.box, list(line.words)) for line in foot]
-    blocks += [Block("page_footer", line.box, list(line.words)) for line in stamps]
+    # A stamp is shown once, as a running foot is, but a number among them is no page number.
+    blocks += [
+        Block("text" if PAGE_NUMBER.fullmatch(each.text) else "page_footer", each.box, list(each.words))
+        for each in stamps
+    ]
     if numbers:
         blocks.append(Block("line_numbers", Box.around(word.box for word in numbers), numbers))
-    return blocks
+    return _with_unread_as_one(blocks)
+
+
+def _with_unread_as_one(blocks: list[Block]) -> list[Block]:
+    merged = []
+    for is_unread, group in groupby(blocks, lambda block: set(block.text.split()) == {UNREADABLE}):
+        run = list(group)
+        words = [word for block in run for word in block.all_words]
+        merged += [Block("text", Box.around(block.box for block in run), words)] if is_unread else run
+    return merged
 
 
 def _without_leaders(line: Line) -> Iterator[Line]:
@@ -134,11 +148,14 @@ def _as_level(line: Line) -> Line:
 def _pictures(places: Sequence[Box], lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
     """The places that hold no prose, each with its labels. A photographed page's surroundings are no picture."""
     blocks: list[Block] = []
+    at_edge = [box for box in places if box.grown(usual.size) != box.grown(usual.size).within(usual.page)]
+    if at_edge and lines:
+        content = Box.around(line.box for line in lines)
+        places = [box for box in places if content.holds(box) and box not in at_edge]
     for box in sorted(places, key=lambda box: -box.area):
         inside = [line for line in lines if box.overlaps(line.box)]
-        is_at_edge = box.grown(usual.size) != box.grown(usual.size).within(usual.page)
         is_text = sum(map(is_long, inside)) > 2 or sum(line.box.area for line in inside) > 0.2 * box.area
-        if is_text or (is_at_edge and lines) or any(each.box.overlaps(box) for each in blocks):
+        if is_text or any(each.box.overlaps(box) for each in blocks):
             continue
         labels = _take(lines, box)
         if len(labels) > 2:

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 
 from vlm_pipeline.tasks.read.blocks import Block
-from vlm_pipeline.tasks.read.layout.columns import LABEL
+from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL
 from vlm_pipeline.tasks.read.layout.grid import Row
 from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER, Spelling
 from vlm_pipeline.text_layer.boxes import Box
@@ -20,7 +20,6 @@ NARROW = 18  # Font sizes across a column whose lines are more likely a stack, s
 
 CODE_FONT, _MATHS_FONT = re.compile(r"cmtt|mon[ol]|courier|consol|menlo"), re.compile(r"math|cmmi|cmsy|cmex")
 _RELATION = re.compile(r"[=≤≥≈≡∑∫∏√∂]")
-CAPTION = re.compile(r"(?i:fig(?:ure|\.)|table|tab\.|chart|abb\.|[图表]) ?\d[\d.-]*[.:]? ?[^a-z\s]")
 _SECTION_NUMBER = re.compile(r"\d{1,3}(?:\.\d{1,2})*\.?")
 _NUMBERED = re.compile(rf"{_SECTION_NUMBER.pattern} [A-Z]")
 CJK = "\u2e80"  # The scripts from here on have no spaces, so a line may end anywhere.
