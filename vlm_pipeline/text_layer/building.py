@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MIN_SKEW = 0.1  # Degrees below which a page is left as it is.
 MIN_DRAWN_MARKS = 24  # Print that a PDF's text lacks is more than a logo from this many letters on.
+STAMP_LETTERS = 100  # A PDF with less text may be a scan that was stamped.
 MIN_IN_PICTURES = 0.8  # Among a PDF's drawings, a line that the reader is less sure of is seldom print.
 
 
@@ -56,7 +57,7 @@ def _from_pixels(rgb: Rgb, reader: "TextReader | None") -> TextLayer:
 
 
 def _from_pdf(text: "PdfText", rgb: Rgb, reader: "TextReader | None") -> TextLayer | None:
-    """None if the page is better read as a scan."""
+    """None if all of its text is hidden."""
     frame = Levelling(Box(0, 0, rgb.shape[1], rgb.shape[0]), 90 * text.quarter_turns)
     lines, stamps, unread = pdf_lines(text, rgb, frame, reader)
     if not (lines or stamps or unread):
@@ -66,8 +67,10 @@ def _from_pdf(text: "PdfText", rgb: Rgb, reader: "TextReader | None") -> TextLay
     drawn = ink.print_outside([line.box for line in lines])
     drawn_marks, letters = sum(map(ink.count_in, drawn)), _letters(lines)
     # A scan with a typed stamp or page number may lie sideways or askew, whichever way that text does.
-    if max(drawn_marks, len(ink.marks) / 2) > 10 * letters and letters < 100:
-        return None
+    if letters < STAMP_LETTERS and (len(ink.marks) if reader else drawn_marks) > 10 * letters:
+        scanned = _from_pixels(rgb, reader)
+        if reader is None or _letters(scanned.lines) > 3 * letters:
+            return scanned
     unknown_script = bool(reader) and sum(box.width for box in unread) > sum(line.box.width for line in lines) / 4
     if reader is None:
         unread += [box for box in drawn if ink.count_in(box) >= MIN_DRAWN_MARKS]

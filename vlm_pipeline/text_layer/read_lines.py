@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 STRIP = 64  # The height in pixels at which a line is measured.
 LEVEL_DEGREES = 25  # The lines of a photographed page fan out.
 BOLD_STROKE = 1.25  # Times the page's usual stroke.
+MIN_STRUCK_SIZE = 14  # Pixels. The letters of smaller print run together as if they were struck out.
 _WIDE = re.compile("[\u3040-\u9fff]")
 _TALL = re.compile(r"[^\W_acegmnopqrsuvwxyz]")
 
@@ -71,7 +72,7 @@ def _measure(line: "PrintedLine", grey: Rgb, matrix: Matrix) -> _Measured:
     for word, (left, right) in zip(line.words, _snapped(spans, np.asarray(ink.any(axis=0))), strict=True):
         box = Box(left, top, right, baseline + 0.15 * size).moved(to_page)
         foot = Box(left, baseline, right, baseline).moved(to_page).y
-        is_struck = _is_struck(dark, word.text, left, right, baseline, size)
+        is_struck = size * scale >= MIN_STRUCK_SIZE and _is_struck(dark, word.text, left, right, baseline, size)
         words.append(Word(word.text, box, word.confidence, "reader", size * scale, foot, is_struck=is_struck))
     outline = np.count_nonzero(np.diff(ink, axis=0)) + np.count_nonzero(np.diff(ink, axis=1))
     is_level = abs(math.degrees(math.atan2(to_page[1, 0], to_page[0, 0]))) < LEVEL_DEGREES

@@ -104,6 +104,11 @@ def test_a_tables_row_numbers_are_kept():
     assert texts(text(["1", "2", "3", "4"], 200, 30) + table(200))[0].startswith("1\tFruit\tCrates\tPrice\n2\tApples")
 
 
+def test_numbers_that_count_but_belong_to_their_lines_are_kept():
+    lines = [f"{at} barrels of cider and {at + 4} crates of apples with {at + 8} sacks" for at in range(1, 6)]
+    assert read(text(lines, 200)).markdown.split() == " ".join(lines).split()
+
+
 def test_what_a_margin_says_once_is_kept():
     head, foot = "Invoice no. HB-20417, dated 14 March", "Pay by 30 April to account 5521 0098 7733"
     assert (

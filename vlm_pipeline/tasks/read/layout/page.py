@@ -8,12 +8,11 @@ from itertools import groupby
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
-from vlm_pipeline.tasks.read.layout.columns import Part, flows_of, is_long
+from vlm_pipeline.tasks.read.layout.columns import CAPTION, Part, flows_of, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing, find_drawing
 from vlm_pipeline.tasks.read.layout.grid import Row, table_of
 from vlm_pipeline.tasks.read.layout.margins import line_numbers, running_heads
 from vlm_pipeline.tasks.read.layout.paragraphs import (
-    CAPTION,
     CODE_FONT,
     Typography,
     paragraphs_of,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from vlm_pipeline.tasks.read.layout.columns import LABEL, is_long
+from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing
 from vlm_pipeline.tasks.read.layout.grid import Gutter, Row, white_gutters
 from vlm_pipeline.text_layer.boxes import Box
@@ -125,7 +125,7 @@ def unruled_table(rows: Sequence[Row], start: int) -> int:
         shared = sum(any(a.box.right < e.right and e.left < b.box.left for e in gutters) for a, b in pairwise(row))
         if len(row) > 1 and shared and crossed <= shared:
             end, gutters = at + 1, white_gutters(rows[max(start, at - RECENT_ROWS) : at + 1]) or gutters
-        elif crossed > (len(gutters) > 2) or (len(row) > 1 and not shared):
+        elif CAPTION.match(row[0].text) or crossed > (len(gutters) > 2) or (len(row) > 1 and not shared):
             break
     full = [row for row in rows[start:end] if len(row) > 1]
     is_enough = len(full) > 2 or (len(full) == 2 and len(full[0]) == len(full[1]) == len(gutters) + 1 > 2)
