@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from threading import Event, Lock
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Vision:
         self._cache: OrderedDict[bytes, Embeddings] = OrderedDict()
         self._free_bytes = cache_bytes
         self._lock = Lock()
+        self._turns: WeakValueDictionary[bytes, Lock] = WeakValueDictionary()
 
     def find_blank(self, rgb: Rgb) -> Blank | None:
         """Describe a frame that has nothing in it for a model to see."""
@@ -42,6 +44,18 @@ class Vision:
 
     def embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings:
         """All rows of an image. Raises `CancelledError` if `cancel` was set first."""
+        with self._lock:
+            turn = self._turns.setdefault(key, Lock())
+        # Requests that show the same image at the same time wait for the first one's rows.
+        while not turn.acquire(timeout=0.05):
+            if cancel.is_set():
+                raise CancelledError
+        try:
+            return self._embed(views, norm, key, cancel)
+        finally:
+            turn.release()
+
+    def _embed(self, views: Views, norm: Preset, key: bytes, cancel: Event) -> Embeddings:
         with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)

@@ -102,22 +102,23 @@ class Model:
         return Conversation(self.models, system)
 
     def caption(self, paths: "Inputs", **options: Unpack[CaptionKeywords]) -> Generator[CaptionRow, None, None]:
-        """Caption many pictures, several at a time.
+        """Caption many pictures or videos, several at a time.
 
         Args:
             paths: Files, folders, globs and lists of pictures, or bytes, arrays and PIL images. The `path` of an
                 image in memory is like "<image 0>", with its place among the inputs.
-            **options: Such as `style`, `prompt`, `prefix` and `keywords`, and those of `ask`.
+            **options: Such as `style`, `prompt`, `prefix`, `keywords` and `every`, and those of `ask`.
                 `vlm_pipeline.options.keywords.CaptionKeywords` explains each one.
 
         Returns:
-            A row for each picture or page, in input order, with `caption` or `error`. Close it to cancel.
+            A row for each picture, page or scene, in input order, with `caption` or `error`. Close it to cancel.
         """
         from vlm_pipeline.runs.inputs.pages import page_items
         from vlm_pipeline.tasks.caption.task import Captioning
 
         task = Captioning(*from_keywords(options, CaptionOptions, ImageOptions, GenerationOptions))
-        return cast("Generator[CaptionRow, None, None]", self._rows(task, page_items(paths, task.options.pages)))
+        items = page_items(paths, task.options.pages, task.options)
+        return cast("Generator[CaptionRow, None, None]", self._rows(task, items))
 
     @overload
     def extract(self, source: "ImageSource", schema: type[Filled], **options: Unpack[ExtractKeywords]) -> Filled: ...

@@ -9,8 +9,8 @@ from typing import cast
 import numpy as np
 
 from vlm_pipeline.errors import ContextOverflowError, InputError
-from vlm_pipeline.images.readers.video import read_frames
 from vlm_pipeline.images.reading import ImageSource, choose_pages, read_pages
+from vlm_pipeline.images.scenes import choose_frames
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.image import DEFAULT_FRAMES, AttachmentOptions, ImageOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -74,9 +74,12 @@ def _frames(pipeline: Pipeline, attached: AttachmentOptions, options: ImageOptio
         return
     # Frames are many and alike, so they are only tiled on request.
     options = replace(options, detail="low") if options.detail == "auto" else options
-    for frame in read_frames(attached.video, attached.frames or DEFAULT_FRAMES):
+    frames, omission = choose_frames(attached.video, attached.frames or DEFAULT_FRAMES)
+    notes = (f"{omission} Raise [[frames]], or caption it to have each looked at.",) if omission else ()
+    for frame in frames:
         yield f"\nFrame at {frame.seconds:.1f} s:"
-        yield replace(pipeline.prepare(frame.rgb, options), reread=None)  # or every frame would stay in memory
+        image = pipeline.prepare(frame.rgb, options)
+        yield replace(image, notes=image.notes + notes, reread=None)  # or every frame would stay in memory
     yield "\n\n"
 
 

@@ -68,7 +68,8 @@ def test_odd_names(tmp_path, name, monkeypatch):
 def test_cut_off(tmp_path, suffix):
     path = film(tmp_path / f"clip.{suffix}")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(ImageError, match="cut off"):
+    # An MP4's index comes last, so it is lost with the end.
+    with pytest.raises(ImageError, match="none of it" if suffix == "mp4" else r"cut off at \d+\.\d s"):
         next(read_frames(path, 2))
 
 

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from vlm_pipeline.errors import as_flag
 from vlm_pipeline.runs.items import Outcome
+from vlm_pipeline.runs.rows import place_of
 from vlm_pipeline.runs.run import Run, RunProgress
 from vlm_pipeline.ui.cli.console import say
 
@@ -102,7 +103,8 @@ class BatchProgress:
 def _say_of(outcome: Outcome, remark: str) -> None:
     """Say something of an item, after its name."""
     row = outcome.row
-    page = f", page {row['page']}{',' * remark.startswith(' ')}" if "page" in row and "path" in row else ""
+    place = place_of(row) if "path" in row else ""
+    page = f"{place}{',' * remark.startswith(' ')}" if place else ""
     text = f"{row.get('path') or f'Item {outcome.place + 1}'}{page}{remark}"
     say("".join(each if each.isprintable() else "?" for each in text))
 

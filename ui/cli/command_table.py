@@ -37,7 +37,8 @@ COMMANDS = {
         "Everyday",
         "Caption and tag files and folders",
         ("vlm caption photos -o captions.csv", "vlm caption photos --keywords builtin --xmp"),
-        "--output-file --sidecar --xmp --style --prompt --prefix --keywords --report --overwrite --model --detail",
+        "--output-file --sidecar --xmp --style --prompt --prefix --keywords --every --report --overwrite --model"
+        " --detail",
     ),
     "extract": CommandHelp(
         "extract",

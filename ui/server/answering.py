@@ -58,7 +58,8 @@ async def answer(admitted: AdmittedRequest, question: Question, response_format:
         if not (parts := [part for turn in turns for part in turn.parts]):
             raise InputError("There is nothing to answer. Send a message with some text or an image.")
         files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
-        question = replace(question, prompt=question.tools.shown_in(await with_frames(turns, files, admitted)))
+        framed, notes = await with_frames(turns, files, admitted)
+        question = replace(question, prompt=question.tools.shown_in(framed), notes=[*question.notes, *notes])
     chunks = admitted.service.run(lambda: _generate(admitted, question, files, response_format.path))
     # The status line waits for the first chunk, so that whatever is wrong with the request can still set it.
     first = await anext(chunks)

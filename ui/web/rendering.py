@@ -19,7 +19,7 @@ _REWORDED = {
     "a pydantic class, a file, ": "",
     "Give a file, JSON, or": "Give JSON, or",
     ", or name it with [[index]]": " on the server",
-    "Give it with [[video]].": "Send it in Chat.",
+    "Caption it, or ask about it with [[video]].": "Send it in Chat.",
 }
 _CUT_SHORT = {
     "length": "Cut off by the token limit or the context. Raise “Max new tokens” for more.",

@@ -63,8 +63,8 @@ DEFAULT_QUESTION = "Describe this image."
 @dataclass(frozen=True, kw_only=True)
 class AttachmentOptions(Options):
     pages: str | None = option(None, "Pages of a PDF or TIFF, such as 1-3,5. Default: all.", also=int)
-    video: Path | None = option(None, "A video, of which evenly spaced frames are shown.")
-    frames: int | None = option(None, f"How many frames of the video. Default: {DEFAULT_FRAMES}.", low=1)
+    video: Path | None = option(None, "A video, of which frames from each scene are shown.")
+    frames: int | None = option(None, f"The most frames of the video to show. Default: {DEFAULT_FRAMES}.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

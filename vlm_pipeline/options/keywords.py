@@ -143,14 +143,18 @@ class AskKeywords(AnswerKeywords, total=False):
     pages: str | int | None
     """Pages of a PDF or TIFF, such as 1-3,5. Default: all."""
     video: str | PathLike[str] | None
-    """A video, of which evenly spaced frames are shown."""
+    """A video, of which frames from each scene are shown."""
     frames: int | None
-    """How many frames of the video. Default: 8."""
+    """The most frames of the video to show. Default: 8."""
 
 
 class CaptionKeywords(AnswerKeywords, total=False):
     review_below: float | None
     """Give each row `review`, which is true if its confidence is below this."""
+    videos: bool
+    """Also take the videos inside folders. Default: False."""
+    every: float | None
+    """Divide each video into spans of this length. Default: into scenes."""
     style: Literal["short", "detailed", "alt-text", "tags"] | None
     """A ready-made prompt, and how its answer is tidied. Default: short."""
     prompt: str | None

@@ -26,7 +26,9 @@ class RunnerOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions(RunnerOptions):
     output_file: Path | None = option(
-        None, "A .jsonl, .csv, .xlsx or .parquet file, which a later run resumes.", flags=("--output-file", "-o")
+        None,
+        "A .jsonl, .csv, .xlsx or .parquet file, or a video's .srt or .vtt. A later run resumes it.",
+        flags=("--output-file", "-o"),
     )
     input_encoding: str | None = option(None, "Of a list that is not Unicode, such as cp1252.")
     overwrite: bool = option(False, "Replace earlier results, in place of resuming or keeping them.")

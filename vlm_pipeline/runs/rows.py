@@ -3,6 +3,7 @@
 import json
 from collections.abc import Container
 
+from vlm_pipeline.images.scenes import clock_time
 from vlm_pipeline.runs.inputs.jsonl import parse_json
 from vlm_pipeline.tasks.base import Row
 
@@ -59,3 +60,10 @@ def with_edit(row: Row, edit: Row) -> Row:
         else:
             row[name] = value
     return row
+
+
+def place_of(row: Row) -> str:
+    """Return what follows a file's name to tell its rows apart, such as ", page 2" or ", 0:05 to 0:12"."""
+    if isinstance(row.get("start"), float) and isinstance(row.get("end"), float):
+        return f", {clock_time(row['start'])} to {clock_time(row['end'])}"
+    return f", page {row['page']}" if "page" in row else ""

@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import Notice, template_of
+from vlm_pipeline.images.readers.video import read_frame
 from vlm_pipeline.images.reading import ENOUGH_PIXELS, ImageSource, Page, read_page
-from vlm_pipeline.images.sources import name_of, unreadable
+from vlm_pipeline.images.sources import FileSource, name_of, unreadable
 from vlm_pipeline.messages import Prompt
 from vlm_pipeline.options.fields import Options
 from vlm_pipeline.options.generation import GenerationOptions
@@ -28,7 +29,7 @@ _DIGITS = 6
 
 
 class Item(NamedTuple):
-    """One thing to do: a picture, a page, a whole file or a record."""
+    """One thing to do: a picture, a page, a scene, a whole file or a record."""
 
     fields: Row  # Its row begins with these, such as `path` and `page`.
     prompt: str = ""
@@ -96,7 +97,9 @@ class Task(ABC):
 
 
 def read_item(item: Item, enough_pixels: int = ENOUGH_PIXELS, with_text: bool = False) -> Page:
-    """Decode the picture or page that an item stands for."""
+    """Decode the picture, page or frame that an item stands for."""
+    if "time" in item.fields:
+        return Page(read_frame(cast(FileSource, item.images[0]), item.fields["time"]), 1, 1)
     page = read_page(item.images[0], item.fields.get("page", 1), enough_pixels, with_text)
     if page.count > 1 and "page" not in item.fields:
         remedy = "Save it under a name that ends in .pdf or .tif, to have each done."

@@ -15,6 +15,14 @@ class RowOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SceneOptions(Options):
+    videos: bool = option(False, "Also take the videos inside folders.")
+    every: float | None = option(
+        None, "Divide each video into spans of this length. Default: into scenes.", low=0.1, metavar="SECONDS"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecordOptions(RowOptions):
     input_key: str = option("query", "The field that holds the prompt.")
     image_key: str = option("image", "The field that holds an image's path, or a list of them.")

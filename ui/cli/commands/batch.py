@@ -47,7 +47,7 @@ class OutputTokenOptions(GenerationOptions):
 @expand_options
 def caption(
     paths: Annotated[
-        list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
+        list[str], typer.Argument(help="Pictures, PDFs, videos, folders, globs, and lists of them.", metavar="PATH...")
     ],
     captions: CaptionOptions,
     run: BatchOptions,
@@ -55,7 +55,9 @@ def caption(
     image_options: ImageOptions,
     generation: GenerationOptions,
     prompt_file: PromptFile = None,
-    sidecar: Annotated[bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt.")] = False,
+    sidecar: Annotated[
+        bool, typer.Option("--sidecar", help="Write the caption of a.jpg to a.txt, and a.mp4's to a.srt.")
+    ] = False,
     xmp: Annotated[bool, typer.Option("--xmp", help="Merge captions and keywords into XMP sidecars.")] = False,
     xmp_name: Annotated[
         Literal["auto", "short", "long"],
@@ -87,7 +89,7 @@ def caption(
     if run.input_encoding and not lists:
         raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")
     inputs = [*(each.path for each in lists.values()), *([prompt_file] if prompt_file else [])]
-    items = page_items([lists.get(path, path) for path in paths], captions.pages)
+    items = page_items([lists.get(path, path) for path in paths], captions.pages, captions)
     run_command(task, items, exporters, model, run, inputs)
 
 

@@ -15,8 +15,8 @@ _MAX_BOXES = 500_000  # a day of video in fragments of half a second has fewer
 _PDF_TAIL_BYTES = 1 << 20  # some writers pad the file after its end marker
 
 
-def check_video(file: BinaryIO, name: str) -> None:
-    """Only known containers pass: FFmpeg would follow a playlist to other files and hosts."""
+def check_video(file: BinaryIO, name: str) -> bool:
+    """Return whether the file is whole. Only known containers pass: FFmpeg would follow a playlist to other hosts."""
     head = file.read(256)
     size = stream_size(file)
     if re.match(_MP4, head, re.DOTALL):
@@ -26,13 +26,12 @@ def check_video(file: BinaryIO, name: str) -> None:
     elif re.match(_AVI, head, re.DOTALL):
         declared = int.from_bytes(head[4:8], "little") % 0xFFFFFFFF  # all ones: written to a pipe
     elif re.match(_OTHERS, head, re.DOTALL):
-        return
+        return True
     else:
         raise unreadable(
             name, "it is not a video in a supported format. Use MP4, MOV, MKV, WebM, AVI, MPEG, FLV, WMV or GIF."
         )
-    if declared > size:
-        raise _cut_off(name)
+    return declared <= size
 
 
 def check_heif(file: BinaryIO, name: str) -> None:

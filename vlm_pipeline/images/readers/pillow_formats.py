@@ -85,7 +85,7 @@ def identify(stream: BinaryIO, name: str) -> str:
     if b"%PDF-" in head:  # PDF readers allow a preamble
         return "PDF"
     if head[4:8] == b"ftyp" or head[8:12] == b"AVI " or head.startswith(b"\x1aE\xdf\xa3"):
-        raise unreadable(name, "it looks like a video, not an image. Give it with [[video]].")
+        raise unreadable(name, "it looks like a video, not an image. Caption it, or ask about it with [[video]].")
     raise unreadable(name, f"it is not an image in a supported format. Use {', '.join([*_PLUGINS, *_OTHERS])} or PDF.")
 
 

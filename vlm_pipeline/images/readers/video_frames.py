@@ -8,29 +8,96 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
+from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images.pixels import with_square_pixels
+from vlm_pipeline.images.readers.containers import check_video
 from vlm_pipeline.images.readers.pillow_formats import check_size
 from vlm_pipeline.images.readers.video import Frame
 from vlm_pipeline.images.sources import unreadable
 from vlm_pipeline.runtime.worker_loop import report_progress
 
+Times = NDArray[np.float64]  # Seconds, in order.
+
 MAX_FILE_FRAMES = 5_000_000  # a day at 50 frames a second
 
-_SEEK_BEYOND_SECONDS = 4  # a nearer frame is reached sooner by decoding up to it
+_SEEK_BEYOND_SECONDS = 3  # a nearer frame is reached sooner by decoding up to it
 _TOLERANCE_SECONDS = 0.001
 _MAX_HIDDEN_FRAMES = 300  # more than the usual distance between key frames
 _FFMPEG_LOG_LEVEL = "OPENCV_FFMPEG_LOGLEVEL"  # OpenCV's only switch, read at first use
 
 
+class VideoScan:
+    """One pass through a video, which may be cut off or damaged."""
+
+    def __init__(self, location: str, name: str) -> None:
+        self._location, self._name = location, name
+        with Path(location).open("rb") as file:
+            self._is_whole = check_video(file, name)
+            file.seek(0)  # On macOS, all who open /dev/fd/N share one position.
+        try:
+            self._packets = _packet_times(location, name)
+        except ImageError:
+            if self._is_whole:
+                raise
+            raise self._nothing_left() from None
+        self.frame_seconds = float(np.median(np.diff(self._packets[-100:]))) if len(self._packets) > 1 else 0.04
+        self.end = float(self._packets[-1]) + self.frame_seconds  # After `frames`, it is where decoding ended.
+
+    def frames(self, step: float) -> Iterator[tuple[float, NDArray[Any]]]:
+        """Yield the time and BGR pixels of a frame every `step` seconds, and of each that is on show for longer."""
+        held = iter(self._packets[:-1][np.diff(self._packets) > step] - _TOLERANCE_SECONDS)
+        next_held, next_step, latest = next(held, math.inf), -math.inf, None
+        with _capture(self._location, self._name) as capture:
+            for seconds in _remaining_times(capture):
+                if latest is not None and seconds <= latest:
+                    continue
+                latest = seconds
+                if seconds < min(next_step, next_held):
+                    continue
+                is_decoded, bgr = capture.retrieve()
+                if not is_decoded:
+                    break
+                yield seconds, bgr
+                next_step = ((seconds + _TOLERANCE_SECONDS) // step + 1) * step - _TOLERANCE_SECONDS
+                while next_held <= seconds:
+                    next_held = next(held, math.inf)
+        if latest is None or next_step < 0:
+            raise self._nothing_left()
+        self.end = latest + self.frame_seconds
+        self._is_whole &= bool(latest >= self._packets[-_MAX_HIDDEN_FRAMES:][0])
+
+    def check_whole(self) -> None:
+        """Raise if `frames` ended before the video should have."""
+        if not self._is_whole:
+            raise self.cut_off()
+
+    def cut_off(self) -> ImageError:
+        return unreadable(self._name, f"it is cut off at {self.end:.1f} s. Copy or export it again.")
+
+    def _nothing_left(self) -> ImageError:
+        return unreadable(self._name, "it is cut off or damaged, and none of it can be played. Copy it again.")
+
+
 def sample_frames(location: str, name: str, count: int) -> Iterator[Frame]:
-    times = _choose_times(_frame_times(location, name), count)
-    # Seeking assumes a steady frame rate and an index. Where it misses, decode from the start instead.
-    for seek in (True, False):
-        for frame in _decode(location, times, seek, name):
+    return decode_frames(location, name, _choose_times(_frame_times(location, name), count))
+
+
+def frames_on_show(location: str, name: str, moments: list[float]) -> Iterator[Frame]:
+    return decode_frames(location, name, _times_on_show(_frame_times(location, name), moments))
+
+
+def decode_frames(location: str, name: str, times: list[float]) -> Iterator[Frame]:
+    """Yield the frames that have these times, which are in order."""
+    # Seeking assumes a steady frame rate and an index. Where it misses, aim earlier, and at last decode from the start.
+    for lead in (1, 15, None):
+        for frame in _decode(location, times, lead, name):
             times = _later_than(frame, times)
             yield frame
         if not times:
@@ -38,27 +105,28 @@ def sample_frames(location: str, name: str, count: int) -> Iterator[Frame]:
     raise unreadable(name, f"it cannot be decoded at {times[0]:.1f} s. Export it again as H.264 MP4.")
 
 
-def _frame_times(location: str, name: str) -> list[float]:
+def _frame_times(location: str, name: str) -> Times:
     """A clip trimmed without re-encoding starts with packets that are never shown, so align the ends."""
     packets = _packet_times(location, name)
     earliest_end = packets[-_MAX_HIDDEN_FRAMES:][0]
     for start in (packets[-1] - 1, earliest_end, 0):
         if (end := _last_time(location, start, name)) >= earliest_end:
-            shifted = (time - max(0, packets[-1] - end) for time in packets)
-            return [time for time in shifted if time > -_TOLERANCE_SECONDS]
+            shifted: Times = packets - max(0, packets[-1] - end)
+            return shifted[shifted > -_TOLERANCE_SECONDS]
     raise unreadable(name, "it cannot be decoded to its end. Export it again as H.264 MP4.")
 
 
-def _packet_times(location: str, name: str) -> list[float]:
+def _packet_times(location: str, name: str) -> Times:
     """Decodes nothing. The frame count in a header is often missing or an estimate."""
     with _capture(location, name) as capture:
         capture.set(cv2.CAP_PROP_FORMAT, -1)
-        times = list(islice(_remaining_times(capture), MAX_FILE_FRAMES + 1))
-    if not times:
+        times = np.fromiter(islice(_remaining_times(capture), MAX_FILE_FRAMES + 1), np.float64)
+    if not len(times):
         raise unreadable(name, "it has no frames. Export it again.")
     if len(times) > MAX_FILE_FRAMES:
         raise unreadable(name, f"it is over the limit of {MAX_FILE_FRAMES:,} frames. Split it.")
-    return sorted(set(times))
+    times.sort()
+    return times[np.diff(times, prepend=-math.inf) > 0]
 
 
 def _last_time(location: str, start: float, name: str) -> float:
@@ -68,23 +136,27 @@ def _last_time(location: str, start: float, name: str) -> float:
         return max(_remaining_times(capture), default=-math.inf)
 
 
-def _choose_times(times: list[float], count: int) -> list[float]:
+def _choose_times(times: Times, count: int) -> list[float]:
     if len(times) <= count:
-        return times
+        return list(map(float, times))
     duration = (times[-1] - times[0]) * len(times) / (len(times) - 1)
-    middles = (times[0] + duration * (span + 0.5) / count for span in range(count))
-    return sorted({times[bisect_right(times, middle + _TOLERANCE_SECONDS) - 1] for middle in middles})
+    return _times_on_show(times, [times[0] + duration * (span + 0.5) / count for span in range(count)])
 
 
-def _decode(location: str, times: list[float], seek: bool, name: str) -> Iterator[Frame]:
-    """Ends early at the first time that it cannot reach."""
+def _times_on_show(times: Times, moments: list[float]) -> list[float]:
+    places = np.searchsorted(times, np.array(moments) + _TOLERANCE_SECONDS, "right") - 1
+    return sorted({float(times[max(place, 0)]) for place in places})
+
+
+def _decode(location: str, times: list[float], lead: float | None, name: str) -> Iterator[Frame]:
+    """Seeks to `lead` seconds before each time, if that is given. Ends early at the first that it cannot reach."""
     with _capture(location, name) as capture:
         while times:
             time = times[0]
-            if seek and time - _seconds(capture) > _SEEK_BEYOND_SECONDS:
-                capture.set(cv2.CAP_PROP_POS_MSEC, 1000 * (time - 1))
+            if lead and time - lead - _seconds(capture) > _SEEK_BEYOND_SECONDS:
+                capture.set(cv2.CAP_PROP_POS_MSEC, 1000 * (time - lead))
             reached = any(now >= time - _TOLERANCE_SECONDS for now in _remaining_times(capture))
-            if not reached or (seek and _seconds(capture) > time + _TOLERANCE_SECONDS):
+            if not reached or (lead and _seconds(capture) > time + _TOLERANCE_SECONDS):
                 return
             decoded, bgr = capture.retrieve()
             if not decoded:

@@ -9,12 +9,12 @@ from pathlib import Path
 from PIL import Image
 
 from vlm_pipeline.errors import InputError
-from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.runs.export.base import Exporter
 from vlm_pipeline.runs.items import Items, Outcome
+from vlm_pipeline.runs.rows import place_of
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Row
+from vlm_pipeline.tasks.base import Item, Row, read_item
 
 MAX_REPORT_ROWS = 2000  # about 25 MB, which a browser still opens quickly
 THUMBNAIL_EDGE = 256
@@ -67,7 +67,7 @@ class Report(Exporter):
 
 def _figure(row: Row) -> str:
     kind = "error" if "error" in row else "caption"
-    name = f"{row['path']}, page {row['page']}" if "page" in row else row["path"]
+    name = row["path"] + place_of(row)
     if "confidence" in row:
         name += f" · confidence {row['confidence']:.2f}{' · REVIEW' if row.get('review') else ''}"
     text = f'<p class="{kind}">{escape(str(row.get(kind, "")))}</p><small>{escape(name)}</small>'
@@ -75,8 +75,9 @@ def _figure(row: Row) -> str:
 
 
 def _thumbnail(row: Row) -> str:
+    item = Item({"page": 1} | row, images=(as_path(row["path"]),))
     try:
-        image = Image.fromarray(read_page(as_path(row["path"]), row.get("page", 1), 4 * THUMBNAIL_EDGE**2).rgb)
+        image = Image.fromarray(read_item(item, 4 * THUMBNAIL_EDGE**2).rgb)
     except InputError:
         return ""
     image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))

@@ -1,12 +1,14 @@
-"""A text file beside each picture, as trainers expect."""
+"""A text file beside each picture, as trainers expect, and subtitles beside each video."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.runs.export.files import FileExporter, open_store_of, picture_folders
+from vlm_pipeline.runs.export.subtitles import subrip
 from vlm_pipeline.runs.items import Items, Outcome, stamp_of
 from vlm_pipeline.runs.migration import STATE, unfinished_overwrite
 from vlm_pipeline.runs.state import RunState
@@ -18,6 +20,8 @@ from vlm_pipeline.tasks.base import Item, Row, failure
 
 def sidecar_of(row: Row) -> Path:
     path = Path(as_path(row["path"]))
+    if "start" in row:
+        return path.with_name(f"{path.stem}.srt")
     return path.with_name(f"{path.stem}-page{row['page']}.txt" if "page" in row else f"{path.stem}.txt")
 
 
@@ -38,10 +42,12 @@ class Sidecars(FileExporter):
         self._is_all_wanted = is_all_wanted
         self._persons = self._outdated = 0
         self._changed_setting: str | None = None
+        self._scenes: dict[str, list[Outcome]] = defaultdict(list)
 
     def check(self, items: Items, protected: Sequence[Path]) -> None:
         """Refuse if two pictures would share a sidecar, or if one would replace a protected file."""
         self._folders = picture_folders(items, "sidecar")
+        self._scene_counts = Counter(item.fields["path"] for item in items if "start" in item.fields)
         owners = {self.record_name(path): str(path) for path in protected}
         alike = {folded(sidecar): path for sidecar, path in owners.items()}
         for item in (item for item in items if item.result is None):
@@ -68,7 +74,8 @@ class Sidecars(FileExporter):
         if state.store is self.store:
             state.keeps_failures = False
             for place, item in enumerate(state.items if any(state.done) else ()):
-                if state.done[place] and not os.path.lexists(sidecar_of(item.fields)):
+                # Subtitles are written once all scenes are done, so a stopped run has none.
+                if state.done[place] and "start" not in item.fields and not os.path.lexists(sidecar_of(item.fields)):
                     state.done[place] = False  # Deleting a sidecar asks for a new caption.
         yield
         if state.overwrite:
@@ -81,7 +88,7 @@ class Sidecars(FileExporter):
             if path.parent.is_dir() and not os.access(path.parent, os.W_OK):
                 return failure(f"Cannot write a sidecar in {path.parent}. Check its permissions.")
             return None
-        if not self._is_all_wanted:
+        if not self._is_all_wanted or "start" in item.fields:
             return None
         self._count_kept(path, record, item.fields)
         try:
@@ -90,6 +97,8 @@ class Sidecars(FileExporter):
             return failure(error)
 
     def write(self, outcome: Outcome) -> None:
+        if "start" in outcome.row:
+            outcome = self._with_earlier_scenes(outcome)
         row = outcome.row
         if "caption" not in row or outcome.is_kept:
             return
@@ -112,6 +121,17 @@ class Sidecars(FileExporter):
             newer = f" The pictures of {self._outdated:,} are newer." if self._outdated else ""
             notify(f"Sidecars that are kept, as a person may have written them: {self._persons:,}.{newer}")
         super().finish()
+
+    def _with_earlier_scenes(self, outcome: Outcome) -> Outcome:
+        """Return an outcome for the whole video. It has a caption, the subtitles, once the last scene has come."""
+        path = outcome.row["path"]
+        self._scenes[path].append(outcome)
+        if len(self._scenes[path]) < self._scene_counts[path]:
+            return Outcome(outcome.place, {})
+        scenes = sorted(self._scenes.pop(path), key=lambda each: each.place)
+        text = subrip(each.row for each in scenes)
+        row = {"path": path, "start": 0.0, "caption": text} if text else {}
+        return Outcome(outcome.place, row, is_stored=all(each.is_stored for each in scenes))
 
     def _may_replace(self, path: Path, record: Row | None, stamp: int, is_new: bool) -> bool:
         if self._state.overwrite and is_new:

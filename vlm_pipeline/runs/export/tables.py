@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -10,14 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from vlm_pipeline.errors import InputError, notify
+from vlm_pipeline.errors import InputError, notify, template_of
 from vlm_pipeline.runs.export.files import keep_copy
 from vlm_pipeline.runs.export.json_lines import JsonLinesFile
 from vlm_pipeline.runs.export.row_file import RowFile
+from vlm_pipeline.runs.export.subtitles import SUBTITLE_SUFFIXES, read_srt, read_vtt, write_srt, write_vtt
 from vlm_pipeline.runs.inputs.delimited import Table
 from vlm_pipeline.runs.inputs.jsonl import parse_json
 from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
-from vlm_pipeline.runs.items import file_digest
+from vlm_pipeline.runs.items import Items, file_digest
 from vlm_pipeline.runs.rows import cell_text, flat_row
 from vlm_pipeline.runs.state import RunState
 from vlm_pipeline.tasks.base import Row
@@ -25,6 +27,7 @@ from vlm_pipeline.tasks.base import Row
 Rows = Callable[[], Iterator[Row]]  # It may be called once for the columns, and again for the values.
 
 ROW_GROUP = 10_000
+_LEADING_ZEROS = re.compile(r"^0+(?=[0-9])")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
@@ -95,6 +98,8 @@ TABLE_FORMATS = {
     ".csv": TableFormat(write_csv, read_csv),
     ".parquet": TableFormat(write_parquet, read_parquet),
     ".xlsx": TableFormat(write_xlsx, read_xlsx),
+    ".srt": TableFormat(write_srt, read_srt),
+    ".vtt": TableFormat(write_vtt, read_vtt),
 }
 
 
@@ -106,6 +111,8 @@ def row_file(path: Path) -> RowFile:
         raise InputError(f"Cannot tell the format of {path} from its name. End [[output_file]] in one of {endings}.")
     if suffix == ".parquet" and find_spec("pyarrow") is None:
         raise InputError("Parquet needs pyarrow. Install this package's `parquet` extra, or write .jsonl or .csv.")
+    if suffix in SUBTITLE_SUFFIXES:
+        return SubtitleFile(path, row_file)
     kind = TableFile if suffix in TABLE_FORMATS else JsonLinesFile
     return kind(path, row_file)
 
@@ -163,6 +170,21 @@ class TableFile(RowFile):
         return strangers if names else 1
 
 
+class SubtitleFile(TableFile):
+    """A table of one video's scenes, with a cue for each row."""
+
+    def check(self, items: Items, protected: Sequence[Path]) -> None:
+        super().check(items, protected)
+        first = items[0]
+        if first.result and len(items) == 1:
+            raise InputError(template_of(first.result["error"]))
+        if any(("time" not in item.fields and not item.result) or item.images != first.images for item in items):
+            raise InputError(
+                f"{self.files[0]} can hold the captions of one video, and nothing else. "
+                "Write .jsonl or .csv, or use [[sidecar]] for an .srt beside each video."
+            )
+
+
 def column_types(rows: Rows) -> dict[str, str]:
     """Return each column's Arrow type, in order of appearance. `error` is always there, and last."""
     kinds: dict[str, set[str]] = {}
@@ -179,7 +201,7 @@ def _given(state: RunState) -> set[str]:
 
 def _label(cells: Row, names: list[str]) -> tuple[object, ...]:
     """Return what a row is known by, in a form that outlasts a spreadsheet's habit of turning 007 into 7."""
-    values = (_value(_plain(cells.get(name)).lstrip("0"), None) for name in names)
+    values = (_value(_LEADING_ZEROS.sub("", _plain(cells.get(name))), None) for name in names)
     return tuple(value if isinstance(value, int | float) else _plain(value) for value in values)
 
 

@@ -18,7 +18,7 @@ from vlm_pipeline.runs.state import RunState
 from vlm_pipeline.runs.store import Store
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path
-from vlm_pipeline.tasks.base import Item, Row
+from vlm_pipeline.tasks.base import Item, Row, failure
 
 # The fields of a schema that have a place.
 _PLACES = {
@@ -43,6 +43,7 @@ class XmpSidecars(Exporter):
         self._naming, self.has_store = naming, is_alone
         self._first_pages: dict[str, int] = {}
         self._unwritten = self._spared = 0
+        self._videos: set[str] = set()
 
     def check(self, items: Items, protected: Sequence[Path]) -> None:
         self._folders = picture_folders(items, "xmp")
@@ -69,12 +70,17 @@ class XmpSidecars(Exporter):
             yield
 
     def known_result(self, item: Item) -> Row | None:
+        if self._is_alone and "start" in item.fields:
+            return failure("An XMP sidecar has no place for a video's scenes. Use [[sidecar]] or [[output_file]].")
         if self._is_alone and not self._overwrite and self._library.has(as_path(item.fields["path"]), self._run):
             return {"kept": True}
         return None
 
     def write(self, outcome: Outcome) -> None:
         row = outcome.row
+        if "start" in row:
+            self._videos.add(row["path"])
+            return
         if not ("caption" in row or row.get("kept")) or row.get("page") != self._first_pages.get(row["path"]):
             return
         description = self._description(row) if "caption" in row else None
@@ -85,6 +91,8 @@ class XmpSidecars(Exporter):
         self._spared += written.kept_caption
 
     def finish(self) -> None:
+        if self._videos:
+            notify(f"Videos, which get no XMP sidecar: {len(self._videos):,}.")
         if self._spared:
             notify(f"Earlier captions that were kept: {self._spared:,}. [[overwrite]] replaces only vlm's own.")
         if self._unwritten:

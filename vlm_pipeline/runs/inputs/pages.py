@@ -1,4 +1,4 @@
-"""An item for each picture and for each page of a document, or for each whole file."""
+"""An item for each picture, each page of a document and each scene of a video, or for each whole file."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,18 +14,26 @@ from vlm_pipeline.images.reading import ImageSource, choose_pages, count_pages
 from vlm_pipeline.images.sources import is_url, name_of, unreadable
 from vlm_pipeline.images.suffixes import DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, split_name
 from vlm_pipeline.runs.inputs.paths import find_pictures
+from vlm_pipeline.runs.inputs.videos import is_video_source, scene_items
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.tasks.base import Item, failure
+from vlm_pipeline.tasks.options import SceneOptions
 
 Inputs = ImageSource | Iterable[ImageSource]  # A path may also name a folder, a glob or a list.
 
 
-def page_items(inputs: Inputs, pages: str | None) -> Iterator[Item]:
-    """Return an item for each picture and each chosen page. The paths are checked at the call."""
-    wanted, files = _wanted(pages), _found(inputs)
-    if pages is not None and not any(_may_have_pages(each if isinstance(each, str) else each[1]) for each in files):
+def page_items(inputs: Inputs, pages: str | None, scenes: SceneOptions | None = None) -> Iterator[Item]:
+    """Return an item for each picture and each chosen page. The paths are checked at the call.
+
+    With `scenes`, a video gives an item for each scene. Without, it gives an error.
+    """
+    wanted, files = _wanted(pages), _found(inputs, scenes.videos if scenes else None)
+    sources = [each if isinstance(each, str) else each[1] for each in files]
+    if scenes and scenes.every and not any(map(is_video_source, sources)):
+        raise InputError("[[every]] divides videos, and there are none. Drop it, or add [[videos]] for a folder's.")
+    if pages is not None and not any(_may_have_pages(each) and not is_video_source(each) for each in sources):
         raise InputError("[[pages]] chooses from PDF and TIFF files, and there are none. Drop it.")
-    return (item for file in _as_items(files, str(Path.cwd())) for item in _items_of(file, pages, wanted))
+    return (item for file in _as_items(files, str(Path.cwd())) for item in _items_of(file, pages, wanted, scenes))
 
 
 def whole_file_items(inputs: Inputs) -> Iterator[Item]:
@@ -33,9 +41,10 @@ def whole_file_items(inputs: Inputs) -> Iterator[Item]:
     return _as_items(_found(inputs), str(Path.cwd()))
 
 
-def file_items(file: str | Path, pages: str | None = None) -> list[Item]:
+def file_items(file: str | Path, pages: str | None = None, scenes: SceneOptions | None = None) -> list[Item]:
     """Return the items of one absolute path. It is never taken for a pattern or a list, whatever its name."""
-    return _items_of(Item({"path": as_text(str(file))}, images=(str(file),)), pages, _wanted(pages) if pages else None)
+    item = Item({"path": as_text(str(file))}, images=(str(file),))
+    return _items_of(item, pages, _wanted(pages) if pages else None, scenes)
 
 
 def source_items(source: ImageSource, pages: str | None) -> list[Item]:
@@ -45,7 +54,7 @@ def source_items(source: ImageSource, pages: str | None) -> list[Item]:
     ]
 
 
-def _found(inputs: Inputs) -> list[str | tuple[int, ImageSource]]:
+def _found(inputs: Inputs, videos: bool | None = None) -> list[str | tuple[int, ImageSource]]:
     """Return the paths of files, and the images in memory, each of these with its place among the inputs."""
     is_one_array = isinstance(inputs, np.ndarray) and inputs.ndim < 4
     is_one = (
@@ -55,7 +64,7 @@ def _found(inputs: Inputs) -> list[str | tuple[int, ImageSource]]:
     found: list[str | tuple[int, ImageSource]] = []
     for are_paths, group in groupby(enumerate(given), lambda each: isinstance(each[1], str | os.PathLike)):
         numbered = list(group)
-        found += find_pictures([path for _, path in numbered]) if are_paths else numbered
+        found += find_pictures([path for _, path in numbered], videos=videos) if are_paths else numbered
     return found
 
 
@@ -71,7 +80,9 @@ def _wanted(pages: str | None) -> list[int]:
     return choose_pages(pages, MAX_PAGES, "the longest document that can be read")
 
 
-def _items_of(file: Item, pages: str | None, wanted: list[int] | None) -> list[Item]:
+def _items_of(file: Item, pages: str | None, wanted: list[int] | None, scenes: SceneOptions | None) -> list[Item]:
+    if scenes and is_video_source(file.images[0]):
+        return scene_items(file, scenes.every)
     try:
         numbers = _pages_of(file.images[0], file.fields["path"], pages, wanted)
     except InputError as error:

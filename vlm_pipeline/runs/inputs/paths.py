@@ -8,25 +8,35 @@ from pathlib import Path
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
-from vlm_pipeline.images.suffixes import CAMERA_SUFFIXES, DOCUMENT_SUFFIXES, PHOTO_SUFFIXES, RAW_SUFFIXES, split_name
+from vlm_pipeline.images.suffixes import (
+    CAMERA_SUFFIXES,
+    DOCUMENT_SUFFIXES,
+    PHOTO_SUFFIXES,
+    RAW_SUFFIXES,
+    VIDEO_SUFFIXES,
+    split_name,
+)
 from vlm_pipeline.runs.inputs.lists import ListFile
 from vlm_pipeline.runs.inputs.picture_lists import LIST_SUFFIXES, listed_pictures
 from vlm_pipeline.runs.inputs.system_folders import is_system_folder, system_folder_in
 from vlm_pipeline.storage.paths import as_text, expand_home
 
 SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES
-_OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".parquet", ".html", ".xmp"}  # what runs write, so not worth a remark
+_OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".parquet", ".html", ".xmp", ".srt", ".vtt"}  # Runs write these.
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def find_pictures(paths: Paths, may_be_empty: bool = False) -> list[str]:
-    """In the order given, each once. A folder that cannot be listed is returned too, to fail in a row of its own."""
+def find_pictures(paths: Paths, may_be_empty: bool = False, videos: bool | None = None) -> list[str]:
+    """In the order given, each once. A folder that cannot be listed is returned too, to fail in a row of its own.
+
+    `videos` says whether those in folders are taken too. It is None for a command that has no such option.
+    """
     given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
     for each in given:
         if not isinstance(each, str | os.PathLike):
             raise InputError(f"This takes files, folders and globs, not {type(each).__name__}. Save it first.")
-    search = _Search(is_alone=len(given) == 1)
+    search = _Search(is_alone=len(given) == 1, videos=videos)
     # The shell's * names system folders too, so they count only when nothing else is named.
     named = [(each, search.matches(os.fspath(each))) for each in given]
     spares_system = any(system_folder_in(path) is None for _, matches in named for path in matches)
@@ -49,9 +59,10 @@ def is_list(path: str) -> bool:
 class _Search:
     """Works on strings: for half a million files, making a Path of each takes longer than the disk does."""
 
-    def __init__(self, is_alone: bool) -> None:
+    def __init__(self, is_alone: bool, videos: bool | None) -> None:
         self.left_out: set[str] = set()
-        self._is_alone = is_alone
+        self._is_alone, self._videos = is_alone, videos
+        self._skipped_videos = 0
         # By folder and name, as two spellings of a path are one item. A link to a file is one of its own.
         self._found: dict[tuple[object, str], str] = {}
         self._identities: dict[str, object] = {}
@@ -66,8 +77,10 @@ class _Search:
             return [str(Path(name))]
         if matches := glob.glob(name, recursive=True):  # noqa: PTH207 (the method takes no absolute pattern)
             paths = sorted((str(Path(match)) for match in matches), key=lambda path: as_text(path).split(os.sep))  # noqa: PTH206
+            if self._videos is not None and split_name(name)[1] in VIDEO_SUFFIXES:
+                return paths  # A pattern such as *.mp4 asks for videos.
             return [path for path in paths if os.path.isdir(path) or self._is_picture(os.path.basename(path))]  # noqa: PTH112, PTH119
-        if split_name(name)[1] in SUFFIXES and not {"*", "?"} & set(name):
+        if split_name(name)[1] in SUFFIXES | VIDEO_SUFFIXES and not {"*", "?"} & set(name):
             return [str(Path(name))]  # one missing file does not hold up the others
         raise InputError(f"No file or folder matches {given!r}. Check the path.")
 
@@ -84,6 +97,8 @@ class _Search:
         if self._skipped:
             kinds = (f"{count} {suffix or 'without a suffix'}" for suffix, count in self._skipped.most_common(5))
             notify(f"Passed over files that are not named as pictures: {', '.join(kinds)}.")
+        if self._skipped_videos:
+            notify(f"Videos that were passed over: {self._skipped_videos:,}. Add [[videos]] to take them too.")
         if self.left_out:
             notify(f"Left out system folders: {', '.join(sorted(self.left_out)[:5])}.")
         if paired:
@@ -123,6 +138,9 @@ class _Search:
     def _is_picture(self, name: str) -> bool:
         if (suffix := split_name(name)[1]) in SUFFIXES:
             return True
+        if suffix in VIDEO_SUFFIXES and self._videos is not None:
+            self._skipped_videos += not self._videos
+            return self._videos
         if suffix not in _OWN_SUFFIXES:
             self._skipped[suffix] += 1
         return False

@@ -6,13 +6,13 @@ from typing import Literal
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.fields import option
-from vlm_pipeline.tasks.options import RowOptions
+from vlm_pipeline.tasks.options import RowOptions, SceneOptions
 
 Style = Literal["short", "detailed", "alt-text", "tags"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionOptions(RowOptions):
+class CaptionOptions(SceneOptions, RowOptions):
     style: Style | None = option(None, "A ready-made prompt, and how its answer is tidied. Default: short.")
     prompt: str | None = option(None, "Your own prompt. {name} and {folder} stand for the file's.")
     system: str | None = option(None, "A system prompt.")

@@ -6,10 +6,13 @@ from vlm_pipeline.answers import FieldSource, FinishReason
 
 
 class CaptionRow(TypedDict, total=False):
-    """One picture or page. It has `error`, or else `caption` with the fields that its options ask for."""
+    """One picture, page or scene. It has `error`, or else `caption` with the fields that its options ask for."""
 
     path: Required[str]
     page: int  # of a PDF or a multi-page TIFF, from 1
+    start: float  # of a video's scene, in seconds, as are the next two
+    end: float
+    time: float  # of the frame that the model saw
     caption: str
     error: str
     notes: list[str]

@@ -43,7 +43,7 @@ class Captioning(Task):
 
     command = "caption"
     presentation = ("prefix", "suffix")
-    listing = ("pages",)
+    listing = ("pages", "videos")
 
     options: CaptionOptions
     image_options: ImageOptions
