@@ -113,6 +113,10 @@ def test_what_no_label_names_is_absent_whatever_the_model_says():
     assert set(values(typed, "invoice_number?, due_date date?, tax float?", **said).values()) == {(None, False)}
 
 
+def test_a_date_that_clear_print_lacks_is_absent():
+    assert values("Tea  2.00\nTotal  2.00", "date date?", date="1 May 2020") == {"date": (None, False)}
+
+
 def test_labels_may_stand_over_their_values():
     typed = """
 Klant     Factuurnummer   Factuurdatum   Vervaldatum

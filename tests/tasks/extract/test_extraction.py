@@ -157,6 +157,7 @@ def test_json_that_the_model_writes_itself_is_compared_with_the_print():
         (["It is ", "782.", "15", " or ", "12"], "It is 782.15 or 12", None),
         (["782.16"], "782.16", "not in the print, which has 782.15"),
         (["In 2024, about 30"], "In 2024, about 30", None),
+        (["782", " people"], "782 people", None),
     ],
 )
 def test_a_number_in_a_free_answer_is_compared_with_the_print(pieces, shown, note):

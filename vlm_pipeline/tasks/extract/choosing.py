@@ -66,9 +66,7 @@ def _among(options: list[Option], field: Field, term: Term, evidence: Evidence, 
             candidate = _as_far_as_said(candidate, said, evidence)
         unsaid = [each for each in rivals if each not in agreeing]
         doubt = doubt or _contest(best, unsaid, term, evidence) or _misspelling(candidate.excerpt, said, term)
-    elif not best.is_proved or any(
-        each.score >= best.score or (each in agreeing and each.score >= LABEL) for each in rivals
-    ):
+    elif not best.is_proved or any(each.score >= (LABEL if each in agreeing else best.score) for each in rivals):
         doubt = doubt or _disagreement(best, rivals, said, field, term, evidence, model)
     return _found(field, candidate, doubt)
 
@@ -123,7 +121,9 @@ def _unlabelled(field: Field, term: Term, evidence: Evidence, said: Said) -> Fie
     """No label leads to a value, so only the model's answer can."""
     candidate = _printed_candidate(said.text, term, evidence)
     if candidate is None:
-        return evidence.absence() if field.is_printed and (not said.text or not term.unlabelled) else None
+        # A name may be a logo, which only the model can read.
+        may_be_missed = term.unlabelled and said.text and (term.kind == "name" or evidence.document.may_hold(said.text))
+        return evidence.absence() if field.is_printed and not may_be_missed else None
     other = evidence.owner_of(candidate, term)
     if other:
         doubt = f"No label names it. The model gave {candidate.excerpt.text}, which is labelled as the {other}."
@@ -145,8 +145,9 @@ def _found(field: Field, candidate: Candidate, doubt: str) -> FieldValue:
         value = field.typed(value)
     elif field.kind == "integer":
         value = int(value) if value.isdecimal() else None
-    doubt = doubt or candidate.doubt if value is not None else f"{candidate.excerpt.text} is not a whole number."
-    return FieldValue(value, candidate.excerpt.source(), doubt, candidate.excerpt.confidence)
+    if value is None:
+        doubt = f"{candidate.excerpt.text} is not a whole number."
+    return FieldValue(value, candidate.excerpt.source(), doubt or candidate.doubt, candidate.excerpt.confidence)
 
 
 def _agrees(text: str, candidate: Candidate, term: Term) -> bool:
@@ -192,17 +193,10 @@ def _as_far_as_said(candidate: Candidate, said: Said, evidence: Evidence) -> Can
 def _misspelling(excerpt: Excerpt, said: Said, term: Term) -> str:
     """The reader's letters count, but where it is unsure and the model has others, either may be right."""
     printed, spoken = squeezed(excerpt.text), squeezed(said.text)
-    is_same = (
-        term.kind in ("amount", "date")
-        or printed in spoken
-        or spoken in printed
-        or fuzz.ratio(printed, spoken) < _PRINTED_TEXT
-    )
-    return (
-        ""
-        if is_same or excerpt.confidence >= _SURE_READER
-        else f"The print is unclear: the model read {said.text[:60]!r}."
-    )
+    if term.kind in ("amount", "date") or excerpt.confidence >= _SURE_READER or printed in spoken or spoken in printed:
+        return ""
+    is_same_text = fuzz.ratio(printed, spoken) >= _PRINTED_TEXT
+    return f"The print is unclear: the model read {said.text[:60]!r}." if is_same_text else ""
 
 
 def _printed_candidate(text: str, term: Term, evidence: Evidence) -> Candidate | None:

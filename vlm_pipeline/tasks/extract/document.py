@@ -84,6 +84,14 @@ class PrintedDocument:
         """Then a value that is not found may be printed all the same."""
         return self.lacks_reader or any(layer.unknown_script for _, layer in self.pages)
 
+    def may_hold(self, text: str) -> bool:
+        """Whether figures that no candidate matches may be printed all the same: misread, or in an unknown form."""
+        is_unclear = any(
+            word.is_doubtful and any(map(str.isdigit, word.text)) for each in self.cells() for word in each.words
+        )
+        has_gaps = self.is_partly_unread or any(layer.unread for _, layer in self.pages)
+        return is_unclear or has_gaps or squeezed(text) in squeezed(self.text)
+
     def cells(self) -> Iterator[Excerpt]:
         for row in self.rows:
             yield from row.cells

@@ -1,6 +1,7 @@
 """Compares the numbers in a free answer with the print that they seem to quote."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import closing
@@ -27,7 +28,7 @@ def with_printed_numbers(chunks: Chunks, read_print: Callable[[], str]) -> Chunk
             is_open = not chunk.answer or chunk.answer.finish_reason != "stop"
             unfinished = _OPEN_NUMBER.search(text) if is_open else None
             text, held = (text[: unfinished.start()], unfinished[0]) if unfinished else (text, "")
-            text = checker.corrected(text, before=sent[-1:]) + (held if chunk.answer else "")
+            text = checker.corrected(text, before=sent[-2:]) + (held if chunk.answer else "")
             sent += text
             if chunk.answer and checker.notes:
                 notes = (*chunk.answer.notes, *checker.notes)
@@ -42,18 +43,18 @@ class _NumberChecker:
         self._read_print = read_print
 
     def corrected(self, text: str, before: str) -> str:
-        return _NUMBER.sub(
-            lambda found: self._checked(found[0]) if found.start() >= len(before) else found[0], before + text
-        )[len(before) :]
+        """`before` has been sent already, and only shows what the text follows."""
+        whole = _NUMBER.sub(
+            lambda found: found[0] if found.start() < len(before) else self._checked(found), before + text
+        )
+        return whole[len(before) :]
 
-    def _checked(self, number: str) -> str:
-        digits = _digits(number)
-        if len(digits) < _MIN_DIGITS or any(
-            digits in (_digits(each), _digits(re.sub(r"[.,]0+$", "", each))) for each in self._printed
-        ):
+    def _checked(self, found: re.Match[str]) -> str:
+        number, digits = found[0], _digits(found[0])
+        if len(digits) < _MIN_DIGITS or any(digits in _spellings(each) for each in self._printed):
             return number
         longer = [each for each in self._printed if _is_cut_from(number, each)]
-        if len(longer) == 1:
+        if len(longer) == 1 and not _may_be_count(found):
             self.notes.append(f"The model wrote {number}, which was completed from the print to {longer[0]}.")
             return longer[0]
         near = [each for each in self._printed if _is_one_digit_off(digits, _digits(each))]
@@ -71,6 +72,18 @@ class _NumberChecker:
 
 def _digits(number: str) -> str:
     return re.sub(r"\D", "", number)
+
+
+def _spellings(printed: str) -> tuple[str, str]:
+    """Its digits, with and without decimals that are all zero."""
+    return _digits(printed), _digits(re.sub(r"[.,]0+$", "", printed))
+
+
+def _may_be_count(found: re.Match[str]) -> bool:
+    """A bare 12, or the 150 in "150 people", is no price that was cut short."""
+    has_sign = any(unicodedata.category(each) == "Sc" for each in found.string[: found.start()][-2:])
+    has_noun = re.match(r" [^\W\d]", found.string[found.end() :])
+    return not has_sign and (len(found[0]) <= _MIN_DIGITS or bool(has_noun))
 
 
 def _is_cut_from(number: str, printed: str) -> bool:
