@@ -54,14 +54,20 @@ class Index:
         self._searcher: Searcher | None = None
 
     def update(
-        self, paths: Paths, *, captions: Sequence[str | os.PathLike[str]] = (), prune: bool = False
+        self,
+        paths: Paths,
+        *,
+        captions: Sequence[str | os.PathLike[str]] = (),
+        prune: bool = False,
+        videos: bool = False,
     ) -> IndexCounts:
         """Index what is new or changed, and forget what was deleted.
 
         Args:
-            paths: Pictures, PDFs, folders, globs and lists of them. An index holds files, so it takes no arrays.
+            paths: Pictures, PDFs, videos, folders, globs and lists of them. An index holds files, and no arrays.
             captions: JSONL files of `vlm caption`, whose captions and keywords are then searched too.
             prune: Whether to forget even the files whose drive or whole folder is away.
+            videos: Whether to take the videos inside folders too. Each scene is then a result of its own.
 
         Returns:
             How many files there were of each kind. A kind with none is left out.
@@ -72,7 +78,7 @@ class Index:
             options = self._options(file)
             runner = Dispatcher(options, RunnerOptions(), self._pool)
             counts = update_index(
-                file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune
+                file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune, videos
             )
             return cast(IndexCounts, dict(+counts))
         finally:

@@ -62,7 +62,7 @@ COMMANDS = {
         "Everyday",
         "Make a folder of photos searchable",
         ("vlm index ~/Pictures", "vlm index photos --captions captions.jsonl --index photos.sqlite"),
-        "--index --captions --prune --threads",
+        "--index --captions --videos --prune --threads",
     ),
     "search": CommandHelp(
         "search",

@@ -5,10 +5,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import vlm_pipeline as vp
+from tests.images.footage import record
 from tests.tasks.search.colours import colour_embedder
 from vlm_pipeline.embedder import Embedder
 
@@ -40,6 +42,20 @@ def test_by_words_and_by_picture(index):
     assert (Path(best["path"]).name, best["score"], len(others)) == ("green.png", pytest.approx(1, abs=1e-3), 2)
     with pytest.raises(vp.InputError, match="nothing to search"):
         index.search(" ")
+
+
+def test_a_hit_in_a_video_gives_the_moment(index, caplog):
+    frames = [np.full((32, 32, 3), bgr, np.uint8) for bgr in ((9, 9, 250), (250, 9, 9), (9, 250, 9))]
+    Path("clips").mkdir()
+    record("clips/walk.mp4", 9, lambda seconds: frames[int(seconds / 3)])
+    shutil.copy("photos/red.png", "clips")
+    assert index.update("clips") == {"moved": 1} and "passed over: 1" in caplog.text
+    assert index.update("clips", videos=True) == {"unchanged": 1, "indexed": 1}
+    Path("clips/walk.mp4").rename("clips/stroll.mp4")
+    assert index.update("clips/stroll.mp4") == {"moved": 1}
+    index.update("clips")
+    moments = [(Path(hit["path"]).name, hit["start"], hit["end"]) for hit in index.search("blue") if "start" in hit]
+    assert len(moments) == 3 and moments[0] == ("stroll.mp4", 3, 6)
 
 
 def test_only_what_is_new_or_changed_is_decoded(index, monkeypatch):

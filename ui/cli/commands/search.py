@@ -25,7 +25,7 @@ IndexFlag = Annotated[Path | None, typer.Option("--index", help="The index's fil
 @expand_options
 def index(
     paths: Annotated[
-        list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
+        list[str], typer.Argument(help="Pictures, PDFs, videos, folders, globs, and lists of them.", metavar="PATH...")
     ],
     run: RunnerOptions,
     placement: Annotated[ModelOptions, Only("threads", "device")],
@@ -36,6 +36,7 @@ def index(
     prune: Annotated[
         bool, typer.Option("--prune", help="Also forget files whose drive or whole folder is away.")
     ] = False,
+    videos: Annotated[bool, typer.Option("--videos", help="Also take the videos inside folders.")] = False,
     model: Annotated[
         str | None, typer.Option("--model", "-m", help=f"Default: the index's own, or {SEARCH_MODEL}.")
     ] = None,
@@ -51,7 +52,7 @@ def index(
         options = search_model(opened, model, placement)
         progress, executor = BatchProgress(prints_rows=False), Dispatcher(options, run)
         listings = list(map(expand_home, captions or ()))
-        counts = +update_index(opened, paths, options.model, executor, progress.follow, listings, prune)
+        counts = +update_index(opened, paths, options.model, executor, progress.follow, listings, prune, videos)
     if away := counts.pop("unreachable", 0):
         say(f"Files that are kept though their drive or folder is away: {away:,}. --prune forgets them.")
     say(f"{opened.path}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 'no change'}.")
@@ -83,10 +84,12 @@ def search(
 
 
 def _described(hit: "SearchHit") -> str:
+    from vlm_pipeline.runs.rows import place_of
+
     def printable(text: str) -> str:
         return text if text.isprintable() else ascii(text)
 
-    place = printable(hit["path"]) + (f", page {hit['page']}" if "page" in hit else "")
+    place = printable(hit["path"]) + place_of(dict(hit))
     reason = hit["matched"][0] if hit["matched"] else "no good match"
     excerpt = f": {printable(hit['excerpt'])}" if "excerpt" in hit else ""
     return f"{hit['score']:.3f}  {place}{'  (missing)' if 'missing' in hit else ''}  [{reason}{excerpt}]"

@@ -24,6 +24,7 @@ from vlm_pipeline.storage.atomic import claimed
 from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.paths import as_path, as_text, expand_home, vlm_home
 from vlm_pipeline.tasks.base import Item, Row
+from vlm_pipeline.tasks.options import SceneOptions
 from vlm_pipeline.tasks.search.index_file import IndexFile, PrintState
 from vlm_pipeline.tasks.search.task import PRINT_ONLY, Indexing
 from vlm_pipeline.tasks.search.words import as_stored
@@ -39,6 +40,7 @@ def update_index(
     follow: Callable[[Run], None],
     captions: Sequence[Path] = (),
     prune: bool = False,
+    videos: bool = False,
 ) -> Counter[str]:
     """Count the files that were `indexed`, `read` (for their print alone), `failed`,
     `unchanged`, `moved`, `removed` and `unreachable`.
@@ -55,6 +57,7 @@ def update_index(
         pictures = find_pictures(
             [each for each, root in zip(given, roots, strict=True) if os.path.lexists(root) or not update.knows(root)],
             may_be_empty=any(map(update.knows, roots)),
+            videos=videos,
         )
         update.check_model(model, str(executor.settings(Indexing()).values["model"]))
         pictures = list(dict.fromkeys(map(_absolute, pictures)))
@@ -178,11 +181,21 @@ class _IndexUpdate(Exporter):
                 for *columns, text in vectors:
                     _add_vector(sql, id, columns, text)
                 return self._unread_items(sql, path, id, "unchanged" if known else "moved")
-        self._left[path] = len(items := file_items(path))
+        return self._all_items(path)
+
+    def _all_items(self, path: str) -> list[Item]:
+        items = file_items(path, scenes=SceneOptions())
+        self._left[path] = len(items)
         return items
 
     def _unread_items(self, sql: sqlite3.Connection, path: str, file: int, otherwise: str) -> list[Item]:
         """The items of an embedded file whose print can now be read. A file with none counts as `otherwise`."""
+        moments = "SELECT 1 FROM vectors WHERE file = ? AND print_state < 2 AND start NOT NULL"
+        if sql.execute(moments, (file,)).fetchone() and self._has_reader():
+            # The index does not record which frame stood for a scene, so a video is done again.
+            sql.execute("DELETE FROM vectors WHERE file = ?", (file,))
+            sql.execute("UPDATE files SET digest = NULL WHERE id = ?", (file,))
+            return self._all_items(path)
         query = "SELECT id, page, print_state FROM vectors WHERE file = ? AND print_state < 2 AND start IS NULL"
         items = [
             Item({"path": as_text(path), PRINT_ONLY: id} | ({"page": page} if page else {}), images=(path,))
@@ -197,10 +210,14 @@ class _IndexUpdate(Exporter):
 
     def _read_captions(self, listing: Path) -> None:
         texts: dict[str, list[str]] = {}
+        scenes = 0
         with ListFile(listing).open() as source:
             for _, row in json_records(source):
                 if isinstance(row, InputError):
                     raise InputError(f"Cannot use {listing}. {row.template}")
+                if "start" in row:  # Captions count for a whole file, so each would match all of a video's scenes.
+                    scenes += 1
+                    continue
                 keywords = row.get("keywords")
                 said = [row.get("caption"), *(keywords if isinstance(keywords, list) else ())]
                 texts.setdefault(str(row.get("path")), []).extend(each for each in said if isinstance(each, str))
@@ -217,6 +234,8 @@ class _IndexUpdate(Exporter):
                         outdated += 1
                     elif lines:
                         _set_words(sql, id, "given", "\n".join(lines))
+        if scenes:
+            notify(f"Captions of scenes in {listing} are left out, as scenes are found by their pictures: {scenes:,}.")
         if outdated:
             notify(f"Captions in {listing} that are left out, as their pictures were replaced since: {outdated:,}.")
         if matched < len(texts):
