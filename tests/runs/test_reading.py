@@ -54,6 +54,21 @@ def test_pages_are_printed_in_order(read):
     assert [(each["page"], each["kind"], len(each["box"])) for each in blocks] == [(3, "text", 4), (1, "text", 4)]
 
 
+def test_a_page_that_needs_no_model_loads_none(text_reader, monkeypatch, tmp_path, capsysbinary):
+    Image.fromarray(scan(text(PROSE, 200))[450:650, 150:1300]).save(tmp_path / "scan.png")
+    monkeypatch.setattr(Pipeline, "load", lambda *_: pytest.fail("The model was loaded."))
+    monkeypatch.setattr(sys, "argv", ["vlm", "read", str(tmp_path / "scan.png")])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert (ended.value.code, capsysbinary.readouterr().out.decode()) == (0, f"{JOINED}\n")
+
+
+def test_a_running_head_is_printed_once_for_each_document(read):
+    for name in ("a.pdf", "b.pdf"):
+        Path(name).write_bytes(pdf(*[text("Annual report", 40, size=8) + text(PROSE, 200)] * 2))
+    assert read("a.pdf", "b.pdf")[0].count("Annual report") == 2
+
+
 def test_a_second_run_reads_only_what_is_new_or_changed(read):
     book("in/a.pdf", "one", "two")
     read("in", "--output-dir", "out", "--pages", "1")

@@ -32,6 +32,9 @@ WITNESSES = 3  # The words that must all contradict a glyph, if the page has tha
 ONE_WITNESS = 0.5  # The confidence where it is the reader's word against the file's.
 MIN_SAMPLE, MAX_SAMPLE = 6, 60
 CLOSEST_LETTERS, MIN_LOOKALIKES, PLAIN_LIKENESS = 4, 0.4, 0.6
+_CONFUSED = [
+    set(pair) for pair in ("b6", "b8", "g9", "q9", "gq", "s5", "z2", "uv", "lj", "ad")
+]  # Above all in italics.
 _LOOKALIKES = str.maketrans("i1|!ı0οо°", "llllloooo")
 
 
@@ -129,7 +132,11 @@ def _agreed(word: PdfWord, reading: str) -> set[Key]:
     read = [_folded(letter) for letter in reading if not letter.isspace()]
     # That the reader drops one of two letters that touch is no sign of a wrong map.
     against = ("replace",) if 2 * len(read) > len(claimed) else ("replace", "delete")
-    changed = {edit.src_pos for edit in Levenshtein.editops(claimed, read) if edit.tag in against}
+    changed = {
+        edit.src_pos
+        for edit in Levenshtein.editops(claimed, read)
+        if edit.tag in against and {claimed[edit.src_pos], *read[edit.dest_pos : edit.dest_pos + 1]} not in _CONFUSED
+    }
     return {_key(glyph) for at, glyph in enumerate(word.glyphs) if at not in changed}
 
 

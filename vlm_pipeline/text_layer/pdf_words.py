@@ -137,7 +137,8 @@ def _by_word(glyphs: Iterable["Glyph"]) -> Iterator[list["Glyph"]]:
     for glyph in glyphs:
         if word:
             offset = _offset(glyph, word[-1]) / max(glyph.size, word[-1].size, 1)
-            if glyph.starts_word or abs(offset.real) > 2 or abs(offset.imag) > 0.8:
+            is_after_note_number = offset.imag > 0.2 and glyph.text.isalpha() and all(e.text.isdecimal() for e in word)
+            if glyph.starts_word or is_after_note_number or abs(offset.real) > 2 or abs(offset.imag) > 0.8:
                 yield word
                 word = []
         word.append(glyph)

@@ -41,10 +41,19 @@ def test_a_blank_page_gives_nothing(noise):
     assert (read.markdown, read.problems, read.pages[0]["method"], model.requests) == ("", [], "blank", [])
 
 
-@pytest.mark.parametrize(("latex", "mark"), [(r"y = \frac { a } { 1 2 }", ""), (r"y = \frac { a } { 1 7 }", "\n[?]")])
+@pytest.mark.parametrize(
+    ("latex", "mark"),
+    [(r"y = \frac { a } { 1 2 }", ""), (r"y = \frac { a } { 1 7 }", "\n[?]"), (r"y = a \frac { a } { 1 2 }", "\n[?]")],
+)
 def test_the_model_writes_a_formula_and_its_digits_are_checked(latex, mark):
     model = scripted_reader(latex)
     assert model.read(pdf(FORMULA)).markdown == f"{JOINED}\n\n$${latex}$${mark}\n" and len(model.requests) == 1
+
+
+def test_a_formula_whose_fractions_line_up_is_no_table():
+    halves = "".join(text(["d", "dt"], 263, left) for left in (150, 250, 350))
+    content = text(PROSE, 200) + halves + text("x + y =", 270, 180) + text("(a - b)", 270, 280)
+    assert [each["kind"] for each in scripted_reader("x").read(pdf(content)).blocks] == ["text", "formula"]
 
 
 def test_a_formula_that_the_model_cannot_read_is_kept_as_text():

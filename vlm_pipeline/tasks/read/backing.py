@@ -13,6 +13,10 @@ from vlm_pipeline.text_layer.layer import Word
 
 MIN_LIKENESS = 0.7  # Of a word to the printed one that it is taken to misspell.
 UNBACKED = 0.0
+# The commands whose letters are not printed.
+_COMMAND = re.compile(
+    r"\\(?:begin|end) ?\{[^}]*\}(?: ?\{[lcr ]+\})?|\\(?!(?:sin|cos|tan|log|ln|exp|lim|det|min|max)\b)[a-zA-Z]+"
+)
 
 
 def back(blocks: Sequence[Block], printed: Sequence[Word]) -> list[Word]:
@@ -39,15 +43,15 @@ def back(blocks: Sequence[Block], printed: Sequence[Word]) -> list[Word]:
 
 
 def formula_confidence(latex: str, printed: Sequence[Word]) -> float:
-    """The share of Latin letters and digits that LaTeX and the print have in common. Each digit must be there."""
-    written = _letters(
-        re.sub(
-            r"\\(?:begin|end) ?\{[^}]*\}(?: ?\{[lcr ]+\})?|\\(?!sin|cos|tan|log|ln|exp|m[ai][xn])[a-zA-Z]+", "", latex
-        )
-    )
-    shown = _letters("".join(word.text for word in printed))
+    """The share of Latin letters and digits that LaTeX and the print have in common.
+
+    It is halved if a digit differs, or any letter of a PDF's own text.
+    """
+    written, shown = _letters(_COMMAND.sub("", latex)), _letters("".join(word.text for word in printed))
     share = 2 * (written & shown).total() / max(written.total() + shown.total(), 1)
-    return share / 2 if any(written[digit] != shown[digit] for digit in "0123456789") else share
+    is_exact = all(word.origin == "pdf" for word in printed)
+    differences = (written - shown) + (shown - written)
+    return share / 2 if any(is_exact or each.isdigit() for each in differences) else share
 
 
 def _letters(text: str) -> Counter[str]:

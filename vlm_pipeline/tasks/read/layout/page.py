@@ -1,35 +1,35 @@
 """The layout of a page: its margins, tables and pictures are taken out, and the rest is read column by column."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
-from vlm_pipeline.tasks.read.layout.columns import CAPTION, Part, flows_of, is_long
+from vlm_pipeline.tasks.read.layout.columns import Part, flows_of, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing, find_drawing
 from vlm_pipeline.tasks.read.layout.grid import Row, table_of
+from vlm_pipeline.tasks.read.layout.leaders import without_leaders
 from vlm_pipeline.tasks.read.layout.margins import line_numbers, running_heads
 from vlm_pipeline.tasks.read.layout.paragraphs import (
     CODE_FONT,
     Typography,
+    is_formula,
     paragraphs_of,
     with_markers_attached,
 )
+from vlm_pipeline.tasks.read.layout.pictures import take_lines, take_pictures
 from vlm_pipeline.tasks.read.layout.running_text import Spelling
 from vlm_pipeline.tasks.read.layout.tables import ruled_areas, unruled_table
 from vlm_pipeline.tasks.read.running_heads import PAGE_NUMBER
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, TextLayer, Word, direction_of, rows_of
 
-_LEADER = re.compile(r"[.·…]{4,}|_{3,}")
-
 
 def lay_out(layer: TextLayer, upright: Rgb) -> list[Block]:
     """Every word of the layer, in blocks in reading order. `upright` is the picture that its boxes fit."""
-    lines = [part for line in layer.lines for part in _without_leaders(line)]
+    lines = [part for line in layer.lines for part in without_leaders(line)]
     size = _body_size(lines) if lines else layer.height / 70
     lines += [_unreadable(box, size) for box in layer.unread]
     usual = _typography(lines, layer.frame.page, size)
@@ -37,7 +37,8 @@ def lay_out(layer: TextLayer, upright: Rgb) -> list[Block]:
     numbers = line_numbers(lines)
     lines = _without(lines, set(numbers))
     stamps = list(layer.stamps)
-    found = [*_ruled(drawing, lines, stamps, usual), *_pictures(drawing.shapes, lines, stamps, usual)]
+    found = _take_ruled(drawing, lines, stamps, usual)
+    found += take_pictures(drawing.shapes, lines, stamps, usual.page, size)
     head, foot = running_heads(lines, usual.page, size)
     body: list[Part] = [*(line for line in lines if line not in head and line not in foot), *found]
     is_leftwards = direction_of("".join(line.text for line in lines)) < 0
@@ -65,29 +66,6 @@ def _with_unread_as_one(blocks: list[Block]) -> list[Block]:
     return merged
 
 
-def _without_leaders(line: Line) -> Iterator[Line]:
-    """The dots of a table of contents, and a form's blanks, part a line as a gap does."""
-    words: list[Word | None] = []
-    for is_dot, group in groupby(line.words, lambda word: word.text == "."):
-        run = list(group)
-        for word in run:
-            words += [None] if is_dot and len(run) > 3 else _cut_at_leader(word)
-    for is_leader, part in groupby(words, lambda word: word is None):
-        if not is_leader:
-            yield Line(tuple(word for word in part if word))
-
-
-def _cut_at_leader(word: Word) -> list[Word | None]:
-    leader = _LEADER.search(word.text)
-    if leader is None:
-        return [word]
-    before, after = word.text[: leader.start()], word.text[leader.end() :]
-    letter = min(0.5 * word.size, word.box.width / max(len(before + after), 1))
-    start = replace(word, text=before, box=word.box._replace(right=word.box.left + letter * len(before)))
-    end = replace(word, text=after, box=word.box._replace(left=word.box.right - letter * len(after)))
-    return [*([start] if before else []), None, *(_cut_at_leader(end) if after else [])]
-
-
 def _unreadable(box: Box, size: float) -> Line:
     return Line((Word(UNREADABLE, box, 0, "reader", size, box.y + 0.3 * size),))
 
@@ -104,13 +82,8 @@ def _typography(lines: Sequence[Line], page: Box, size: float) -> Typography:
     long = [line for line in lines if is_long(line)]
     running = sum(line.text[0].isalpha() and not line.text[0].isupper() for line in long)
     typed = sum(bool(CODE_FONT.search(line.words[0].font)) for line in long)
-    return Typography(
-        page,
-        size,
-        Spelling(line.words for line in lines),
-        running >= max(min(len(lines) / 20, 3), 1),
-        typed == len(long),
-    )
+    has_prose = running >= max(min(len(lines) / 20, 3), 1)
+    return Typography(page, size, Spelling(line.words for line in lines), has_prose, is_typewritten=typed == len(long))
 
 
 def _without(lines: Sequence[Line], words: set[Word]) -> list[Line]:
@@ -118,23 +91,17 @@ def _without(lines: Sequence[Line], words: set[Word]) -> list[Line]:
     return [line if len(rest) == len(line.words) else Line(rest) for line, rest in kept if rest]
 
 
-def _take(lines: list[Line], box: Box) -> list[Line]:
-    """Remove the lines that lie in a box from the list, and return them."""
-    taken = [line for line in lines if box.holds(line.box)]
-    lines[:] = [line for line in lines if not box.holds(line.box)]
-    return taken
-
-
-def _ruled(drawing: Drawing, lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
+def _take_ruled(drawing: Drawing, lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
+    """The ruled tables and the charts. Their words are removed from `lines` and `stamps`."""
     blocks = []
     for area in sorted(ruled_areas(drawing, lines, usual.size), key=lambda area: -area.box.area):
         if area.is_chart:
-            blocks += _pictures([area.box], lines, stamps, usual)
+            blocks += take_pictures([area.box], lines, stamps, usual.page, usual.size)
         elif any(area.box.holds(line.box) for line in lines):
             # Headings of narrow columns are often set upright.
             upright = [each for each in stamps if area.box.holds(each.box) and each.box.width < 2 * each.size]
             stamps[:] = [each for each in stamps if each not in upright]
-            inside = [*_take(lines, area.box), *map(_as_level, upright)]
+            inside = [*take_lines(lines, area.box), *map(_as_level, upright)]
             blocks.append(table_of(inside, area.gutters, drawing.across, usual.spelling))
     return blocks
 
@@ -142,48 +109,6 @@ def _ruled(drawing: Drawing, lines: list[Line], stamps: list[Line], usual: Typog
 def _as_level(line: Line) -> Line:
     weakest = min(line.words, key=lambda word: word.confidence)
     return Line((replace(weakest, text=" ".join(each.text for each in line.words), box=line.box, baseline=line.box.y),))
-
-
-def _pictures(places: Sequence[Box], lines: list[Line], stamps: list[Line], usual: Typography) -> list[Block]:
-    """The places that hold no prose, each with its labels. A photographed page's surroundings are no picture."""
-    blocks: list[Block] = []
-    at_edge = [box for box in places if box.grown(usual.size) != box.grown(usual.size).within(usual.page)]
-    if at_edge and lines:
-        content = Box.around(line.box for line in lines)
-        places = [box for box in places if content.holds(box) and box not in at_edge]
-    for box in sorted(places, key=lambda box: -box.area):
-        inside = [line for line in lines if box.overlaps(line.box)]
-        is_text = sum(map(is_long, inside)) > 2 or sum(line.box.area for line in inside) > 0.2 * box.area
-        if is_text or any(each.box.overlaps(box) for each in blocks):
-            continue
-        labels = _take(lines, box)
-        if len(labels) > 2:
-            labels += _take_labels_around(lines, Box.around([box, *(line.box for line in labels)]), usual.size)
-        place = Box.around([box, *(line.box for line in labels)])
-        labels = [line for row in rows_of(labels) for line in row] + _take(stamps, place.grown(2 * usual.size))
-        blocks.append(
-            Block("picture", place, [word for line in labels for word in line.words if word.text != UNREADABLE])
-        )
-    return blocks
-
-
-def _take_labels_around(lines: list[Line], box: Box, size: float) -> list[Line]:
-    """A chart's scales and key are short lines close to it. They end where anything longer stands."""
-    labels: list[Line] = []
-    for line in sorted(
-        lines, key=lambda line: max(abs(line.box.x - box.x) / box.width, abs(line.box.y - box.y) / box.height)
-    ):
-        wider = Box.around([box, line.box])
-        is_label = len(line.words) <= 3 and line.size < 1.05 * size and not CAPTION.match(line.text)
-        if (
-            is_label
-            and box.grown(3 * size).overlaps(line.box)
-            and not any(is_long(each) and wider.overlaps(each.box) for each in lines)
-        ):
-            labels.append(line)
-            box = wider
-    lines[:] = [line for line in lines if line not in labels]
-    return labels
 
 
 def _flow(parts: list[Part], drawing: Drawing, usual: Typography) -> list[Block]:
@@ -204,7 +129,7 @@ def _rows(rows: list[Row], column: Box, drawing: Drawing, usual: Typography) -> 
     start = at = 0
     while at < len(rows):
         count = unruled_table(rows, at)
-        if count:
+        if count and not is_formula(rows[at : at + count], column, usual):
             blocks += paragraphs_of(rows[start:at], column, usual)
             lines = [line for row in rows[at : at + count] for line in row]
             blocks.append(table_of(lines, [], drawing.across, usual.spelling))

@@ -12,13 +12,13 @@ from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL
 from vlm_pipeline.tasks.read.layout.grid import Row
 from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER, Spelling
 from vlm_pipeline.text_layer.boxes import Box
-from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, direction_of, in_reading_order
+from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, Word, direction_of, in_reading_order
 
 TITLE_SIZE, HEADING_SIZE, NOTE_SIZE = 1.6, 1.12, 0.93  # Beside the body's.
 MEASURING_ERROR = 0.12  # Of a size that was taken from pixels.
 NARROW = 18  # Font sizes across a column whose lines are more likely a stack, such as an address, than prose.
 
-CODE_FONT, _MATHS_FONT = re.compile(r"cmtt|mon[ol]|courier|consol|menlo"), re.compile(r"math|cmmi|cmsy|cmex")
+CODE_FONT, _MATHS_FONT = re.compile(r"cmtt|mono(?!type)|monl|courier|consol|menlo"), re.compile(r"math|cmmi|cmsy|cmex")
 _RELATION = re.compile(r"[=≤≥≈≡∑∫∏√∂]")
 _SECTION_NUMBER = re.compile(r"\d{1,3}(?:\.\d{1,2})*\.?")
 _NUMBERED = re.compile(rf"{_SECTION_NUMBER.pattern} [A-Z]")
@@ -100,14 +100,25 @@ def _demote_stacked_headings(blocks: list[Block]) -> None:
                 block.kind = "text"
 
 
+def is_formula(rows: Sequence[Row], column: Box, usual: Typography) -> bool:
+    """Whether these few rows are one formula. The halves of its fractions line up as a table's cells do."""
+    lines = [line for row in rows for line in row]
+    is_low = Box.around(line.box for line in lines).height < 3.5 * usual.size
+    return is_low and any(_special_kind(_Row(row), column, usual) == "formula" for row in rows)
+
+
 def _special_kind(row: _Row, column: Box, usual: Typography) -> str:
-    if usual.has_prose and not usual.is_typewritten and all(CODE_FONT.search(word.font) for word in row.words):
+    if usual.has_prose and not usual.is_typewritten and all(map(_is_code, row.words)):
         return "code"
     is_set_off = row.line.box.left > column.left + 1.5 * usual.size and not row.is_item
     plain = sum(len(each) for each in re.findall(r"(?<!\S)[^\W\d_]{3,}(?![^\s,.])|[\u3400-\u9fff]", row.text))
     has_variable = re.search(r"(?<![^\W\d_])[^\W\d_x](?![^\W\d_])", row.text)
     is_maths = _RELATION.search(row.text) and (has_variable or any(_MATHS_FONT.search(w.font) for w in row.words))
     return "formula" if usual.has_prose and is_set_off and is_maths and plain < 0.3 * len(row.text) else ""
+
+
+def _is_code(word: Word) -> bool:
+    return bool(CODE_FONT.search(word.font)) and not word.is_struck
 
 
 def _with_formula_parts(blocks: list[Block], size: float) -> list[Block]:
@@ -221,7 +232,7 @@ def _blocks(rows: list[_Row], usual: Typography) -> list[Block]:
         block.kind = "footnote"
     elif first.is_item and len(words) > 1 and not (words[0].is_struck or re.match(r"[–—-] \W?\d", text)):
         marker = words.pop(0).text
-        block.kind, block.marker = "list_item", marker if len(marker) > 1 else ""
+        block.kind, block.marker = "list_item", marker if len(marker) > 1 or marker in "✓*" else ""
     return [block]
 
 
