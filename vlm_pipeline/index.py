@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Self, TypedDict, cast
 
-from vlm_pipeline.errors import InputError, notify
+from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
@@ -121,15 +121,23 @@ class Index:
 
     def _open(self) -> Searcher:
         file = IndexFile(self._path)
-        with terminal_progress() as progress:
-            weights = model_settings(self._options(file), progress).values["model"]
-        made_with = file.settings.get("weights")
-        if made_with not in (None, weights):
+        try:
+            check_weights(file, self._options(file))
+        except VlmError:
             file.close()
-            raise InputError(
-                f"{file.path} was made with {made_with}, and this is {weights}. Index the photos into a new file."
-            )
+            raise
         return Searcher(file)
+
+
+def check_weights(file: IndexFile, options: ModelOptions) -> None:
+    """Refuse to search an index that other weights made."""
+    with terminal_progress() as progress:
+        weights = model_settings(options, progress).values["model"]
+    made_with = file.settings.get("weights")
+    if made_with not in (None, weights):
+        raise InputError(
+            f"{file.path} was made with {made_with}, and this is {weights}. Index the photos into a new file."
+        )
 
 
 def search_model(file: IndexFile, named: str | None, options: ModelOptions) -> ModelOptions:

@@ -84,6 +84,12 @@ class ModelPool:
                 return Status("Loading the model" if self._fits(0, 1) else "Waiting for room for this model")
             return None if entry.model.done() else entry.status
 
+    def loading_for(self, lease: "Models") -> Status | None:
+        """Say how far the model of any kind that a job waits for has got, or return None if it waits for none."""
+        with self._changed:
+            loading = (entry for entry in self._entries.values() if not entry.model.done())
+            return next((entry.status for entry in loading if lease in entry.leases), None)
+
     def close(self) -> None:
         """Close every model. One that is still loading is closed when it has loaded."""
         with self._changed:

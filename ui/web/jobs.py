@@ -1,7 +1,6 @@
 """Slow work runs in a thread of its own, so that it goes on whatever becomes of the browser."""
 
 import hashlib
-import logging
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import replace
@@ -9,25 +8,48 @@ from threading import Event, Thread
 
 from vlm_pipeline.answers import Stream
 from vlm_pipeline.decoders.asker import Asker, Strategy
-from vlm_pipeline.errors import VlmError
 from vlm_pipeline.images.reading import ImageSource, Page
 from vlm_pipeline.messages import Prompt, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import ModelPool, Models, Status
+from vlm_pipeline.ui.web.wording import explain
 
 
 class BackgroundJob:
+    """Starts at once, or when the job `after` has finished. Stopping it stops that one too."""
+
     def __init__(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None" = None) -> None:
         self.cancel = Event()
         self.finished = Event()
-        self.error: str | None = None
-        self._cancellers: list[Callable[[], None]] = [self.cancel.set]
-        Thread(target=self._run, args=(work, after), daemon=True).start()
+        self.error = ""
+        self.is_interrupted = False  # The server stopped it, and the visitor did not.
+        self._loading: Callable[[], Status | None] = lambda: None
+        self._after = after
+        self._cancellers: list[Callable[[], None]] = [self.cancel.set, *([after.stop] if after else [])]
+        Thread(target=self._run, args=(work,), daemon=True).start()
 
     @property
     def is_running(self) -> bool:
         return not self.finished.is_set()
+
+    @property
+    def loading(self) -> str:
+        """How far a model that the job waits for has got, in words. It is empty if there is none."""
+        if self._after:
+            return self._after.loading
+        status = self._loading()
+        if status is None:
+            return ""
+        return f"{status.stage}…" if status.done is None else f"{status.stage}: {status.done:.0%}"
+
+    def lease(self, pool: ModelPool, options: ModelOptions, salt: str) -> Models:
+        """Return models that stop with this job, and share cached images only with leases of the same salt."""
+        models = _PrivateModels(options, pool, self, salt)
+        self._loading = lambda: pool.loading_for(models)
+        return models
 
     def on_stop(self, cancel: Callable[[], None]) -> None:
         self._cancellers.append(cancel)
@@ -38,22 +60,33 @@ class BackgroundJob:
         for cancel in self._cancellers if self.is_running else ():
             cancel()
 
-    def _run(self, work: "Callable[[BackgroundJob], None]", after: "BackgroundJob | None") -> None:
+    def _run(self, work: "Callable[[BackgroundJob], None]") -> None:
         try:
-            if after:
-                after.finished.wait()
+            if self._after:
+                self._after.finished.wait()
+                self._after = None
             work(self)
         except CancelledError:
             pass
         except Exception as error:
             self.error = explain(error)
         finally:
-            self._cancellers = [self.cancel.set]  # a stream would keep its model in memory
+            self._cancellers = []  # A stream would keep its model in memory.
             self.finished.set()
 
 
-class VisitorPipeline(Pipeline):
-    """Stops with its job, and shares no cached image with other visitors: a quick answer would give theirs away."""
+class _PrivateModels(Models):
+    def __init__(self, options: ModelOptions, pool: ModelPool, job: BackgroundJob, salt: str) -> None:
+        super().__init__(options, pool, job.cancel)
+        self._job, self._salt = job, salt.encode()
+
+    @property  # type: ignore[misc]
+    def pipeline(self) -> Pipeline:
+        return _PrivatePipeline(super().pipeline, self._job, self._salt)
+
+
+class _PrivatePipeline(Pipeline):
+    """Shares no cached image with other visitors, because a quick answer would give theirs away."""
 
     def __init__(self, pipeline: Pipeline, job: BackgroundJob, salt: bytes) -> None:
         super().__init__(pipeline.name, pipeline.decoder, pipeline.vision)
@@ -69,10 +102,3 @@ class VisitorPipeline(Pipeline):
         stream = super().respond(prompt, options, strategy)
         self._job.on_stop(stream.close)
         return stream
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, VlmError):
-        return error.template
-    logging.getLogger(__name__).error("A request from the page failed", exc_info=error)
-    return f"Something went wrong ({type(error).__name__}). The terminal that runs vlm ui has the details."

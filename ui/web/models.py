@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from threading import Event
 
 from vlm_pipeline.errors import InputError, ModelError
-from vlm_pipeline.index import Index
 from vlm_pipeline.models.catalogue import CATALOGUE
 from vlm_pipeline.models.resolver import alias_of
 from vlm_pipeline.models.store import checkpoints
 from vlm_pipeline.models.store.combinations import saved_names
 from vlm_pipeline.models.store.manifest import Manifest
 from vlm_pipeline.options.model import PLACEMENT, READING_MODEL, SEARCH_MODEL, ModelOptions
-from vlm_pipeline.pool import Loader, ModelPool, Models, Status
+from vlm_pipeline.pool import Loader, ModelPool
 
 MAX_LOADED_MODELS = 2
 # These describe the machine, so they hold for every model. The rest describe the start-up model alone.
@@ -20,40 +20,31 @@ _MACHINE_OPTIONS = (*PLACEMENT, "max_context_len")
 
 
 class ModelHost:
-    """Turns the names that visitors may choose into leases on a pool that keeps only a few models."""
+    """The names that visitors may choose, the pool that keeps a few of those models loaded, and the shared index."""
 
-    def __init__(self, startup: ModelOptions, load: Loader | None = None, index: Index | None = None) -> None:
+    def __init__(self, startup: ModelOptions, load: Loader | None = None, index: Path | None = None) -> None:
         self.default, self.index = startup.model, index
         machine = {name: value for name, value in startup.changed().items() if name in _MACHINE_OPTIONS}
         self._options = {
             name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names(), READING_MODEL)
         }
         self._options[self.default] = startup
-        self._pool = ModelPool(max_models=MAX_LOADED_MODELS, load=load)
+        self.pool = ModelPool(max_models=MAX_LOADED_MODELS, load=load)
 
     @property
     def names(self) -> list[str]:
         """Those that answer questions."""
         return [name for name in self._options if name != READING_MODEL or name == self.default]
 
-    def status(self, name: str) -> Status | None:
-        """What the model is waiting for, or None once it is loaded."""
-        return self._pool.status(self._options[name]) if name in self._options else None
-
-    def use(self, name: str, cancel: Event) -> Models:
-        """Lease a model. Setting `cancel` ends the wait for it with `CancelledError`, and the loading goes on."""
+    def options(self, name: str) -> ModelOptions:
         if name not in self._options:
             raise InputError("This page does not offer that model. Choose one from the list.")
-        return self._pool.lease(self._options[name], cancel)
+        return self._options[name]
 
     def load(self, name: str, cancel: Event) -> None:
-        with self.use(name, cancel) as models:
+        """Setting `cancel` ends the wait with `CancelledError`, and the loading goes on."""
+        with self.pool.lease(self.options(name), cancel) as models:
             _ = models.pipeline
-
-    def close(self) -> None:
-        if self.index:
-            self.index.close()
-        self._pool.close()
 
 
 def _known_names() -> Iterator[str]:

@@ -1,65 +1,144 @@
-"""The Gradio app: the page's frame, and its one public endpoint."""
+"""The Gradio app: its tabs, the one event that shows the visitor's work, and the one public endpoint."""
 
-import os
+import json
 from pathlib import Path
-from threading import Event
+from typing import Any
 
 import gradio as gr
-from gradio.events import api
-from gradio.utils import get_upload_folder
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Message
-from vlm_pipeline.options.image import DEFAULT_QUESTION
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions, ImageOptions
 from vlm_pipeline.prompts import chat_prompt
+from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.tasks.ask import stream_answer
-from vlm_pipeline.ui.web.jobs import explain
-from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.rendering import HERE, for_page, render
-from vlm_pipeline.ui.web.settings import PageSettings, SettingsForm
-from vlm_pipeline.ui.web.tabs.chat import read_file
-from vlm_pipeline.ui.web.visitors import TABS
+from vlm_pipeline.ui.web.guard import ONLY_UPLOADS
+from vlm_pipeline.ui.web.tabs.base import EVENT, Site, Tab, as_updates
+from vlm_pipeline.ui.web.tabs.caption import CaptionTab
+from vlm_pipeline.ui.web.tabs.chat import ChatTab
+from vlm_pipeline.ui.web.tabs.extract import ExtractTab
+from vlm_pipeline.ui.web.tabs.read import ReadTab
+from vlm_pipeline.ui.web.tabs.search import SearchTab
+from vlm_pipeline.ui.web.visitors import KEPT_DAYS
+from vlm_pipeline.ui.web.wording import explain
+from vlm_pipeline.ui.web.work.chat import read_file
 
-ONLY_UPLOADS = "Only uploaded files are read, never a path or an address. Upload the file."
-UPLOAD_SECONDS = 3600  # for which the endpoint's files are kept
-MAX_API_REQUESTS = 16  # at once; further ones wait
+BUSY_SECONDS, IDLE_SECONDS = 0.25, 2.0  # Between two looks at the work.
+MAX_API_REQUESTS = 16  # At once. Further ones wait.
+
+_RELOAD_ALL = "new BroadcastChannel('vlm').postMessage('')"  # page.js listens.
+_CONFIRM_DELETE = "() => confirm('Delete all your files, answers, corrections and settings from the server?')"
+_LOG_OUT = f"""async () => {{
+    if (!confirm('Logging out hides your work for good. Have you downloaded what you need?')) return;
+    await fetch('logout?all_session=false', {{redirect: 'manual'}});
+    {_RELOAD_ALL};
+}}"""
 
 
-def build_page(host: ModelHost, form: SettingsForm, initial: PageSettings, has_login: bool) -> gr.Blocks:
-    """The page uses none of Gradio's events: their client reloads it whenever the connection drops."""
-    sweep = (UPLOAD_SECONDS // 6, UPLOAD_SECONDS)
-    page = gr.Blocks(title="vlm", analytics_enabled=False, fill_width=True, delete_cache=sweep)
+def build_page(site: Site, has_login: bool) -> gr.Blocks:
+    page = gr.Blocks(title="vlm", analytics_enabled=False, fill_width=True)
     with page:
-        tabs = [(tab, render(tab.name, "frame")) for tab in TABS]
-        html = render("page", "page", tabs=tabs, sections=form.sections, has_login=has_login)
-        script = (HERE / "page.js").read_text(encoding="utf-8")
-        # Gradio gives "@children" a meaning.
-        gr.HTML(html.replace("@", "&#64;"), js_on_load=script, elem_id="page", apply_default_css=False)
-        _add_endpoint(host, initial)
+        with gr.Row(elem_id="masthead"):
+            gr.HTML("<h1>vlm</h1><p>Ask about any picture. It all runs on this machine.</p>", padding=False)
+            gr.Button("Log out", size="sm", visible=has_login).click(None, js=_LOG_OUT, **EVENT)
+        site.changed = gr.Textbox(visible="hidden")
+        kinds: list[type[Tab[Any]]] = [ChatTab, CaptionTab, ExtractTab, ReadTab, SearchTab]
+        tabs, headings = {}, []
+        with gr.Tabs() as strip:
+            for kind in kinds:
+                with gr.Tab(kind.title, id=kind.title) as heading:
+                    tabs[kind.title] = kind(site)
+                headings.append(heading)
+        with gr.Row(elem_id="keeping"):
+            gr.HTML(
+                f"<p>Your work is kept on the server for {KEPT_DAYS} days after your last visit.</p>", padding=False
+            )
+            _add_delete_button(site)
+        _show_work(page, site, tabs, strip, headings)
+        _add_endpoint(site)
     return page
 
 
-def _add_endpoint(host: ModelHost, settings: PageSettings) -> None:
+def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr.Tabs, headings: list[gr.Tab]) -> None:
+    """One event draws the open tab: after a load, after each action, and on a timer while work goes on."""
+    timer, open_tab, drawn = gr.Timer(IDLE_SECONDS), gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
+    parts = [part for tab in tabs.values() for part in tab.components]
+
+    def restore(request: gr.Request) -> dict[Any, Any]:
+        visitor = site.visitor(request)
+        title = visitor.record.get("tab", ChatTab.title)
+        typed = {part: value for tab in tabs.values() for part, value in tab.restored(visitor.work(tab.kind)).items()}
+        return as_updates(typed | {strip: {"selected": title}}) | {open_tab: title, drawn: "{}", site.changed: "load"}
+
+    def draw(request: gr.Request, title: str, before: str) -> dict[Any, Any]:
+        """Send only what has changed, so that nothing else loses its focus or its scroll position."""
+        if title not in tabs or not before:  # The page has not been restored yet.
+            return {drawn: gr.skip()}
+        visitor = site.visitor(request)
+        work = visitor.work(tabs[title].kind)
+        if visitor.record.get("tab", ChatTab.title) != title:
+            visitor.record["tab"] = title
+            visitor.save()
+        pace = BUSY_SECONDS if work.is_busy else IDLE_SECONDS
+        view = tabs[title].view(work) | {timer: {"value": pace}}
+        digests = json.loads(before)
+        now = {part: (str(places[part]), digest(properties)) for part, properties in view.items()}
+        changed = {part: view[part] for part, (place, latest) in now.items() if digests.get(place) != latest}
+        return as_updates(changed) | {drawn: json.dumps(digests | dict(now.values()))}
+
+    places = {part: place for place, part in enumerate([*parts, timer])}
+    controls = [control for tab in tabs.values() for control in tab.controls.values()]
+    page.load(
+        restore,
+        None,
+        [*parts, *controls, strip, open_tab, drawn, site.changed],
+        api_name="restore",
+        show_progress_on=drawn,
+        **EVENT,
+    )
+    for heading in headings:
+        heading.select(None, None, open_tab, js=f"() => '{heading.label}'", **EVENT)
+    triggers = [timer.tick, open_tab.change, site.changed.change]
+    gr.on(
+        triggers,
+        draw,
+        [open_tab, drawn],
+        [*places, drawn],
+        trigger_mode="always_last",
+        api_name="draw",
+        show_progress_on=drawn,
+        **EVENT,
+    )
+
+
+def _add_delete_button(site: Site) -> None:
+    def delete(request: gr.Request, is_sure: bool) -> bool:
+        if is_sure:
+            site.guard.visitors.delete(site.visitor(request))
+        return is_sure
+
+    is_sure = gr.Checkbox(visible="hidden")
+    asked = gr.Button("Delete my work", size="sm").click(
+        delete, is_sure, is_sure, js=_CONFIRM_DELETE, api_name="delete", **EVENT
+    )
+    asked.success(None, is_sure, js=f"(done) => {{ if (done) {_RELOAD_ALL} }}", **EVENT)
+
+
+def _add_endpoint(site: Site) -> None:
+    options, generation = ImageOptions.of(site.flags), GenerationOptions.of(site.flags)
+
     def ask(image: gr.FileData, question: str = "") -> str:
         """Answer a question about an image, a PDF or a video, with the model and options that the page started with."""
         try:
-            path = _uploaded(str(image.get("path", "")) if isinstance(image, dict) else "")
-            with host.use(settings.model, Event()) as models:
-                text = str(question) if str(question or "").strip() else DEFAULT_QUESTION
-                prompt = chat_prompt(
-                    settings.system, (), Message("user", (*read_file(models.pipeline, path, settings), text))
-                )
-                return stream_answer(models, prompt, settings.generation).collect().text
+            if not isinstance(image, dict) or "path" not in image:  # The guard has checked a path, if there is one.
+                raise InputError(ONLY_UPLOADS)
+            text = str(question) if str(question or "").strip() else DEFAULT_QUESTION
+            with site.host.pool.lease(site.host.options(site.host.default)) as models:
+                parts = read_file(models.pipeline, Path(image["path"]), options, AttachmentOptions())
+                prompt = chat_prompt(site.flags.get("system"), (), Message("user", (*parts, text)))
+                return stream_answer(models, prompt, generation).collect().text
         except Exception as error:
-            raise gr.Error(for_page(explain(error)), print_exception=False) from None
+            raise gr.Error(explain(error), print_exception=False) from None
 
-    api(ask, api_name="ask", concurrency_limit=MAX_API_REQUESTS)
-
-
-def _uploaded(path: str) -> Path:
-    """Refuses anything but an upload."""
-    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(get_upload_folder())):
-        raise InputError(ONLY_UPLOADS)
-    if not Path(path).is_file():
-        raise InputError(f"The upload {Path(path).name} has expired. Upload it again.")
-    return Path(path)
+    gr.api(ask, api_name="ask", concurrency_limit=MAX_API_REQUESTS)

@@ -2,35 +2,33 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Event, Thread
-from typing import NoReturn
-from unittest.mock import patch
+from typing import Any
 
 import gradio as gr
 import uvicorn
-from fastapi import FastAPI, Request
-from starlette.datastructures import MutableHeaders
+from fastapi import FastAPI
+from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.staticfiles import StaticFiles
 
 from vlm_pipeline.images.sources import MAX_FILE_BYTES
+from vlm_pipeline.samples import SAMPLES
+from vlm_pipeline.storage.atomic import writing
+from vlm_pipeline.storage.paths import vlm_home
 from vlm_pipeline.ui.server.app import is_loopback
+from vlm_pipeline.ui.web.guard import UploadGuard
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.page import ONLY_UPLOADS, build_page
-from vlm_pipeline.ui.web.rendering import FOLDER_PREFIX, HERE
-from vlm_pipeline.ui.web.routes import routes
-from vlm_pipeline.ui.web.settings import PageSettings, SettingsForm
+from vlm_pipeline.ui.web.page import build_page
+from vlm_pipeline.ui.web.tabs.base import Site
 from vlm_pipeline.ui.web.visitors import Visitors
 
-_CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-_SHUTDOWN_SECONDS = 3
-_TICKS_A_MINUTE = 600
+_SHUTDOWN_SECONDS = 1
+_EXPIRY_SECONDS = 600
 # Gradio's login page takes no head, so its style goes with the message.
 _LOGIN_MESSAGE = (
     "<style>.wrap, .panel { background: none !important } h2 { display: none }</style>"
@@ -39,66 +37,63 @@ _LOGIN_MESSAGE = (
 
 
 class PageServer(uvicorn.Server):
-    """`serve_page` answers until `should_exit` is set, or Ctrl-C."""
+    """`serve_page` answers until `should_exit` is set, or Ctrl-C. `flags` are the options that settings start at."""
 
     def __init__(
-        self, models: ModelHost, initial: PageSettings, listener: socket.socket, auth: tuple[str, str] | None
+        self, host: ModelHost, flags: Mapping[str, Any], listener: socket.socket, auth: tuple[str, str] | None
     ) -> None:
-        self._models, self._initial, self._listener, self._auth = models, initial, listener, auth
+        self._host, self._flags, self._listener, self._auth = host, flags, listener, auth
         self._app = FastAPI(openapi_url=None)
         self._failure: Exception | None = None
         super().__init__(uvicorn.Config(self._app, log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
 
     def serve_page(self) -> None:
         """The page comes up while the model loads. If that model cannot be loaded, its error ends the server."""
-        with _confined_gradio() as folder, closing(self._models), ExitStack() as stack:
-            form = SettingsForm(self._initial, self._models.names)
-            self.visitors = stack.enter_context(closing(Visitors(self._models, form, folder / "visitors")))
-            stack.callback((ended := Event()).set)
-            Thread(target=self._load_first_model, args=(ended,), daemon=True).start()
-            self._mount(build_page(self._models, form, self._initial, bool(self._auth)))
-            self.run([self._listener])
+        with writing(vlm_home() / "web"):
+            self.visitors = Visitors(vlm_home() / "web", self._host)
+        # Gradio copies any file that is outside its own folder, and has no argument for where that is.
+        os.environ["GRADIO_TEMP_DIR"] = str(self.visitors.root)
+        ended = Event()
+        with self._host.pool, closing(self.visitors):
+            try:
+                Thread(target=self._load_first_model, args=(ended,), daemon=True).start()
+                Thread(target=self._expire, args=(ended,), daemon=True).start()
+                self._mount()
+                self.run([self._listener])
+            finally:
+                ended.set()
         if self._failure:
             raise self._failure
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_A_MINUTE == 0:
+    def _expire(self, ended: Event) -> None:
+        while not ended.is_set():
             self.visitors.expire()
-        return await super().on_tick(counter)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._gradio.stop_event.set()  # ends the heartbeats of the endpoint's clients, which uvicorn would wait for
-        await super().shutdown(sockets)
-
-    def _is_logged_in(self, request: Request) -> bool:
-        """By Gradio's own login."""
-        names = (f"access-token-{self._gradio.cookie_id}", f"access-token-unsecure-{self._gradio.cookie_id}")
-        return not self._auth or any(request.cookies.get(name) in self._gradio.tokens for name in names)
+            ended.wait(_EXPIRY_SECONDS)
 
     def _load_first_model(self, ended: Event) -> None:
         try:
-            self._models.load(self._models.default, ended)
+            self._host.load(self._host.default, ended)
         except CancelledError:
             pass
         except Exception as error:
             self._failure, self.should_exit = error, True
 
-    def _mount(self, page: gr.Blocks) -> None:
-        self._app.add_middleware(_OwnOriginOnly)
-        if is_loopback(self._listener) and not self._auth:
+    def _mount(self) -> None:
+        address, port = self._listener.getsockname()[:2]
+        guard, is_local = UploadGuard(self.visitors, port), is_loopback(self._listener)
+        self._app.add_middleware(BaseHTTPMiddleware, dispatch=guard)
+        if is_local and not self._auth:
             # Otherwise any website could reach the page through a name of its own that points here.
-            own_names = ["localhost", "[::1]", self._listener.getsockname()[0]]
-            self._app.add_middleware(TrustedHostMiddleware, allowed_hosts=own_names)
-        cookie = f"vlm-visitor-{self._listener.getsockname()[1]}"  # a browser shares its cookies between ports
-        self._app.include_router(routes(self.visitors, cookie, self._is_logged_in))
+            self._app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", "[::1]", address])
+        self._app.mount("/samples", StaticFiles(directory=SAMPLES))
         gr.mount_gradio_app(
             self._app,
-            page,
+            build_page(Site(self._host, guard, self._flags, is_local), has_login=bool(self._auth)),
             "/",
             auth=self._auth,
             auth_message=_LOGIN_MESSAGE,
             theme=_theme(),
-            head=f"<style>{(HERE / 'page.css').read_text(encoding='utf-8')}</style>",
+            head=f"<script>{_own_file('page.js')}</script><style>{_own_file('page.css')}</style>",
             max_file_size=MAX_FILE_BYTES,
             footer_links=[],
             show_error=False,
@@ -108,41 +103,10 @@ class PageServer(uvicorn.Server):
             mcp_server=False,
             pwa=False,
         )
-        self._gradio = self._app.routes[-1].app  # type: ignore[attr-defined]
 
 
-class _OwnOriginOnly:
-    """Forbids the browser to load from other hosts, and closes the routes by which Gradio would fetch for it."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["Content-Security-Policy"] = _CONTENT_POLICY
-            await send(message)
-
-        app = PlainTextResponse(ONLY_UPLOADS, 403) if "://" in scope.get("path", "") else self._app
-        await app(scope, receive, send_with_policy)
-
-
-@contextmanager
-def _confined_gradio() -> Iterator[Path]:
-    """A private upload folder that goes with the server, and no downloads. Gradio has no argument for either."""
-
-    async def refuse(*_: object, **__: object) -> NoReturn:
-        raise gr.Error(ONLY_UPLOADS, print_exception=False)
-
-    with (
-        TemporaryDirectory(
-            prefix=FOLDER_PREFIX, dir=os.environ.get("GRADIO_TEMP_DIR"), ignore_cleanup_errors=True
-        ) as folder,
-        patch.dict(os.environ, GRADIO_TEMP_DIR=os.path.realpath(Path(folder, "gradio"))),
-        patch("gradio.processing_utils.async_ssrf_protected_get", refuse),
-    ):
-        Path(folder, "gradio").mkdir()
-        yield Path(folder)
+def _own_file(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _theme() -> gr.themes.Base:
@@ -162,4 +126,10 @@ def _theme() -> gr.themes.Base:
         input_background_fill_dark="*neutral_800",
         border_color_primary_dark="*neutral_800",
         button_primary_background_fill="*primary_600",
+        button_secondary_background_fill="white",
+        button_secondary_background_fill_dark="*neutral_800",
+        button_secondary_border_color="*neutral_200",
+        button_border_width="1px",
+        button_medium_text_weight="500",
+        layout_gap="12px",
     )

@@ -1,157 +1,183 @@
-"""What the server holds for each browser, and when it lets go."""
+"""Each visitor's folder, which holds their files and, in `work.json`, everything else that they have done."""
 
+import hashlib
+import json
+import os
 import secrets
 import shutil
-from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Lock
-from time import monotonic
-from weakref import WeakValueDictionary
+from threading import RLock
+from typing import Any, ClassVar, TypeVar
 
-from vlm_pipeline.errors import VlmError
-from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.ui.web.jobs import BackgroundJob, explain
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.formats import read_record
+from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.rendering import render
-from vlm_pipeline.ui.web.settings import SettingsForm
-from vlm_pipeline.ui.web.tabs.base import Tab
-from vlm_pipeline.ui.web.tabs.captions import CaptionTab
-from vlm_pipeline.ui.web.tabs.chat import EXAMPLES, ChatTab
-from vlm_pipeline.ui.web.tabs.reading import ReadingTab
-from vlm_pipeline.ui.web.tabs.search import SearchTab
-from vlm_pipeline.ui.web.uploads import Upload
 
-TABS: tuple[type[Tab], ...] = (ChatTab, CaptionTab, ReadingTab, SearchTab)
-MAX_VISITORS = 64
-MAX_VISITOR_BYTES = 4 << 30  # of files
-KEPT_SECONDS = 3 * 24 * 3600  # after the page was last open
-AWAY_SECONDS = 3600  # after this, a visitor may have to make room for another
-REMEMBERED_OPERATIONS = 256
+FORMAT_VERSION = 1
+KEPT_DAYS = 30  # after the last visit
+IDLE_SECONDS = 3600  # After this a visitor leaves memory, and an upload to `/ask` leaves the disk.
+CLOSING_SECONDS = 10  # A job stops sooner, unless it is scanning a long video.
+MAX_VISITOR_BYTES = 4 << 30
+MIN_FREE_BYTES = 1 << 30
+
+W = TypeVar("W", bound="Work")
 
 
 class Visitor:
-    def __init__(self, host: ModelHost, form: SettingsForm, root: Path) -> None:
-        self.token = secrets.token_urlsafe(32)
-        self.epoch = secrets.token_hex(8)  # which the page's script may see, unlike the token
-        self.seen = monotonic()
-        self.values = {"tab": TABS[0].name, **form.initial, **{k: v for tab in TABS for k, v in tab.values.items()}}
-        self.tabs = {tab.name: tab(host, form, self.values) for tab in TABS}
-        self.uploads: WeakValueDictionary[str, Upload] = WeakValueDictionary()
-        self._host, self._root, self._lock = host, root, Lock()
-        self._done: deque[str] = deque(maxlen=REMEMBERED_OPERATIONS)
-        self._loading: tuple[str, BackgroundJob] | None = None
+    """One browser's work. The folder is made when there is first something to keep."""
+
+    def __init__(self, folder: Path, host: ModelHost) -> None:
+        self.folder, self.host = folder, host
+        self.lock = RLock()
+        self.seen = time.monotonic()
+        self.is_deleted = False
+        self.lost_upload = False  # The latest upload broke off or was refused.
+        self._parts: dict[type[Work], Any] = {}
+        record = read_record(folder / "work.json", FORMAT_VERSION)
+        if record == {}:
+            (folder / "work.json").replace(folder / "work.damaged")
+        self.record: dict[str, Any] = record or {"format_version": FORMAT_VERSION}
+
+    def work(self, kind: type[W]) -> W:
+        """Return the visitor's work in one tab."""
+        with self.lock:
+            if kind not in self._parts:
+                self._parts[kind] = kind(self)
+            part: W = self._parts[kind]
+            return part
+
+    def save(self) -> None:
+        with self.lock:
+            if self.is_deleted:
+                return
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            with replacing(self.folder / "work.json") as file:
+                file.write(json.dumps(self.record).encode())
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Remember whether an upload fails, since its browser may have been reloaded."""
+        self.lost_upload = False
+        try:
+            yield
+        except BaseException:
+            self.lost_upload = True
+            raise
+
+    def new_path(self, name: str) -> Path:
+        """Return a place for a file of this name."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        folder = self.folder / "files" / secrets.token_hex(8)
+        folder.mkdir(parents=True)
+        return folder / name
+
+    def stored_name(self, path: str | Path) -> str:
+        """Return what `work.json` calls one of the visitor's files. It still holds after `VLM_HOME` has moved."""
+        return Path(path).relative_to(self.folder).as_posix()
+
+    def discard(self, stored_name: str) -> None:
+        """Delete a file with the pictures that were made of it."""
+        shutil.rmtree((self.folder / stored_name).parent, ignore_errors=True)
+
+    @property
+    def size(self) -> int:
+        total = 0
+        for file in self.folder.glob("files/*/*"):
+            with suppress(OSError):
+                total += file.stat().st_size
+        return total
 
     @property
     def is_busy(self) -> bool:
-        return any(tab.is_busy for tab in self.tabs.values()) or bool(self._loading and self._loading[1].is_running)
+        return any(part.is_busy for part in list(self._parts.values()))
+
+    def close(self) -> None:
+        for part in list(self._parts.values()):
+            part.close()
+
+
+class Work:
+    """What a visitor has in one tab. `data` is plain JSON, and lasts once the visitor is saved."""
+
+    name: ClassVar[str]
+
+    def __init__(self, visitor: Visitor) -> None:
+        self.visitor = visitor
+        self.data: dict[str, Any] = visitor.record.setdefault(self.name, {})
+        self.job: BackgroundJob | None = None
+        self.problem = ""  # Why the latest action was refused.
 
     @property
-    def is_empty(self) -> bool:
-        return all(tab.is_empty for tab in self.tabs.values()) and not self.values["draft"]
+    def is_busy(self) -> bool:
+        return self.job is not None and self.job.is_running
 
-    @property
-    def free_bytes(self) -> int:
-        return MAX_VISITOR_BYTES - sum(upload.size for upload in list(self.uploads.values()))
+    def stop(self) -> None:
+        if self.job:
+            self.job.stop()
 
-    def new_upload(self, name: str) -> Upload:
-        upload = Upload(self._root, name)
-        self.uploads[upload.id] = upload
-        return upload
-
-    def apply(self, operation: str, action: str, arguments: Sequence[str]) -> None:
-        """Once, however often a browser that has lost its connection sends it."""
-        name, _, verb = action.partition(".")
-        if action == "set" and len(arguments) == 2 and arguments[0] in self.values:
-            self.values[arguments[0]] = arguments[1]
-        elif action == "chat.example" and (sample := "".join(arguments)) in EXAMPLES:
-            self.attempt(operation, name, lambda: self._ask_example(sample))
-        elif handler := getattr(self.tabs.get(name), f"on_{verb}", None):
-            self.attempt(operation, name, lambda: handler(*arguments))
-
-    def attempt(self, operation: str, tab: str, act: Callable[[], None], *, keeps_error: bool = False) -> None:
-        with self._lock:
-            if operation in self._done:
-                return
-            self._done.append(operation)
-            earlier = self.tabs[tab].error if keeps_error else None
-            try:
-                act()
-                self.tabs[tab].error = earlier
-            except Exception as error:
-                self.tabs[tab].error = " ".join(filter(None, (earlier and earlier[-1000:], explain(error))))
-
-    def panes(self) -> dict[str, str]:
-        """The parts of the page that change, by their elements' ids."""
-        model = self.values["model"]
-        with self._lock:
-            if self._loading is None or self._loading[0] != model:
-                if self._loading:
-                    self._loading[1].stop()
-                self._loading = model, BackgroundJob(lambda job: self._host.load(model, job.cancel))
-            job = self._loading[1]
-        status = self._host.status(model) if job.is_running else None
-        panes = {"model-state": render("parts", "model_state", status=status, error=job.error)}
-        for name, tab in self.tabs.items():
-            panes |= {f"{name}-{pane}": render(name, pane, tab=tab) for pane in tab.panes}
-        return panes
-
-    def leave(self) -> None:
-        for tab in self.tabs.values():
-            tab.on_stop()
-        if self._loading:
-            self._loading[1].stop()
-        for upload in list(self.uploads.values()):
-            shutil.rmtree(upload.previews, ignore_errors=True)
-
-    def _ask_example(self, sample: str) -> None:
-        chat = self.tabs["chat"]
-        if isinstance(chat, ChatTab) and not chat.turns:  # or it is the second of a double click
-            shutil.copyfile(SAMPLES / sample, (upload := self.new_upload(sample)).path)
-            waiting, chat.tray = chat.tray, ()
-            chat.add(upload)
-            chat.on_ask(EXAMPLES[sample])
-            chat.tray = waiting
+    def close(self) -> None:
+        if self.job:
+            self.job.is_interrupted = True
+            self.job.stop()
+            self.job.finished.wait(CLOSING_SECONDS)
 
 
 class Visitors:
-    """By the token in each browser's cookie. A token is only ever one that was made here."""
+    """All visitors of a page, under a folder that only this account can open."""
 
-    def __init__(self, host: ModelHost, form: SettingsForm, root: Path) -> None:
-        self._host, self._form, self._root = host, form, root
-        self._known: OrderedDict[str, Visitor] = OrderedDict()  # the longest silent first
-        self._lock = Lock()
+    def __init__(self, root: Path, host: ModelHost) -> None:
+        for folder in (root, root / "visitors"):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root.chmod(0o700)
+        self.root, self._host = root.resolve(), host
+        self._present: dict[Path, Visitor] = {}
+        self._lock = RLock()
 
-    def find(self, token: str | None) -> Visitor | None:
+    def find(self, token: str) -> Visitor:
+        """The folder's name is a digest, so that a path gives no cookie away."""
+        folder = self.root / "visitors" / hashlib.sha256(token.encode()).hexdigest()[:32]
         with self._lock:
-            self._expire()
-            if visitor := self._known.get(token or ""):
-                self._known.move_to_end(visitor.token)
-                visitor.seen = monotonic()
-            return visitor
+            if folder not in self._present:
+                self._present[folder] = Visitor(folder, self._host)
+            self._present[folder].seen = time.monotonic()
+            return self._present[folder]
 
-    def admit(self) -> Visitor:
-        """Those with nothing to lose make room first, and nobody whose page is open or whose work is running."""
-        with self._lock:
-            if len(self._known) >= MAX_VISITORS:
-                known = self._known.values()
-                away = [each for each in known if monotonic() - each.seen > AWAY_SECONDS and not each.is_busy]
-                if not (spare := [each for each in known if each.is_empty] or away):
-                    raise VlmError(f"The page already has {MAX_VISITORS} visitors. Try again later.")
-                self._known.pop(spare[0].token).leave()
-            visitor = Visitor(self._host, self._form, self._root)
-            self._known[visitor.token] = visitor
-            return visitor
+    def check_room(self, visitor: Visitor | None, size: int) -> None:
+        if visitor and visitor.size + size > MAX_VISITOR_BYTES:
+            raise InputError(f"A visitor may keep {MAX_VISITOR_BYTES >> 30} GiB of files. Clear a tab to make room.")
+        if shutil.disk_usage(self.root).free - size < MIN_FREE_BYTES:
+            raise InputError("The server's disk is nearly full. Free some space on it.")
+
+    def delete(self, visitor: Visitor) -> None:
+        visitor.close()
+        with self._lock, visitor.lock:
+            visitor.is_deleted = True
+            self._present.pop(visitor.folder, None)
+            shutil.rmtree(visitor.folder, ignore_errors=True)
 
     def expire(self) -> None:
+        """Forget idle visitors, and delete what has been kept long enough."""
         with self._lock:
-            self._expire()
+            for folder, visitor in list(self._present.items()):
+                with suppress(FileNotFoundError):
+                    os.utime(folder)
+                if time.monotonic() - visitor.seen > IDLE_SECONDS and not visitor.is_busy:
+                    self._present.pop(folder).close()
+            _delete_older(self.root.glob("visitors/*"), KEPT_DAYS * 86_400)
+            _delete_older((each for each in self.root.iterdir() if each.name != "visitors"), IDLE_SECONDS)
 
     def close(self) -> None:
-        with self._lock:
-            while self._known:
-                self._known.popitem()[1].leave()
+        for visitor in list(self._present.values()):
+            visitor.close()
 
-    def _expire(self) -> None:
-        while self._known and monotonic() - next(iter(self._known.values())).seen > KEPT_SECONDS:
-            self._known.popitem(last=False)[1].leave()
+
+def _delete_older(paths: Iterable[Path], seconds: float) -> None:
+    for path in paths:
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > seconds:
+                (shutil.rmtree if path.is_dir() else os.unlink)(path)

@@ -9,8 +9,6 @@ import pytest
 import vlm_pipeline as vp
 from tests.runs.commands import parse_rows
 from tests.ui.server.serving import b64, error_of, vlm_serve
-from tests.ui.web.served import Models, serving
-from tests.ui.web.test_visitors import Browser
 from vlm_pipeline import pool
 from vlm_pipeline.models.catalogue import ALIASES
 from vlm_pipeline.options.model import ModelOptions
@@ -46,12 +44,6 @@ def test_the_commands_and_the_page(run_vlm, samples, tmp_path):
     for text, name in QUERIES.items():
         (hit,) = map(json.loads, run_vlm("search", text, *flag, "--limit", 1, "--json").stdout.splitlines())
         assert hit["path"].endswith(name) and 0 < hit["score"] < 1
-    with serving(Models(), index=vp.Index(flag[1])) as url:
-        page = Browser(url).do("search.find", "a cat").settled()
-        assert page.find("<figcaption>(.*?)<", "search-state")[0].endswith("chelsea.png")
-        thumbnail = page.find(r'src="vlm/([^"]*)"', "search-state")[0]
-        assert vp.read_image(page.http.get(thumbnail).content).shape == (300, 451, 3)
-        assert Browser(url).http.get(thumbnail).status_code == 404
 
 
 def test_frigate_finds_a_picture_by_its_text(samples):

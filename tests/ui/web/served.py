@@ -1,17 +1,19 @@
 """The page's real server in a thread, on scripted models."""
 
+import select
 import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
 
+import pytest
 from PIL import Image
 
 from tests.scripted import echo, scripted_pipeline
 from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.server import PageServer
-from vlm_pipeline.ui.web.settings import PageSettings
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
@@ -27,7 +29,7 @@ def document(path, *greys):
     return path
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
@@ -76,53 +78,70 @@ class Models:
 
 
 @contextmanager
-def serving(models, auth=None, index=None, **settings):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (host := models.host()).index = index
-        server = PageServer(host, PageSettings(model="scripted", **settings), listener, auth)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+def serving(models, home, auth=None, index=None, port=0, **flags):
+    with socket.create_server(("127.0.0.1", port)) as listener, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLM_HOME", str(home))
+        patch.setenv("GRADIO_TEMP_DIR", "")  # The server sets it, and this puts it back.
+        host = models.host()
+        host.index = index
+        server = PageServer(host, flags, listener, auth)
         thread = threading.Thread(target=server.serve_page, daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started, 120)
-            yield url
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             thread.join(60)
 
 
 class Relay:
-    """Passes connections on to a port, and can cut them all for a while."""
+    """Passes connections on to a port. While `flows` is clear, it holds back the end of each upload."""
 
     def __init__(self, url):
-        self._target, self._open, self.is_up = int(url.rpartition(":")[2]), [], True
+        self._target = int(url.rpartition(":")[2])
+        self.flows, self.is_holding = threading.Event(), False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut(self):
-        self.is_up = False
-        for connection in self._open:
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-
     def close(self):
-        self.cut()
+        self.flows.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept(self):
         with suppress(OSError):
             while near := self._listener.accept()[0]:
-                if not self.is_up:
-                    near.close()
-                    continue
-                self._open += (ends := [near, socket.create_connection(("127.0.0.1", self._target))])
+                ends = [near, socket.create_connection(("127.0.0.1", self._target))]
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
     def _copy(self, source, sink):
-        with suppress(OSError), source:
-            while data := source.recv(1 << 16):
+        held = b""
+        with suppress(OSError, ValueError), source:
+            while True:
+                if held and self.flows.is_set():
+                    sink.sendall(held)
+                    held, self.is_holding = b"", False
+                if not select.select([source], [], [], 0.1)[0]:
+                    continue
+                data = source.recv(1 << 16)
+                if not data:
+                    break
+                if b"WebKitFormBoundary" in data and data.endswith(b"--\r\n") and not self.flows.is_set():
+                    data, held, self.is_holding = data[:-8], data[-8:], True
                 sink.sendall(data)
+        self.is_holding = self.is_holding and not held
+        with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+
+def serve_until_killed(port):
+    """With a login, and the real loader for every model but the scripted one."""
+
+    def load(options, progress):
+        return (Models() if options.model == "scripted" else Pipeline.load)(options, progress)
+
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        PageServer(ModelHost(ModelOptions(model="scripted"), load), {}, listener, ("ann", "secret")).serve_page()

@@ -43,17 +43,17 @@ def test_a_model_waits_for_room_and_never_closes_one_in_use():
     *others, last, extra = host.names[: MAX_LOADED_MODELS + 1]
     with ThreadPoolExecutor() as pool, ExitStack() as answering:
         for name in others:
-            assert answering.enter_context(host.use(name, Event())).pipeline
-        with host.use(last, Event()) as lease:
+            assert answering.enter_context(host.pool.lease(host.options(name))).pipeline
+        with host.pool.lease(host.options(last)) as lease:
             assert lease.pipeline
             waiting = pool.submit(host.load, extra, Event())
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)
-            assert "Waiting" in host.status(extra).stage
+            assert "Waiting" in host.pool.status(host.options(extra)).stage
             assert models.closed == []
         waiting.result(30)
         assert models.closed == [last]
-    host.close()
+    host.pool.close()
     assert sorted(models.closed) == sorted(models.loaded)
 
 
@@ -62,11 +62,11 @@ def test_loading_reports_progress_and_outlives_a_cancelled_wait():
     models.gate.clear()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(host.load, "scripted", cancel)
-        wait_until(lambda: host.status("scripted") == Status("Downloading", 0.4))
+        wait_until(lambda: host.pool.status(host.options("scripted")) == Status("Downloading", 0.4))
         cancel.set()
         assert isinstance(waiting.exception(30), CancelledError)
     models.gate.set()
-    wait_until(lambda: host.status("scripted") is None)
+    wait_until(lambda: host.pool.status(host.options("scripted")) is None)
 
 
 def test_a_failed_load_is_tried_again():

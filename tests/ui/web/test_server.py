@@ -1,86 +1,121 @@
 """The HTTP side: `/ask`, the guards, and the command's refusals."""
 
 import socket
+from urllib.parse import quote
 
 import gradio_client
 import httpx
 import pytest
 from gradio_client.exceptions import AppError
 
+from tests.loopback_hub import serving_hub
 from tests.ui.web.served import RED, Models, document, picture, serving
 from vlm_pipeline.errors import ModelError
-from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web import server
+from vlm_pipeline.ui.web.guard import ONLY_UPLOADS
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.page import ONLY_UPLOADS
-from vlm_pipeline.ui.web.settings import PageSettings
 
 MAX_UPLOAD_BYTES = 10_000
+LOGIN = ("ann", "secret")
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server, "MAX_FILE_BYTES", MAX_UPLOAD_BYTES)
-        with serving(Models(), image_options=ImageOptions(detail="low"), system="Brief.") as url:
+        with serving(Models(), tmp_path_factory.mktemp("home"), LOGIN, detail="low", system="Brief.") as url:
             yield url
 
 
-def connect(url, **settings):
-    return gradio_client.Client(url, verbose=False, analytics_enabled=False, **settings)
+class Browser(httpx.Client):
+    def __init__(self, site):
+        super().__init__(base_url=site, timeout=60, verify=False, trust_env=False)
+        self.post("/login", data={"username": LOGIN[0], "password": LOGIN[1]}).raise_for_status()
+        self.get("/")
+
+    def upload(self, name, content):
+        return self.post("/gradio_api/upload", files={"files": (name, content)})
+
+    def file(self, path):
+        return self.get(f"/gradio_api/file={quote(str(path))}")
+
+    def event(self, name, *data, **headers):
+        index = next(each["id"] for each in self.get("/config").json()["dependencies"] if each["api_name"] == name)
+        body = {"fn_index": index, "data": data, "session_hash": "any"}
+        return self.post("/gradio_api/run/predict", json=body, headers=headers)
+
+
+def as_file(path):
+    return {"path": str(path), "meta": {"_type": "gradio.FileData"}}
 
 
 def test_ask_is_the_one_endpoint(site, tmp_path):
     def ask(path):
         return client.predict(image=gradio_client.handle_file(path), question="What?", api_name="/ask")
 
-    client = connect(site)
+    client = gradio_client.Client(site, auth=LOGIN, verbose=False, analytics_enabled=False)
     assert list(client.view_api(return_format="dict")["named_endpoints"]) == ["/ask"]
     assert ask(picture(tmp_path / "red.png", RED)) == "255,0,0 Brief. What?"
     assert ask(document(tmp_path / "doc.pdf", 0, 100)) == "0,0,0 100,100,100 Brief. What?"
     (tmp_path / "bad.png").write_text("no")
     with pytest.raises(AppError, match=r"^Cannot read bad\.png: it is not an image"):
         ask(tmp_path / "bad.png")
-    with pytest.raises(AppError, match=ONLY_UPLOADS):
-        ask(f"{site}/picture.png")
     client.close()
 
 
-@pytest.mark.parametrize("marks", [{}, {"meta": {"_type": "gradio.FileData"}}])
-def test_a_path_on_the_server_is_not_read(site, tmp_path, marks):
-    path = picture(tmp_path / "red.png", RED)
-    call = httpx.post(f"{site}/gradio_api/call/ask", json={"data": [{"path": str(path), **marks}, "What?"]})
-    result = httpx.get(f"{site}/gradio_api/call/ask/{call.json()['event_id']}", timeout=30).text
-    assert "event: error" in result and "255,0,0" not in result
-    assert httpx.get(f"{site}/gradio_api/file={path}").status_code == 403
+def test_a_visitor_neither_gets_nor_uses_anothers_file(site, tmp_path):
+    ann, bob, content = Browser(site), Browser(site), picture(tmp_path / "red.png", RED).read_bytes()
+    (hers,), (his,) = ann.upload("red.png", content).json(), bob.upload("red.png", content).json()
+    assert ann.file(hers).content == bob.file(his).content == content
+    assert ann.event("caption_add", [as_file(hers)]).status_code == 200
+    assert "red.png" in ann.event("draw", "Caption", "{}").text
+    assert "red.png" not in bob.event("draw", "Caption", "{}").text
+    own_record = his.rsplit("/", 3)[0] + "/work.json"
+    for path in (hers, tmp_path / "red.png", own_record):
+        assert bob.file(path).status_code == bob.event("caption_add", [as_file(path)]).status_code == 403
+        assert bob.post("/gradio_api/call/ask", json={"data": [{"path": str(path)}, "What?"]}).status_code == 403
+    ann.get("/logout?all_session=false")
+    ann.post("/login", data={"username": LOGIN[0], "password": LOGIN[1]})
+    ann.get("/")
+    assert ann.file(hers).status_code == 403 and "red.png" not in ann.event("draw", "Caption", "{}").text
+
+
+def test_no_address_is_fetched(site):
+    browser = Browser(site)
+    with serving_hub() as other:
+        address = f"{other.url}/picture.png"
+        for refused in (
+            browser.file(address),
+            browser.event("caption_add", [as_file(address)]),
+            browser.post("/gradio_api/call/ask", json={"data": [as_file(address), "What?"]}),
+        ):
+            assert (refused.status_code, refused.json()) == (403, {"error": ONLY_UPLOADS})
+        assert browser.get(f"/gradio_api/proxy={address}").status_code == 403
+        assert other.requests == []
 
 
 def test_guards(site):
-    relayed = httpx.get(f"{site}/gradio_api/file={site}/picture.png")
-    assert (relayed.status_code, relayed.text) == (403, ONLY_UPLOADS)
-    assert httpx.get(site).headers["Content-Security-Policy"].startswith("default-src 'self'")
-    assert httpx.get(site, headers={"Host": "elsewhere.test"}).status_code == 400
-    for size, status in ((MAX_UPLOAD_BYTES, 200), (MAX_UPLOAD_BYTES + 1, 413)):
-        assert httpx.post(f"{site}/gradio_api/upload", files={"files": ("a.png", bytes(size))}).status_code == status
+    browser = Browser(site)
+    assert browser.get("/").headers["Content-Security-Policy"].startswith("default-src 'self'")
+    assert browser.event("draw", "Chat", "{}", **{"Sec-Fetch-Site": "same-site"}).status_code == 403
+    assert browser.get("/gradio_api/deep_link?session_hash=any").status_code == 403
+    assert [browser.upload("a.png", bytes(MAX_UPLOAD_BYTES + more)).status_code for more in (0, 1)] == [200, 413]
+    browser.event("search_index", "/", **{"X-Forwarded-For": "192.0.2.1"})
+    assert "only on the server&#x27;s own machine" in browser.event("draw", "Search", "{}").text
 
 
-def test_login(tmp_path):
-    with serving(Models(), auth=("ann", "secret")) as url:
-        assert httpx.post(f"{url}/gradio_api/call/ask", json={"data": []}).status_code == 401
-        assert httpx.post(f"{url}/vlm/sync", json={}, headers={"X-Vlm-Page": "1"}).status_code == 401
-        assert httpx.post(f"{url}/login", data={"username": "ann", "password": "wrong"}).status_code == 400
-        client = connect(url, auth=("ann", "secret"))
-        image = gradio_client.handle_file(picture(tmp_path / "red.png", RED))
-        assert client.predict(image, "Hi", api_name="/ask") == "255,0,0 Hi"
-        client.close()
+def test_login(site):
+    assert httpx.post(f"{site}/gradio_api/call/ask", json={"data": []}).status_code == 401
+    assert httpx.post(f"{site}/gradio_api/upload", files={"files": ("a.png", b"")}).status_code == 401
+    assert httpx.post(f"{site}/login", data={"username": "ann", "password": "wrong"}).status_code == 400
 
 
-def test_a_start_up_model_that_cannot_load_ends_the_server():
+def test_a_start_up_model_that_cannot_load_ends_the_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_HOME", str(tmp_path))
+    monkeypatch.setenv("GRADIO_TEMP_DIR", "")
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(ModelError, match="Unknown model"):
-        server.PageServer(
-            ModelHost(ModelOptions(model="nothing")), PageSettings(model="nothing"), listener, None
-        ).serve_page()
+        server.PageServer(ModelHost(ModelOptions(model="nothing")), {}, listener, None).serve_page()
 
 
 def test_auth_needs_a_name_and_a_password(run_vlm):

@@ -61,23 +61,23 @@ def ui(
         Path | None, typer.Option(help="The index to search. Default: that of `vlm index`, on loopback.")
     ] = None,
 ) -> None:
-    """Chat, caption, read and search in a web page. Image and generation flags become its initial settings."""
+    """Chat, caption, extract, read and search in a web page. Image and generation flags become its settings."""
     login = None if auth is None else _login(auth)
-    from vlm_pipeline.index import Index
+    from vlm_pipeline.storage.paths import expand_home
+    from vlm_pipeline.tasks.search.index_file import default_index
     from vlm_pipeline.ui.server.app import is_loopback, url_of
     from vlm_pipeline.ui.server.logs import log_to_stderr
     from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer
-    from vlm_pipeline.ui.web.settings import PageSettings
 
     log_to_stderr()
-    initial = PageSettings(model=model.model, image_options=image_options, generation=generation, system=system)
+    flags = image_options.as_keywords() | generation.as_keywords() | {"system": system}
     with _listener(ServerOptions(host=host, port=port), None if login else "--auth user:password") as listener:
         listener.listen()
         say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")
         # Other machines see the owner's photos only if that was asked for.
-        shared = Index(index, threads=model.threads) if index or is_loopback(listener) else None
-        PageServer(ModelHost(model, index=shared), initial, listener, login).serve_page()
+        shared = expand_home(index) if index else default_index() if is_loopback(listener) else None
+        PageServer(ModelHost(model, index=shared), flags, listener, login).serve_page()
 
 
 def _listener(options: ServerOptions, missing_secret: str | None) -> socket.socket:

@@ -1,1 +1,1 @@
-"""One module for each of the page's tabs, beside its template."""
+"""The Gradio components and events of each tab."""

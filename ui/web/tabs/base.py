@@ -1,60 +1,203 @@
-"""What every tab of the page provides."""
+"""What all tabs share. An event changes the visitor's work, and the page then shows that work again."""
 
+import html
+import inspect
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
+from urllib.parse import quote
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.pool import Models
-from vlm_pipeline.ui.web.jobs import BackgroundJob, VisitorPipeline
+import gradio as gr
+from gradio.components import Component
+
+from vlm_pipeline.ui.web.guard import UploadGuard
 from vlm_pipeline.ui.web.models import ModelHost
-from vlm_pipeline.ui.web.settings import PageSettings, SettingsForm
-from vlm_pipeline.ui.web.uploads import Upload
+from vlm_pipeline.ui.web.settings import LABELS, OPTIONS, as_typed
+from vlm_pipeline.ui.web.visitors import Visitor, Work
+from vlm_pipeline.ui.web.wording import explain
+
+W = TypeVar("W", bound=Work)
+View = dict[Any, dict[str, Any]]  # The properties of components.
+
+# Without the queue an event's result goes only to the request that has the visitor's cookie.
+EVENT: dict[str, Any] = {"queue": False, "api_visibility": "private", "show_progress": "hidden"}
+
+_HINTS = {
+    "model": "",
+    "detail": "Low is fastest. High reads small print.",
+    "style": "",
+    "text_layer": "",
+    "system": "",
+    "schema": "receipt, invoice, a JSON Schema, or such as: name, total float",
+    "keywords": "Add those of vlm's own list that fit each picture.",
+    "choices": "Answer with one of these: between commas, or one on each line.",
+    "stop": "Stop at any of these, one on each line. Write a line break as \\n.",
+}
+_OPEN = "(url) => { if (url) Object.assign(document.createElement('a'), {href: url, %s}).click() }"
 
 
-class Tab(ABC):
-    """One visitor's. A button with data-action="chat.retry" calls `on_retry`, and `NAME.html` draws the tab."""
+@dataclass
+class Site:
+    """What the tabs of one page have in common."""
 
-    name: ClassVar[str]
-    title: ClassVar[str]
-    panes: ClassVar[tuple[str, ...]] = ("state",)  # the template's macros that are drawn again as it changes
-    values: ClassVar[Mapping[str, str]] = {}  # its own controls, as they start
+    host: ModelHost
+    guard: UploadGuard
+    flags: Mapping[str, Any]  # The options that the page was started with.
+    is_local: bool  # It is served on loopback.
+    changed: Any = None  # A hidden component whose value changes with every action.
 
-    def __init__(self, host: ModelHost, form: SettingsForm, typed: Mapping[str, str]) -> None:
-        """`typed` is what all of the visitor's controls hold, at any time."""
-        self.error: str | None = None  # of the last action
-        self.host, self.typed, self._form = host, typed, form
-        self.id = secrets.token_hex(16)
+    def visitor(self, request: gr.Request) -> Visitor:
+        visitor = self.guard.visitor(dict(request.cookies))
+        if visitor is None:
+            raise gr.Error("This page keeps your work by a cookie. Allow it, and reload.", print_exception=False)
+        return visitor
+
+
+class Tab(ABC, Generic[W]):
+    """Makes its components when it is made."""
+
+    title: str
+    kind: type[W]
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.controls: dict[str, Any] = {}  # The settings, by the name of their option.
+        self.build()
+        changes = [control.input for control in self.controls.values()]
+        if changes:
+            self.on(changes, self._keep_settings, name="settings", trigger_mode="always_last")
 
     @property
-    @abstractmethod
-    def is_busy(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def is_empty(self) -> bool: ...
+    def components(self) -> list[Any]:
+        """What `build` has kept as attributes, which `view` and `restored` may change."""
+        return [each for each in vars(self).values() if isinstance(each, Component | gr.Row | gr.Column)]
 
     @abstractmethod
-    def add(self, upload: Upload) -> None: ...
+    def build(self) -> None:
+        """Make the components and their events."""
 
     @abstractmethod
-    def on_stop(self) -> None: ...
+    def view(self, work: W) -> View:
+        """Return what shows the work."""
 
-    def download(self, kind: str) -> tuple[str, bytes]:
-        """A file's name and contents."""
-        raise InputError("There is nothing to download.")
+    def restored(self, work: W) -> View:
+        """Return what the visitor had typed. It is set only when the page loads, so it never meets their typing."""
+        kept = work.data.get("settings", {})
+        offered = {name: text for name, text in kept.items() if name != "model" or text in self.site.host.names}
+        return {self.controls[name]: {"value": text} for name, text in offered.items() if name in self.controls}
 
-    def picture(self, name: str) -> bytes:
-        """A JPEG of something that is no upload."""
-        raise InputError("There is no such picture.")
+    def problem(self, work: W) -> str:
+        return work.problem or "A file did not arrive. Add it again." * work.visitor.lost_upload
 
-    def settings(self) -> PageSettings:
-        return self._form.read(self.typed)
+    def on(
+        self,
+        triggers: Sequence[Any],
+        action: Callable[..., View | None],
+        inputs: Sequence[Any] = (),
+        outputs: Sequence[Any] = (),
+        *,
+        name: str,
+        is_quiet: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Call `action(work, *inputs)`. Its error is shown in the tab until the next action that is not quiet.
 
-    @contextmanager
-    def models(self, name: str, job: BackgroundJob) -> Iterator[Models]:
-        with self.host.use(name, job.cancel) as models:
-            models.pipeline = VisitorPipeline(models.pipeline, job, self.id.encode())
-            yield models
+        It may also take `event`, `request`, and `typed`, which is the settings as this browser shows them.
+        """
+        wanted = inspect.signature(action).parameters
+        names = list(self.controls) if "typed" in wanted else []
+
+        def handle(request: gr.Request, event: gr.EventData, *values: Any) -> dict[Any, Any]:
+            work = self.site.visitor(request).work(self.kind)
+            typed = self._inherited() | dict(zip(names, values[len(inputs) :], strict=True))
+            known = {"typed": typed, "event": event, "request": request}
+            extra = {name: value for name, value in known.items() if name in wanted}
+            updates: View = {}
+            work.problem = work.problem if is_quiet else ""
+            try:
+                updates = action(work, *values[: len(inputs)], **extra) or {}
+                work.visitor.save()
+            except Exception as error:
+                work.problem = explain(error)
+            return as_updates(updates) | {self.site.changed: secrets.token_hex(4)}
+
+        given = [*inputs, *(self.controls[each] for each in names)]
+        name = f"{self.kind.name}_{name}"
+        return gr.on(triggers, handle, given, [*outputs, self.site.changed], api_name=name, **EVENT, **options)
+
+    def offer_file(
+        self, button: gr.Button, make: Callable[..., Path], inputs: Sequence[Any], name: str, is_download: bool = True
+    ) -> None:
+        """Make a file when the button is pressed, so that it is never older than what is on the screen."""
+        address = gr.Textbox(visible="hidden")
+
+        def action(work: W, *values: Any) -> View:
+            return {address: {"value": f"{url_of(make(work, *values))}?{secrets.token_hex(4)}"}}
+
+        self.on([button.click], action, inputs, [address], name=name)
+        address.change(None, address, js=_OPEN % ("download: ''" if is_download else "target: '_blank'"), **EVENT)
+
+    def settings(self, *names: str, **defaults: Any) -> None:
+        """Make a control for each of these options. It starts at the page's flag, or else at its default."""
+        for name in (*names, *defaults):
+            value = self.site.flags.get(name)
+            if value is None:
+                value = defaults.get(name, self.site.host.default if name == "model" else OPTIONS[name].default)
+            self.controls[name] = self._control(name, as_typed(name, value))
+
+    def _control(self, name: str, value: str | bool) -> Any:
+        option = OPTIONS[name]
+        hint = _HINTS.get(name, option.metadata["help"].replace("[[", "").replace("]]", ""))
+        shown: dict[str, Any] = {"value": value, "label": LABELS[name], "info": hint or None, "interactive": True}
+        if name == "model":  # One that was given as a path is shown by its file name.
+            choices = [(Path(each).name if Path(each).is_absolute() else each, each) for each in self.site.host.names]
+        elif name == "keywords":
+            choices = [("none", ""), ("built-in list", "builtin")]
+        elif get_origin(option.type) is Literal:
+            choices = [("default", "")] * (value == "") + [(each, each) for each in get_args(option.type)]
+        elif option.type is bool:
+            return gr.Checkbox(**shown)
+        else:
+            return gr.Textbox(lines=2 if name in ("system", "choices", "stop") else 1, max_lines=8, **shown)
+        return gr.Dropdown(choices, filterable=False, **shown)
+
+    def _inherited(self) -> dict[str, str | bool]:
+        """Return the page's flags that the tab has no control for. A schema is for the tabs that have one."""
+        hidden = self.site.flags.keys() - {*self.controls, "schema", "extraction", "date_order"}
+        return {
+            name: as_typed(name, self.site.flags[name])
+            for name in hidden
+            if self.site.flags[name] != OPTIONS[name].default
+        }
+
+    def _keep_settings(self, work: W, typed: dict[str, Any]) -> None:
+        """Only what was changed is kept, so that the rest follows the flags of a later start."""
+        work.data["settings"] = {name: typed[name] for name, each in self.controls.items() if typed[name] != each.value}
+
+
+def as_updates(view: View) -> dict[Any, Any]:
+    return {component: gr.update(**properties) for component, properties in view.items()}
+
+
+def escaped(text: object) -> str:
+    """Return text as HTML. Gradio gives "@children" a meaning there."""
+    return html.escape(str(text)).replace("@", "&#64;")
+
+
+def url_of(file: Path) -> str:
+    return f"gradio_api/file={quote(file.as_posix())}"
+
+
+def status(text: str = "", *problems: str, share: float | None = None) -> dict[str, Any]:
+    """Return the properties of a line that says how the work stands."""
+    bar = "" if share is None else f'<progress value="{share:.3f}" aria-label="Progress"></progress>'
+    alerts = "".join(f'<p class="problem" role="alert">{escaped(each)}</p>' for each in problems if each)
+    return {"value": f'<p class="status" role="status">{escaped(text)}</p>' * bool(text) + bar + alerts}
+
+
+def panel(**options: Any) -> gr.HTML:
+    """Make a place for HTML that has been escaped."""
+    return gr.HTML("", padding=False, **options)

@@ -1,212 +1,198 @@
-"""A conversation, which can retry a turn, and change model or detail midway."""
+"""Chat, beside what the model sees."""
 
-from dataclasses import dataclass, field, replace
+import shutil
 from pathlib import Path
-from typing import ClassVar
+from typing import Any
 
-from vlm_pipeline.answers import Answer
-from vlm_pipeline.errors import ContextOverflowError, InputError
-from vlm_pipeline.images.readers.video import is_video
-from vlm_pipeline.images.reading import choose_pages, count_pages
-from vlm_pipeline.messages import Message, PromptImage
-from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions
-from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.pool import Models
-from vlm_pipeline.prompts import Part, Turn, chat_prompt, user_message
-from vlm_pipeline.tasks.ask import stream_answer
-from vlm_pipeline.ui.web.jobs import BackgroundJob
-from vlm_pipeline.ui.web.settings import PageSettings
-from vlm_pipeline.ui.web.tabs.base import Tab
-from vlm_pipeline.ui.web.uploads import Upload, cover, pages_of
+import gradio as gr
 
-MAX_QUESTION_FILES = 16
-MAX_TURNS = 200
-MAX_EARLIER_ANSWERS = 10
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.options.fields import declared
+from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.samples import SAMPLES
+from vlm_pipeline.ui.web.settings import Typed
+from vlm_pipeline.ui.web.tabs.base import EVENT, Tab, View, escaped, panel, status, url_of
+from vlm_pipeline.ui.web.work.chat import ChatTurn, ChatWork
 
 EXAMPLES = {
     "chelsea.png": "What animal is this?",
     "rocket.jpg": "What is happening here?",
-    "coffee.png": "Describe this in one sentence.",
-    "astronaut.png": "What is she wearing?",
     "receipt.png": "What is the total?",
     "chart.png": "Which fruit sold best?",
 }
+_ANSWER = ("system", "max_new_tokens", "schema", "extraction", "date_order", "choices", "regex", "answer_start", "stop")
+_NO_CONTROL = ("logprobs", "draft")
 
 
-def read_file(pipeline: Pipeline, path: Path, settings: PageSettings) -> tuple[Part, ...]:
-    """An image, a document or a video as the parts of a message."""
-    if is_video(path):
-        sources, attached = [], AttachmentOptions(video=path, frames=settings.frames)
-    else:
-        sources, attached = [path], AttachmentOptions(pages=pages_of(path, settings.pages))
-    return user_message(pipeline, "", sources, attached, settings.image_options).parts[:-1]
+class ChatTab(Tab[ChatWork]):
+    title, kind = "Chat", ChatWork
 
+    def build(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=5, min_width=320):
+                self._build_conversation()
+            with gr.Column(scale=2, min_width=280):
+                self.seen = gr.Gallery(
+                    label="What the model sees",
+                    object_fit="contain",
+                    buttons=[],
+                    height=340,
+                    visible=False,
+                    elem_id="seen",
+                )
+                self.timings = panel()
+                self._build_settings()
+        self._build_events()
 
-@dataclass(frozen=True)
-class ImagePreview:
-    """An image as the model gets it."""
-
-    label: str  # its file, and its page or time
-    summary: str
-    columns: int
-    tiles: list[str]  # addresses of pictures
-    wholes: list[str]
-
-
-@dataclass(eq=False)
-class Attachment:
-    upload: Upload
-    parts: tuple[Part, ...] = ()
-    previews: list[ImagePreview] = field(default_factory=list)
-    read_with: object = None
-
-    @property
-    def tokens(self) -> int:
-        return sum(part.views.tokens for part in self.parts if isinstance(part, PromptImage))
-
-    def read(self, pipeline: Pipeline, settings: PageSettings) -> None:
-        path, read_with = self.upload.path, (settings.model, settings.image_options, settings.pages, settings.frames)
-        if self.read_with == read_with:
-            return
-        try:
-            self.parts = read_file(pipeline, path, settings)
-        except ContextOverflowError as error:
-            raise InputError(f"{self.upload.name} is too long. {error.template}") from error
-        places = [part.strip(" \n:").lower() for part in self.parts if isinstance(part, str) and part.strip()]
-        if not places and (count := count_pages(path)) > 1:
-            places = [f"page {number}" for number in choose_pages(settings.pages, count, self.upload.name)]
-        labels = [f"{self.upload.name}, {place}" for place in places] or [self.upload.name]
-        self.previews = list(map(self._preview, labels, (part for part in self.parts if isinstance(part, PromptImage))))
-        self.read_with = read_with
-
-    def _preview(self, label: str, image: PromptImage) -> ImagePreview:
-        rows, columns = image.views.tiles
-        pictures = [self.upload.show(view) for view in image.views.pixels]
-        return ImagePreview(label, str(image.views), columns, pictures[: rows * columns], pictures[rows * columns :])
-
-
-@dataclass(eq=False)
-class ChatTurn:
-    question: str
-    attachments: list[Attachment]
-    settings: PageSettings | None = None
-    job: BackgroundJob | None = None
-    reply: str = ""
-    thinking: str = ""
-    answer: Answer | None = None
-    earlier: list[str] = field(default_factory=list)  # the answers that Retry replaced
-
-    @property
-    def is_open(self) -> bool:
-        return self.job is None or self.job.is_running
-
-    @property
-    def message(self) -> Message:
-        return Message("user", (*(part for each in self.attachments for part in each.parts), self.question))
-
-
-class ChatTab(Tab):
-    """A turn without a reply stays on the page, and is left out of later prompts with its files."""
-
-    name, title = "chat", "Chat"
-    panes = ("transcript", "tray", "actions", "insight")
-    values: ClassVar = {"draft": ""}
-    examples = EXAMPLES
-
-    turns: tuple[ChatTurn, ...] = ()
-    cleared: tuple[ChatTurn, ...] = ()
-    tray: tuple[Upload, ...] = ()  # for the next question
-
-    @property
-    def is_busy(self) -> bool:
-        return any(turn.is_open for turn in self.turns)
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.turns or self.tray)
-
-    def add(self, upload: Upload) -> None:
-        if len(self.tray) >= MAX_QUESTION_FILES:
-            raise InputError(f"A question takes up to {MAX_QUESTION_FILES} files, so {upload.name} was left out.")
-        upload.cover = upload.show(cover(upload.path))
-        self.tray += (upload,)
-
-    def on_ask(self, text: str) -> None:
-        """During an answer, the question waits its turn."""
-        if text.strip() or self.tray:
-            turn = ChatTurn(text if text.strip() else DEFAULT_QUESTION, list(map(Attachment, self.tray)))
-            before = self.turns[-1].job if self.turns else None
-            self.turns, self.tray = (*self.turns[-MAX_TURNS:], turn), ()
-            self._start(turn, before)
-
-    def on_retry(self) -> None:
-        if self.turns and not self.is_busy:
-            last = self.turns[-1]
-            earlier = [*last.earlier, *filter(None, [last.reply])][-MAX_EARLIER_ANSWERS:]
-            turn = ChatTurn(last.question, last.attachments, earlier=earlier)
-            self.turns = (*self.turns[:-1], turn)
-            self._start(turn, None)
-
-    def on_take_back(self) -> None:
-        """The files of an unanswered question return to the box. The browser does the same with its text."""
-        if self.turns and not (self.is_busy or self.turns[-1].reply):
-            self.tray += tuple(each.upload for each in self.turns[-1].attachments)
-            self.turns = self.turns[:-1]
-
-    def on_stop(self) -> None:
-        for turn in reversed(self.turns):
-            if turn.job:
-                turn.job.stop()
-
-    def on_clear(self) -> None:
-        if self.turns:
-            self.on_stop()
-            self.turns, self.cleared = (), self.turns
-
-    def on_restore(self) -> None:
-        if not self.turns:
-            self.turns, self.cleared = self.cleared, ()
-
-    def on_remove(self, upload_id: str) -> None:
-        self.tray = tuple(each for each in self.tray if each.id != upload_id)
-        for turn in self.turns:
-            turn.attachments = [each for each in turn.attachments if each.upload.id != upload_id]
-
-    def _start(self, turn: ChatTurn, after: BackgroundJob | None) -> None:
-        typed, earlier = dict(self.typed), self.turns[:-1]
-
-        def answer(job: BackgroundJob) -> None:
-            try:
-                if len(earlier) >= MAX_TURNS:
-                    raise InputError(f"A conversation takes up to {MAX_TURNS} questions. Press “Clear”.")
-                turn.settings = settings = self._form.read(typed)
-                with self.models(settings.model, job) as models:
-                    _answer(models, [each for each in earlier if each.reply], turn, settings)
-            finally:
-                if not turn.reply and turn.earlier:
-                    turn.reply, turn.answer = turn.earlier.pop(), None
-
-        turn.job = BackgroundJob(answer, after)
-
-
-def _answer(models: Models, earlier: list[ChatTurn], turn: ChatTurn, settings: PageSettings) -> None:
-    for each in (*earlier, turn):
-        # Earlier files keep their pages and frames, and follow the present model and image settings.
-        own = replace(each.settings or settings, model=settings.model, image_options=settings.image_options)
-        for attachment in each.attachments:
-            attachment.read(models.pipeline, own)
-    prompt = chat_prompt(settings.system, [Turn(each.message, each.reply) for each in earlier], turn.message)
-    try:
-        stream = stream_answer(models, prompt, settings.generation)
-    except ContextOverflowError as error:
-        files = [attachment for each in (*earlier, turn) for attachment in each.attachments]
-        largest = max(files, key=lambda each: each.tokens, default=None)
-        blame = (
-            f" The largest file is {largest.upload.name}, at {largest.tokens} tokens; × removes it." if largest else ""
+    def _build_conversation(self) -> None:
+        self.log = gr.Chatbot(
+            show_label=False,
+            label="Conversation",
+            height="calc(100dvh - 280px)",
+            min_height=380,
+            render_markdown=False,
+            latex_delimiters=[],
+            buttons=[],
+            feedback_options=None,
+            elem_id="log",
+            placeholder="Attach a picture, a PDF or a video, and ask about it. Or try one of these.",
+            examples=[{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()],
         )
-        raise InputError(f"{error.template}{blame} “Clear” starts afresh.") from error
-    with stream:
-        for chunk in stream:
-            turn.reply += chunk.text
-            turn.thinking += chunk.thinking
-    turn.answer = stream.answer
+        self.notice = panel()
+        self.box = gr.MultimodalTextbox(
+            show_label=False,
+            label="Question",
+            placeholder="Ask about a picture…",
+            file_count="multiple",
+            submit_btn="Send",
+            max_plain_text_length=1 << 30,  # Otherwise long pasted text becomes a file.
+            elem_id="question",
+        )
+        gr.HTML('<p class="status">A file is still uploading. Send once it is there.</p>', elem_id="uploading")
+        with gr.Row(elem_classes="actions"):
+            self.show_camera, self.stop, self.retry, self.take_back, self.clear, self.restore = (
+                gr.Button(label, size="md")
+                for label in ("Webcam", "Stop", "Retry", "Edit question", "Clear", "Undo clear")
+            )
+        self.camera = gr.Image(sources=["webcam"], type="filepath", image_mode=None, label="Webcam", visible=False)
+
+    def _build_settings(self) -> None:
+        self.settings("model", "detail")
+        sections = {
+            "Documents and video": ("pages", "frames"),
+            "Prompt and answer format": (*_ANSWER, "enable_thinking"),
+            "Image preparation": declared(ImageOptions),
+            "Sampling": declared(GenerationOptions),
+        }
+        for title, names in sections.items():
+            with gr.Accordion(title, open=False):
+                self.settings(*(name for name in names if name not in (*self.controls, *_NO_CONTROL)))
+
+    def _build_events(self) -> None:
+        box, camera = self.box, self.camera
+        self.is_restored = gr.Checkbox(visible="hidden")
+        self.on([box.submit], self._ask, [box], [box], name="ask")
+        drafting: dict[str, Any] = {"is_quiet": True, "trigger_mode": "always_last"}
+        self.on([box.change], self._keep_draft, [box, self.is_restored], name="draft", **drafting)
+        self.on([self.log.example_select], self._ask_example, name="example")
+        self.on([self.stop.click], ChatWork.stop, name="stop")
+        self.on([self.retry.click], ChatWork.retry, name="retry")
+        self.on([self.take_back.click], self._take_back, [], [box], name="take_back")
+        self.on([self.clear.click, self.log.clear], ChatWork.clear, name="clear")
+        self.on([self.restore.click], ChatWork.restore, name="restore")
+        self.show_camera.click(lambda: gr.update(visible=True), None, camera, **EVENT)
+        self.on([camera.input], self._attach_photo, [box, camera], [box, camera], name="photo")
+
+    def view(self, work: ChatWork) -> View:
+        turns, is_busy = list(work.turns), work.is_busy
+        loading = work.job.loading if work.job else ""
+        answer = next((turn["answers"][-1] for turn in reversed(turns) if turn["answers"]), {})
+        seen = [(str(work.visitor.folder / file), label) for file, label, _ in answer.get("seen", ())]
+        return {
+            self.log: {"value": [each for turn in turns for each in _messages(turn, work.visitor.folder, loading)]},
+            self.notice: status("", self.problem(work)),
+            self.seen: {"value": seen, "visible": bool(seen), "columns": 1 if len(seen) < 2 else 2},
+            self.timings: {"value": _timings(answer) if answer else ""},
+            self.stop: {"interactive": is_busy},
+            self.retry: {"interactive": bool(turns) and not is_busy},
+            self.take_back: {"interactive": bool(turns) and not is_busy},
+            self.clear: {"interactive": bool(turns)},
+            self.restore: {"visible": bool(work.data.get("cleared")) and not turns},
+        }
+
+    def restored(self, work: ChatWork) -> View:
+        return super().restored(work) | self._draft(work) | {self.is_restored: {"value": True}}
+
+    def _draft(self, work: ChatWork) -> View:
+        draft = work.data.get("draft", {})
+        files = [work.visitor.folder / file for file in draft.get("files", ())]
+        value = {"text": draft.get("text", ""), "files": [str(file) for file in files if file.exists()]}
+        return {self.box: {"value": value}} if any(value.values()) else {}
+
+    def _keep_draft(self, work: ChatWork, box: dict[str, Any], is_restored: bool) -> None:
+        if is_restored:
+            work.data["draft"] = {"text": box["text"], "files": list(map(work.visitor.stored_name, box["files"]))}
+
+    def _ask(self, work: ChatWork, box: dict[str, Any], typed: Typed) -> View:
+        if work.visitor.lost_upload:
+            work.visitor.lost_upload = False
+            raise InputError("A file did not arrive, so nothing was asked. Attach it again, or send without it.")
+        work.ask(box["text"], box["files"], typed)
+        return {self.box: {"value": None}}
+
+    def _ask_example(self, work: ChatWork, typed: Typed, event: Any) -> None:
+        name, question = list(EXAMPLES.items())[event.index]
+        work.ask(question, [shutil.copyfile(SAMPLES / name, work.visitor.new_path(name))], typed)
+
+    def _take_back(self, work: ChatWork) -> View:
+        work.take_back()
+        return self._draft(work)
+
+    def _attach_photo(self, work: ChatWork, box: dict[str, Any], photo: str | None) -> View:
+        value = box | {"files": [*box["files"], photo]}
+        return {self.box: {"value": value}, self.camera: {"value": None, "visible": False}} if photo else {}
+
+
+def _messages(turn: ChatTurn, folder: Path, loading: str) -> list[dict[str, Any]]:
+    """Every piece of text is escaped, so a model's or a visitor's markup stays text."""
+    covers = "".join(
+        f'<figure><img src="{url_of(folder / cover)}" alt="">'
+        f"<figcaption>{escaped(Path(file).name)}</figcaption></figure>"
+        for file, cover in zip(turn["files"], turn["covers"], strict=True)
+    )
+    writing, answers = turn.get("writing"), turn["answers"]
+    shown, earlier = (writing, answers) if writing else (answers[-1] if answers else {}, answers[:-1])
+    reply = _folded("Thinking", [shown["thinking"]] if shown.get("thinking") else [])
+    reply += _said(shown["text"]) if shown.get("text") else _small(loading or "Looking…") * bool(writing)
+    if shown.get("confidence") is not None:
+        reply += _small(f"Confidence {shown['confidence']:.2f}")
+    reply += "".join(map(_small, shown.get("notes", ())))
+    reply += _folded("Earlier answers", [each["text"] for each in earlier])
+    if turn["problem"]:
+        kept = "Retry gave no new answer. " * bool(answers)
+        reply += f'<p class="problem">{kept}{escaped(turn["problem"])}</p>'
+    question = f'<div class="covers">{covers}</div>' * bool(covers) + _said(turn["question"])
+    said = (("user", question), ("assistant", reply or _small("The answer is empty.")))
+    return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in said]
+
+
+def _said(text: str) -> str:
+    return f'<p class="said" dir="auto">{escaped(text)}</p>'
+
+
+def _small(text: str) -> str:
+    return f'<p class="status">{escaped(text)}</p>'
+
+
+def _folded(title: str, texts: list[str]) -> str:
+    return f"<details><summary>{title}</summary>{''.join(map(_said, texts))}</details>" if texts else ""
+
+
+def _timings(answer: dict[str, Any]) -> str:
+    stages = answer["timings"].items()
+    bar = "".join(f'<i class="{name}" style="flex: {1000 * seconds:.0f}"></i>' for name, seconds in stages)
+    legend = "".join(f'<span><i class="{name}"></i>{name} <b>{seconds:.2f} s</b></span>' for name, seconds in stages)
+    tokens = _small(f"{answer['prompt_tokens']} tokens in, {answer['completion_tokens']} out")
+    views = "".join(map(_small, dict.fromkeys(summary for _, _, summary in answer["seen"])))
+    return f'{views}<div class="timings"><div class="bar">{bar}</div>{legend}</div>{tokens}'

@@ -1,155 +1,159 @@
-"""A tab that takes many files through the batch runner, and shows a card for each picture or page."""
+"""The frame of a tab that runs a task over files: files and settings on one side, and the review on the other."""
 
+import shutil
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.runs.executors.local import LocalExecutor
-from vlm_pipeline.runs.items import Outcome
-from vlm_pipeline.runs.run import Run
-from vlm_pipeline.tasks.base import Item, Row, Task
-from vlm_pipeline.ui.web.jobs import BackgroundJob
-from vlm_pipeline.ui.web.rendering import for_page
-from vlm_pipeline.ui.web.tabs.base import Tab
-from vlm_pipeline.ui.web.uploads import PREVIEW_PIXELS, Upload, cover
+import gradio as gr
 
-MAX_CARDS = 500
+from vlm_pipeline.samples import SAMPLES
+from vlm_pipeline.ui.web.settings import Typed
+from vlm_pipeline.ui.web.tabs.base import Tab, View, panel, status
+from vlm_pipeline.ui.web.work.runs import ListedItem, RunWork
 
+R = TypeVar("R", bound=RunWork)
 
-@dataclass(frozen=True, eq=False)
-class RunPlan:
-    model: str
-    task: Task
-    pages: str | None
+DOUBTFUL_ROW = "background: var(--doubt-fill)"
+FAILED_ROW = "background: var(--problem-fill)"
+_CONFIRM_CLEAR = "() => confirm('Delete the files of this tab, with their results and your corrections?')"
 
 
-@dataclass(eq=False)
-class Card:
-    upload: Upload
-    page: int | None = None
-    cover: str = ""
-    row: Row = field(default_factory=dict)  # as the command writes it, with the file's name for its path
-    notes: tuple[str, ...] = ()
-    made_by: RunPlan | None = None
-    edit: str | None = None
+class RunTab(Tab[R]):
+    """`work.data["chosen"]` holds the label of the item under review."""
 
-    @property
-    def key(self) -> str:
-        return f"{self.upload.id}-{self.page or 0}"
-
-    @property
-    def label(self) -> str:
-        return f"{self.upload.name}, page {self.page}" if self.page else self.upload.name
-
-
-class RunTab(Tab):
-    """A card keeps what it has until a new row replaces it, and an edited one is never done again."""
-
-    command: ClassVar[str]  # that has no limit
-    cover_pixels: ClassVar[int] = PREVIEW_PIXELS
-
-    cards: tuple[Card, ...] = ()
-    plan: RunPlan | None = None
-    job: BackgroundJob | None = None
+    accepts: str  # The files that it takes, in words.
+    invitation: str  # What the empty tab says.
+    examples: tuple[str, ...]
+    example_settings: ClassVar[dict[str, str]] = {}
+    formats: ClassVar[dict[str, str]]  # The label of each download.
+    unsaved: Sequence[Any] = ()  # The components that may hold a correction which has not been sent yet.
 
     @abstractmethod
-    def make_plan(self) -> RunPlan:
-        """From the controls as they are now."""
+    def build_settings(self) -> None:
+        """Make the controls of the options that apply."""
 
     @abstractmethod
-    def items_of(self, plan: RunPlan, upload: Upload) -> list[Item]: ...
+    def build_review(self) -> None:
+        """Make the components that show and correct results."""
 
-    @property
-    def is_busy(self) -> bool:
-        return self.job is not None and self.job.is_running
+    @abstractmethod
+    def review(self, work: R, items: list[ListedItem]) -> View:
+        """Return what those components show."""
 
-    @property
-    def is_empty(self) -> bool:
-        return not self.cards
+    def chosen(self, work: R, items: list[ListedItem]) -> ListedItem | None:
+        return next((item for item in items if item.label == work.data.get("chosen")), items[0] if items else None)
 
-    @property
-    def done(self) -> set[Card]:
-        return set(filter(self.is_done, self.cards))
+    def remark(self, items: list[ListedItem]) -> str:
+        """Return what the status says beside the counts."""
+        return ""
 
-    def is_done(self, card: Card) -> bool:
-        return card.edit is not None or (card.made_by is not None and card.made_by is self.plan)
+    def correct(self, work: R, *unsaved: Any) -> None:
+        """Keep a correction."""
 
-    def add(self, upload: Upload) -> None:
-        self._check_count(len(self.cards) + 1)
-        card = Card(upload)
-        try:
-            card.cover = self.cover_of(card)
-        except InputError as error:
-            card.row = {"path": upload.name, "error": for_page(error.template)}
-        self.cards += (card,)
+    def build(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=1, min_width=260):
+                files = gr.File(label=self.accepts, file_count="multiple", height=110, elem_classes="drop")
+                with gr.Row(elem_classes="actions"):
+                    self.start = gr.Button(self.title, variant="primary", elem_classes="wide")
+                    self.stop = gr.Button("Stop")
+                self.build_settings()
+            with gr.Column(scale=4, min_width=320):
+                self.status = panel(elem_classes="headline")
+                with gr.Column(elem_classes="invitation") as self.empty:
+                    gr.Markdown(self.invitation)
+                    example = gr.Button("Try an example", variant="primary")
+                with gr.Column(visible=False) as self.results:
+                    with gr.Row(elem_classes="actions"):
+                        downloads = {kind: gr.Button(f"↓ {text}", size="md") for kind, text in self.formats.items()}
+                        remove = gr.Button("Remove this one", size="md", elem_classes="apart")
+                        self.put_back = gr.Button("Put back", size="md")
+                        clear = gr.Button("Clear", size="md")
+                    self.label = gr.Textbox(visible="hidden")  # Of the item that this browser shows.
+                    self.build_review()
+        is_sure = gr.Checkbox(visible="hidden")
+        self.on([files.upload], self._add(files), [files], [files], name="add", trigger_mode="multiple")
+        self.on([self.start.click], self.kind.start, name="start")
+        self.on([self.stop.click], self.kind.stop, name="stop")
+        changed = [self.controls[name] for name in self.example_settings]
+        self.on([example.click], self._try_example, [], changed, name="example")
+        self.on([remove.click], self.kind.remove, [self.label], name="remove")
+        self.on([self.put_back.click], self.kind.put_back, name="put_back")
+        self.on(
+            [clear.click], lambda work, yes: work.clear() if yes else None, [is_sure], name="clear", js=_CONFIRM_CLEAR
+        )
+        for kind, button in downloads.items():
+            self.offer_file(button, partial(self._download, kind), self.unsaved, kind)
 
-    def cover_of(self, card: Card) -> str:
-        return card.upload.show(cover(card.upload.path, card.page or 1, self.cover_pixels), self.cover_pixels)
-
-    def on_start(self) -> None:
-        if not self.cards:
-            raise InputError("There are no files yet. Add some first.")
-        if not self.is_busy:
-            self._run(self.make_plan())
-
-    def on_continue(self) -> None:
-        """With the settings that the run began with."""
-        if self.plan and not self.is_busy:
-            self._run(self.plan)
-
-    def on_stop(self) -> None:
-        if self.job:
-            self.job.stop()
-
-    def on_remove(self, upload_id: str) -> None:
-        self.cards = tuple(card for card in self.cards if card.upload.id != upload_id)
-
-    def on_clear(self) -> None:
-        self.on_stop()
-        self.cards, self.plan, self.job = (), None, None
-
-    def _run(self, plan: RunPlan) -> None:
-        known, chosen = {card.key: card for card in self.cards}, list(self._items(plan))
-        cards = [known.get(card.key, card) for card, _ in chosen]
-        # Pages that the setting now leaves out keep their text.
-        kept = [card for card in self.cards if card not in cards and card.row and "error" not in card.row]
-        order = {card.upload.id: at for at, card in enumerate(self.cards)}
-        self._check_count(len(cards) + len(kept))
-        for card in kept:
-            card.made_by = plan
-        self.cards = tuple(sorted([*cards, *kept], key=lambda card: (order[card.upload.id], card.page or 0)))
-        self.plan, items = plan, [item for _, item in chosen]
-        self.job = BackgroundJob(partial(self._work, plan, list(zip(cards, items, strict=True))))
-
-    def _work(self, plan: RunPlan, chosen: list[tuple[Card, Item]], job: BackgroundJob) -> None:
-        left = [(card, item) for card, item in chosen if not self.is_done(card)]
-        with self.models(plan.model, job) as models:
-            run = Run(plan.task, [item for _, item in left], LocalExecutor(models))
-            job.on_stop(run.cancel)
-            for outcome in run:
-                self._show(left[outcome.place][0], outcome, plan)
-
-    def _show(self, card: Card, outcome: Outcome, plan: RunPlan) -> None:
-        row = outcome.row
-        if not card.cover:
-            with suppress(InputError):  # then the row says why
-                card.cover = self.cover_of(card)
-        notes = tuple(map(for_page, outcome.notes))
-        if "error" in row and card.row and "error" not in card.row:
-            card.notes = (f"This is the earlier text. {for_page(row['error'])}",)
+    def view(self, work: R) -> View:
+        is_busy, items = work.is_busy, work.listed()
+        done, waiting = sum(item.is_done for item in items), sum(item.entry is None for item in items)
+        failed, has_run = len(items) - done - waiting, bool(work.data["run"])
+        counts = f"{done:,} of {len(items):,} done" + f", {failed:,} failed" * bool(failed) + "."
+        if is_busy:
+            text = (work.job and work.job.loading) or f"Working. {counts}"
+        elif waiting:
+            text = f"{counts} “Continue” does the rest." if has_run else f"Press “{self.title}” to start."
         else:
-            card.row, card.notes = row | ({"error": for_page(row["error"])} if "error" in row else {}), notes
-        card.made_by = plan
+            text = f"{counts} {self.remark(items)}" if items else ""
+        share = 1 - waiting / len(items) if is_busy and items else None
+        chosen, removed = self.chosen(work, items), len(work.data["removed"])
+        return self.review(work, items) | {
+            self.status: status(text, self.problem(work), work.job.error if work.job else "", share=share),
+            self.start: {
+                "value": "Continue" if has_run and waiting and not is_busy else self.title,
+                "interactive": not is_busy,
+            },
+            self.stop: {"interactive": is_busy},
+            self.empty: {"visible": not work.data["files"]},
+            self.results: {"visible": bool(work.data["files"])},
+            self.put_back: {"value": f"Put back {removed}", "visible": bool(removed)},
+            self.label: {"value": chosen.label if chosen else ""},
+        }
 
-    def _items(self, plan: RunPlan) -> Iterator[tuple[Card, Item]]:
-        for upload in dict.fromkeys(card.upload for card in self.cards):
-            for item in self.items_of(plan, upload):
-                yield Card(upload, item.fields.get("page")), item._replace(fields=item.fields | {"path": upload.name})
+    def _add(self, files: gr.File) -> Callable[..., View]:
+        def add(work: R, paths: list[str] | None) -> View:
+            work.add(paths or [])
+            return {files: {"value": None}}
 
-    def _check_count(self, count: int) -> None:
-        if count > MAX_CARDS:
-            raise InputError(f"The page takes up to {MAX_CARDS} pictures and pages. For more, use `{self.command}`.")
+        return add
+
+    def _try_example(self, work: R, typed: Typed) -> View:
+        work.add([shutil.copyfile(SAMPLES / name, work.visitor.new_path(name)) for name in self.examples])
+        work.data["settings"] = work.data.get("settings", {}) | self.example_settings
+        work.start({**typed, **self.example_settings})
+        return {self.controls[name]: {"value": text} for name, text in self.example_settings.items()}
+
+    def _download(self, kind: str, work: R, *unsaved: Any) -> Path:
+        self.correct(work, *unsaved)
+        name, content = work.export(kind)
+        if "download" in work.data:
+            work.visitor.discard(work.data["download"])
+        file = work.visitor.new_path(name)
+        file.write_bytes(content)
+        work.data["download"] = work.visitor.stored_name(file)
+        return file
+
+
+def table(headers: list[str], widths: list[str], **options: Any) -> gr.Dataframe:
+    """Make a table in which a row is chosen. Corrections are typed beside it, where no new result can move them."""
+    return gr.Dataframe(
+        headers=headers, column_widths=widths, type="array", interactive=False, wrap=True, buttons=[], **options
+    )
+
+
+def styled(component: gr.Dataframe, rows: list[tuple[list[str], str]]) -> dict[str, Any]:
+    """Return a table's properties from its rows, each with its style."""
+    styles = [[style] * len(cells) for cells, style in rows]
+    data = [cells for cells, _ in rows]
+    return {"value": {"headers": component.headers, "data": data, "metadata": {"styling": styles}}}
+
+
+def page_picture(label: str) -> gr.Image:
+    """Make a picture of a page that a tick enlarges in place."""
+    with gr.Column(elem_classes="sheet", min_width=280):
+        gr.Checkbox(label="Enlarge", container=False, interactive=True, elem_classes="enlarge")
+        return gr.Image(label=label, show_label=False, interactive=False, buttons=["fullscreen"], alt_text=label)

@@ -1,0 +1,85 @@
+"""Captions in a table, each of which can be corrected beside its picture."""
+
+from typing import Any, ClassVar
+
+import gradio as gr
+
+from vlm_pipeline.ui.web.tabs.base import View, panel, status, url_of
+from vlm_pipeline.ui.web.tabs.runs import DOUBTFUL_ROW, FAILED_ROW, RunTab, styled, table
+from vlm_pipeline.ui.web.wording import CUT_SHORT
+from vlm_pipeline.ui.web.work.runs import ListedItem
+from vlm_pipeline.ui.web.work.tasks import CaptionWork
+
+
+class CaptionTab(RunTab[CaptionWork]):
+    title, kind = "Caption", CaptionWork
+    accepts = "Pictures, PDFs and videos"
+    invitation = "### Captions for many files\nAdd pictures or videos, correct what the model wrote, and download it."
+    examples = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png")
+    formats: ClassVar = {"csv": "CSV", "jsonl": "JSONL", "zip": "Text files"}
+
+    def build_settings(self) -> None:
+        self.settings("model", style="short")
+        with gr.Accordion("Wording", open=False):
+            self.settings("prompt", "prefix", "suffix", "keywords", "system", "choices", "regex", "max_new_tokens")
+        with gr.Accordion("More settings", open=False):
+            self.settings("detail", "pages", "every", "review_below", "temperature", "seed")
+
+    def build_review(self) -> None:
+        with gr.Row():
+            with gr.Column(scale=3, min_width=320):
+                kinds = ["html", "str", "str"]
+                self.table = table(
+                    ["Picture", "File", "Caption"], ["22%", "26%", "52%"], datatype=kinds, max_height=620
+                )
+            with gr.Column(scale=2, min_width=260):
+                self.picture = gr.Image(show_label=False, interactive=False, buttons=[], height=280)
+                self.editor = gr.Textbox(label="Caption", lines=3, interactive=True, elem_id="caption-editor")
+                self.notes = panel()
+                self.revert = gr.Button("Undo my edit", size="md")
+        self.shown = gr.Textbox(visible="hidden")  # The caption that the editor began with.
+        self.unsaved = [self.label, self.shown, self.editor]
+        self.on([self.table.select], self._choose, name="choose", trigger_mode="always_last")
+        self.on(
+            [self.editor.blur, self.editor.submit], self.correct, self.unsaved, name="edit", trigger_mode="multiple"
+        )
+        self.on([self.revert.click], CaptionWork.revert, [self.label], name="revert")
+
+    def review(self, work: CaptionWork, items: list[ListedItem]) -> View:
+        pictures = {label: work.visitor.folder / file for label, file in work.data.get("pictures", {}).copy().items()}
+        rows = []
+        for item in items:
+            cover = f'<img src="{url_of(pictures[item.label])}" alt="">' if item.label in pictures else ""
+            style = FAILED_ROW if "error" in item.row else DOUBTFUL_ROW if _warnings(item) else ""
+            rows.append(([cover, item.label, item.row.get("error", item.row.get("caption", "Waiting"))], style))
+        chosen = self.chosen(work, items)
+        row = chosen.row if chosen else {}
+        picture = pictures.get(chosen.label) if chosen else None
+        facts = ["Edited by you."] * ("edited" in row) + [
+            f"Confidence {row['confidence']:.2f}." for _ in row.keys() & {"confidence"}
+        ]
+        facts += [f"Keywords: {', '.join(row['keywords'])}."] if row.get("keywords") else []
+        editor = {"label": chosen.label if chosen else "Caption", "interactive": bool(chosen and chosen.is_done)}
+        return {
+            self.table: styled(self.table, rows),
+            self.picture: {"value": picture and str(picture), "visible": bool(picture)},
+            self.editor: {"value": row.get("caption", ""), **editor},
+            self.shown: {"value": row.get("caption", "")},
+            self.notes: status(" ".join(facts), *(_warnings(chosen) if chosen else ())),
+            self.revert: {"visible": "edited" in row},
+        }
+
+    def correct(self, work: CaptionWork, *unsaved: Any) -> None:
+        """Text that was not touched is not sent back over a newer caption. A browser changes its line breaks."""
+        label, shown, text = unsaved
+        if text.splitlines() != shown.splitlines():
+            work.correct(label, text)
+
+    def _choose(self, work: CaptionWork, event: Any) -> None:
+        work.data["chosen"] = event.row_value[1]
+
+
+def _warnings(item: ListedItem) -> list[str]:
+    cut = CUT_SHORT.get(item.row.get("finish_reason", ""))
+    review = "Its confidence is low." if item.row.get("review") else None
+    return [*filter(None, (cut, review)), *item.row.get("notes", ())]
