@@ -70,6 +70,11 @@ def test_a_tall_screenshot_loses_no_line_at_the_seams_of_its_tiles(reader, monke
     assert page.text.splitlines() == lines
 
 
+def test_a_headline_across_a_seam_is_read_once(reader):
+    lines = ["Summer Sale", "Open daily 9", "Half price"]
+    assert [line.text for line in reader.read(pixels(drawn(lines, (1500, 1100), font_size=220))).lines] == lines
+
+
 def test_print_far_down_a_picture_that_is_too_long_for_opencv_is_read(reader):
     page = reader.read(pixels(drawn(["The very end"], (200, 40_000), corner=(20, 39_900))))
     assert page.text == "The very end"

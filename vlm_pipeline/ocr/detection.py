@@ -25,7 +25,8 @@ STRIDE = 32
 MIN_THICKNESS = 2
 
 # The detector's memory grows with its input, so a large picture is searched in overlapping tiles.
-TILE_PIXELS, TILE_OVERLAP = 1_100_000, 64
+TILE_PIXELS, TILE_OVERLAP = 600_000, 64
+SAME_LINE = 0.6  # In heights, between the middles of two lines. Even tight print leaves more.
 
 MIN_LINE_ASPECT = 3  # A shorter core does not show which way its text runs.
 BEND_STEP = 4  # A spine follows bends that are longer than this many thicknesses.
@@ -115,7 +116,7 @@ class Detector:
             tile = self.probabilities(resized[down, across])
             probabilities[down, across][kept_down, kept_across] = tile[kept_down, kept_across]
         pixel = np.array([width / columns, height / rows])
-        return [Core((points + 0.5) * pixel, math.sqrt(pixel.prod())) for points in _marks(probabilities)]
+        return _rejoined([Core((points + 0.5) * pixel, math.sqrt(pixel.prod())) for points in _marks(probabilities)])
 
     def probabilities(self, rgb: Rgb) -> NDArray[np.float32]:
         """For each pixel, how likely it is to lie in the core of a line. The sides are multiples of `STRIDE`."""
@@ -124,6 +125,24 @@ class Detector:
         planes /= 255 * DEVIATION[:, None, None]
         with self._lock, runtime_errors("looking for print"):
             return np.asarray(self._session.run(None, {self._input: planes[None]})[0][0, 0])
+
+
+def _rejoined(cores: list[Core]) -> list[Core]:
+    """A headline that is taller than the tiles' overlap gets a core from each tile that sees a part of it."""
+
+    def are_one(first: Core, second: Core) -> bool:
+        one, other = first.ribbon(first.direction), second.ribbon(first.direction)
+        return math.dist(one.spine.mean(0), other.spine.mean(0)) < SAME_LINE * (one.height + other.height) / 2
+
+    small = [core for core in cores if core.thickness < TILE_OVERLAP / 4 * core.pixel]
+    large: list[Core] = []
+    for core in (each for each in cores if each.thickness >= TILE_OVERLAP / 4 * each.pixel):
+        twin = next((index for index, each in enumerate(large) if are_one(each, core)), None)
+        if twin is None:
+            large.append(core)
+        else:
+            large[twin] = Core(np.concatenate([large[twin].points, core.points]), core.pixel)
+    return sorted([*small, *large], key=lambda core: core.points[0, 1])
 
 
 def _resized(rgb: Rgb, width: int, height: int) -> Rgb:
