@@ -16,7 +16,7 @@ _PARTLY_KNOWN = re.compile("[ơưƠƯ]|[α-ω]{3}")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class JudgedLines:
     """A page's lines, sorted into those that were read and those that were not."""
 
     lines: tuple[PrintedLine, ...]
@@ -24,7 +24,7 @@ class Verdict:
     unknown_script: bool
 
 
-def judge(attempts: list[Attempt]) -> Verdict:
+def judge(attempts: list[Attempt]) -> JudgedLines:
     """Keep the lines that can be trusted. Among an unknown script, those are only the sure ones, such as numbers."""
     long = [attempt for attempt in attempts if attempt.ribbon.aspect >= MIN_UNREAD_ASPECT]
     illegible = sum(attempt.ribbon.aspect * _illegible_share(attempt) for attempt in long)
@@ -36,7 +36,7 @@ def judge(attempts: list[Attempt]) -> Verdict:
             unread += [attempt.ribbon.quad(start, end) for start, end in attempt.skipped]
         elif attempt.ribbon.aspect >= MIN_UNREAD_ASPECT and (attempt.confidence or attempt.skipped):
             unread.append(attempt.ribbon.quad())
-    return Verdict(tuple(lines), tuple(unread), unknown_script)
+    return JudgedLines(tuple(lines), tuple(unread), unknown_script)
 
 
 def _illegible_share(attempt: Attempt) -> float:
