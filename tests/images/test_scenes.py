@@ -29,6 +29,7 @@ def shaken(seconds):
         pytest.param(lambda at: with_clock(ROOM, at, (130, 90)), id="clock in the middle"),
         pytest.param(lambda at: cv2.convertScaleAbs(ROOM, alpha=1 - at / 30), id="dusk"),
         pytest.param(lambda at: cv2.convertScaleAbs(ROOM, alpha=1 - at % 1 / 4), id="flicker"),
+        pytest.param(lambda at: cv2.add(ROOM // 2, (8 * at,) * 3), id="haze"),
         pytest.param(shaken, id="shake"),
     ],
 )

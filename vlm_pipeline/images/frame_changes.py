@@ -20,6 +20,7 @@ _EDGE_TOLERANCE = 0.2  # Compression and shaking alter a pixel by this share of 
 _MIN_AREA = 14
 _MIN_AREA_ALIGNED = 60  # Undoing the camera's motion is never exact.
 _MAX_GAIN = 1.4  # Exposure control stays within this. A lamp that is switched on does not.
+_MAX_OFFSET = 25
 _MAX_SHADE = 10  # A cloud dims one part of the view by this much more than the rest.
 _CLOCK_MARGIN = 0.2  # This share of the height, at the top and the bottom, is where cameras print the time.
 _CLOCK_HEIGHT = 0.12
@@ -107,9 +108,13 @@ def displacement(camera: Matrix, picture: Picture) -> float:
 
 
 def _difference_in_equal_light(before: Picture, after: Picture) -> Picture:
+    """Light scales every level, and haze or a camera's brightness setting adds to it. The better fit is undone."""
     earlier, later = (_grey(each)[::4, ::4] + np.float32(1) for each in (before, after))
     gain = float(np.clip(np.median(later / earlier), 1 / _MAX_GAIN, _MAX_GAIN))
-    difference = cv2.subtract(after, cv2.convertScaleAbs(before, alpha=gain), dtype=cv2.CV_32F)
+    offset = float(np.clip(np.median(later - earlier), -_MAX_OFFSET, _MAX_OFFSET))
+    is_scaled = np.abs(later - earlier * gain).mean() <= np.abs(later - earlier - offset).mean()
+    relit = cv2.addWeighted(before, gain if is_scaled else 1, before, 0, 0 if is_scaled else offset)
+    difference = cv2.subtract(after, relit, dtype=cv2.CV_32F)
     shade = np.clip(cv2.medianBlur(np.ascontiguousarray(difference[::12, ::12]), 5), -_MAX_SHADE, _MAX_SHADE)
     return _largest_channel(cv2.absdiff(difference, cv2.resize(shade, after.shape[1::-1])))
 

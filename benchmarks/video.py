@@ -1,0 +1,102 @@
+"""Speed and memory of captioning still footage: python -m benchmarks.video [--minutes 60] [VIDEO...]. Linux only.
+
+The footage is a fixed view with sensor noise and a clock, which a small figure crosses once. Ten seconds of it are
+encoded as MPEG-4, and their packets are repeated. Other codecs cost more to decode, so add files of your own.
+
+Each row is a whole `model.caption` on a loaded model. CPU time is that of this process and its workers. Peaks never
+fall, so memory is flat if the long video leaves them where the short one did.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from time import perf_counter
+
+import cv2
+
+import vlm_pipeline as vp
+from benchmarks.report import machine, table
+from tests.images.footage import record, with_clock, with_figure, with_noise
+from vlm_pipeline.samples import SAMPLES
+
+LOOP_SECONDS = 10
+
+
+def packets(path):
+    capture = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
+    while capture.grab():
+        yield capture.retrieve()[1], capture.get(cv2.CAP_PROP_LRF_HAS_KEY_FRAME)
+
+
+def loops(folder, height, rate):
+    """Return the packets of the empty view, and of the figure's crossing."""
+    room = cv2.resize(cv2.imread(str(SAMPLES / "rocket.jpg")), (height * 16 // 9, height))
+    rooms = [with_noise(room, 2) for _ in range(7)]
+
+    def empty(seconds):
+        return with_clock(rooms[round(seconds * rate) % len(rooms)], seconds, (height // 30, height // 14))
+
+    def visited(seconds):
+        return with_figure(empty(seconds), height * (2 + seconds) / 20, height // 3, height // 10)
+
+    quiet = list(packets(record(folder / "loop.avi", LOOP_SECONDS, empty, rate)))
+    return quiet, list(packets(record(folder / "loop.avi", LOOP_SECONDS // 2, visited, rate)))
+
+
+def footage(folder, height, rate, lengths):
+    """Yield a video of each length in minutes."""
+    quiet, visit = loops(folder, height, rate)
+    for minutes in lengths:
+        path = folder / f"{height}p{rate}-{minutes}min.avi"
+        codec, size = cv2.VideoWriter.fourcc(*"mp4v"), (height * 16 // 9, height)
+        writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, codec, rate, size, [cv2.VIDEOWRITER_PROP_RAW_VIDEO, 1])
+        half = quiet * (30 * minutes // LOOP_SECONDS)
+        for packet, is_key in (half + visit + half)[: 60 * minutes * rate]:
+            writer.set(cv2.VIDEOWRITER_PROP_KEY_FLAG, is_key)
+            writer.write(packet)
+        writer.release()
+        yield path
+
+
+def workers():
+    tasks = Path("/proc/self/task").glob("*/children")
+    return [pid for children in tasks for pid in children.read_text().split()]
+
+
+def cpu_seconds():
+    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in ["self", *workers()])
+    return sum(int(ticks) for stat in stats for ticks in stat[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_megabytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+
+
+def measure(model, path):
+    cpu_before, started = cpu_seconds(), perf_counter()
+    rows = list(model.caption(path))
+    cpu, wall, length = cpu_seconds() - cpu_before, perf_counter() - started, rows[-1]["end"]
+    assert all("caption" in row for row in rows), rows
+    peaks = f"{peak_megabytes('self')}, {max(map(peak_megabytes, workers()))}"
+    return [Path(path).name, len(rows), f"{cpu:.1f}", f"{length / cpu:.0f}", f"{length / wall:.0f}", peaks]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("videos", nargs="*")
+    parser.add_argument("--minutes", type=int, default=60)
+    parser.add_argument("--model", default="smolvlm-256m")
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, vp.load(arguments.model, threads=arguments.threads) as model:
+        rows = [measure(model, path) for path in footage(Path(folder), 360, 10, (2, arguments.minutes))]
+        rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (5,))]
+        rows += [measure(model, path) for path in arguments.videos]
+    print(machine())
+    speeds = ["Times real time, by CPU", "By the clock"]
+    print(table(["Video", "Scenes", "CPU seconds", *speeds, "Peak MB: model, decoder"], rows))
+
+
+if __name__ == "__main__":
+    main()
