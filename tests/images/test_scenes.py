@@ -71,6 +71,18 @@ def test_frames_that_stay_on_show(tmp_path):
     assert [scene.time for scene in find_scenes(tmp_path / "clip.gif", 3)][1:3] == [1.1, 1.1]
 
 
+@pytest.mark.parametrize(("width", "height"), [(8, 8), (2000, 2), (16, 600)])
+def test_frames_of_any_shape(tmp_path, width, height):
+    views = [cv2.resize(each, (width, height)) for each in (ROOM // 4, view(1))]
+    assert spans(record(tmp_path / "clip.mp4", 4, lambda at: views[at >= 2])) == [(0, 2), (2, 4)]
+
+
+def test_files_that_were_joined_are_not_half_read_in_silence(tmp_path):
+    part = record(tmp_path / "part.ts", 5, lambda _: ROOM, rate=25).read_bytes()
+    with pytest.raises(vp.ImageError, match="start again midway"):
+        spans(part + part)
+
+
 def test_a_large_video_is_looked_through_once(tmp_path, monkeypatch, own_home):
     monkeypatch.setattr(scenes, "_MIN_CACHED_BYTES", 0)
     path = slides(tmp_path / "clip.mp4")

@@ -55,8 +55,17 @@ class _Observation(NamedTuple):
 def detect(location: str, name: str, every: float | None) -> Iterator[Scene]:
     scan = VideoScan(location, name)
     step = min(STEP_SECONDS, every or STEP_SECONDS)
-    observations = _observe(((seconds, frame_changes.shrink(frame)) for seconds, frame in scan.frames(step)), step)
+    observations = _observe(_shrunken(scan.frames(step)), step)
     return _equal_spans(observations, every, scan) if every else _scenes(observations, scan)
+
+
+def _shrunken(frames: Iterable[Sample]) -> Iterator[Sample]:
+    """All get the size of the first, since a recording of a call or a broadcast changes size on the way."""
+    size = None
+    for seconds, frame in frames:
+        picture = frame_changes.shrink(frame)
+        size = size or picture.shape[1::-1]
+        yield seconds, cv2.resize(picture, size)
 
 
 class _Unrest:
@@ -176,48 +185,74 @@ class _Stretch:
         return Scene(round(self.start, 3), round(end, 3), round(shown.seconds, 3), self.is_still, shown.signature)
 
 
-def _scenes(observations: Iterator[_Observation], scan: VideoScan) -> Iterator[Scene]:
-    """A scene starts at a cut, when something moves in a quiet view, and when it has come to rest or left."""
-    scene = _Stretch(0.0, next(observations))
-    since_motion: list[_Observation] = []  # From the latest motion on. If no more comes, they open the next scene.
-    is_moving, began_with_cut, is_new_view = False, True, False
-    split_after = _FIRST_SPLIT_SECONDS
-    for now in observations:
-        if is_moving and now.seconds - (since_motion or [scene.first])[0].seconds > _SETTLE_SECONDS:
-            is_moving = False
-            if since_motion and not is_new_view:
-                yield scene.ended(since_motion[0].seconds)
-                scene = _Stretch(since_motion[0].seconds, since_motion.pop(0)._replace(prominence=0))
-                began_with_cut = False
-            _move(since_motion, scene)
-        length = now.seconds - scene.start
-        is_new_view |= now.is_new_view
-        is_event = now.is_cut or (now.has_motion and not is_moving) or (now.is_surge and length >= _MIN_SURGE_SECONDS)
-        is_overdue = (now.has_motion or is_new_view) and length >= split_after
+class _SceneCutter:
+    """Starts a scene at a cut, when something moves in a quiet view, and when it has come to rest or left."""
+
+    def __init__(self, first: _Observation) -> None:
+        self._scene = _Stretch(0.0, first)
+        self._pause: list[_Observation] = []  # From the latest motion on. If no more comes, they open the next scene.
+        self._began_with_cut = True
+        self._is_moving = self._is_new_view = False
+        self._split_after = _FIRST_SPLIT_SECONDS
+
+    def add(self, now: _Observation) -> Iterator[Scene]:
+        """Yield the scenes that are now known to have ended."""
+        last_motion = self._pause[0] if self._pause else self._scene.first
+        if self._is_moving and now.seconds - last_motion.seconds > _SETTLE_SECONDS:
+            yield from self._come_to_rest()
+        length = now.seconds - self._scene.start
+        self._is_new_view |= now.is_new_view
+        is_event = self._is_event(now, length)
+        is_overdue = (now.has_motion or self._is_new_view) and length >= self._split_after
         if now.has_motion or is_overdue:
-            _move(since_motion, scene)
-        if is_overdue or (is_event and (length >= _MIN_SHOT_SECONDS or not began_with_cut)):
-            yield scene.ended(now.seconds)
-            split_after = _FIRST_SPLIT_SECONDS if is_event else min(2 * split_after, _LAST_SPLIT_SECONDS)
-            scene, began_with_cut, is_new_view = _Stretch(now.seconds, now), now.is_cut, False
-            is_moving = now.has_motion and not now.is_cut
-        elif now.has_motion or since_motion:
-            since_motion.append(now)
-            is_moving = True
+            self._absorb_pause()
+        if is_event or is_overdue:
+            yield self._start_scene(now)
+            self._split_after = _FIRST_SPLIT_SECONDS if is_event else min(2 * self._split_after, _LAST_SPLIT_SECONDS)
+            self._is_moving = now.has_motion and not now.is_cut
+        elif now.has_motion or self._pause:
+            self._pause.append(now)
+            self._is_moving = True
         else:
-            scene.add(now)
-    if len(since_motion) > 2:
-        yield scene.ended(since_motion[0].seconds)
-        scene = _Stretch(since_motion[0].seconds, since_motion.pop(0)._replace(prominence=0))
-    _move(since_motion, scene)
-    yield scene.ended(scan.end)
-    scan.check_whole()
+            self._scene.add(now)
+
+    def finish(self, end: float) -> Iterator[Scene]:
+        if self._pause and end - self._pause[0].seconds > 1:
+            yield from self._come_to_rest()
+        self._absorb_pause()
+        yield self._scene.ended(end)
+
+    def _is_event(self, now: _Observation, length: float) -> bool:
+        if self._began_with_cut and length < _MIN_SHOT_SECONDS:
+            return False
+        is_newcomer = now.is_surge and length >= _MIN_SURGE_SECONDS
+        return now.is_cut or is_newcomer or (now.has_motion and not self._is_moving)
+
+    def _come_to_rest(self) -> Iterator[Scene]:
+        self._is_moving = False
+        if self._pause and not self._is_new_view:
+            yield self._start_scene(self._pause.pop(0)._replace(prominence=0, is_cut=False))
+        self._absorb_pause()
+
+    def _start_scene(self, first: _Observation) -> Scene:
+        """Returns the scene that this ends."""
+        ended = self._scene.ended(first.seconds)
+        self._scene = _Stretch(first.seconds, first)
+        self._began_with_cut, self._is_new_view = first.is_cut, False
+        return ended
+
+    def _absorb_pause(self) -> None:
+        for observation in self._pause:
+            self._scene.add(observation)
+        self._pause.clear()
 
 
-def _move(observations: list[_Observation], scene: _Stretch) -> None:
+def _scenes(observations: Iterator[_Observation], scan: VideoScan) -> Iterator[Scene]:
+    cutter = _SceneCutter(next(observations))
     for observation in observations:
-        scene.add(observation)
-    observations.clear()
+        yield from cutter.add(observation)
+    yield from cutter.finish(scan.end)
+    scan.check_whole()
 
 
 def _equal_spans(observations: Iterator[_Observation], every: float, scan: VideoScan) -> Iterator[Scene]:

@@ -30,6 +30,7 @@ MAX_FILE_FRAMES = 5_000_000  # a day at 50 frames a second
 _SEEK_BEYOND_SECONDS = 3  # a nearer frame is reached sooner by decoding up to it
 _TOLERANCE_SECONDS = 0.001
 _MAX_HIDDEN_FRAMES = 300  # more than the usual distance between key frames
+_MAX_UNTIMED_SECONDS = 3  # A decoder gives a few frames at the end no time.
 _FFMPEG_LOG_LEVEL = "OPENCV_FFMPEG_LOGLEVEL"  # OpenCV's only switch, read at first use
 
 
@@ -38,6 +39,7 @@ class VideoScan:
 
     def __init__(self, location: str, name: str) -> None:
         self._location, self._name = location, name
+        self._restarts = False
         with Path(location).open("rb") as file:
             self._is_whole = check_video(file, name)
             file.seek(0)  # On macOS, all who open /dev/fd/N share one position.
@@ -54,9 +56,11 @@ class VideoScan:
         """Yield the time and BGR pixels of a frame every `step` seconds, and of each that is on show for longer."""
         held = iter(self._packets[:-1][np.diff(self._packets) > step] - _TOLERANCE_SECONDS)
         next_held, next_step, latest = next(held, math.inf), -math.inf, None
+        out_of_order = 0
         with _capture(self._location, self._name) as capture:
             for seconds in _remaining_times(capture):
                 if latest is not None and seconds <= latest:
+                    out_of_order += 1
                     continue
                 latest = seconds
                 if seconds < min(next_step, next_held):
@@ -71,10 +75,14 @@ class VideoScan:
         if latest is None or next_step < 0:
             raise self._nothing_left()
         self.end = latest + self.frame_seconds
+        self._restarts = out_of_order * self.frame_seconds > _MAX_UNTIMED_SECONDS
         self._is_whole &= bool(latest >= self._packets[-_MAX_HIDDEN_FRAMES:][0])
 
     def check_whole(self) -> None:
-        """Raise if `frames` ended before the video should have."""
+        """Raise if `frames` ended before the video should have, or had to pass over a part of it."""
+        if self._restarts:
+            cause = "its times start again midway, as in files that were joined, so a part of it was left out"
+            raise unreadable(self._name, f"{cause}. Export it again as H.264 MP4.")
         if not self._is_whole:
             raise self.cut_off()
 
