@@ -90,6 +90,10 @@ class ModelError(InputError):
     """A model is unknown, damaged or unsupported."""
 
 
+class MemoryLimitError(InputError):
+    """A job's models cannot be loaded within the limit on memory."""
+
+
 class ContextOverflowError(InputError):
     """The prompt leaves no room for an answer."""
 

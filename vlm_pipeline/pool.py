@@ -11,12 +11,15 @@ from threading import Condition, Event, Thread
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from vlm_pipeline.embedder import Embedder
-from vlm_pipeline.errors import CLOSED, VlmError
-from vlm_pipeline.models.loading import SearchModelError, stored_bytes
+from vlm_pipeline.errors import CLOSED, MemoryLimitError, VlmError
+from vlm_pipeline.models.catalogue import memory_estimate
+from vlm_pipeline.models.loading import SearchModelError, stored_files
 from vlm_pipeline.models.text_reader import find_text_reader, is_switched_off
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.runtime.progress import Progress, terminal_progress
+from vlm_pipeline.runtime.sessions import return_free_memory
+from vlm_pipeline.runtime.worker import installed_memory
 
 if TYPE_CHECKING:
     from vlm_pipeline.ocr.reader import TextReader
@@ -25,8 +28,27 @@ T = TypeVar("T")
 _Key = tuple[Literal["pipeline", "embedder", "text reader"], Hashable]  # the kind of model, and its options
 Loader = Callable[[ModelOptions, Progress], Pipeline]
 
+GIB = 1 << 30
+TEXT_READER_BYTES = 300 << 20  # while it reads a page
+_DEFAULT_MEMORY_SHARE = 0.5  # of the machine's
 _CANCEL_CHECK_SECONDS = 0.1
 _BATCH_WITHOUT_DECODER = 4
+
+
+def memory_needed(options: ModelOptions) -> int:
+    """Return about how many bytes a model takes while it works. Weights that are not downloaded yet count as none."""
+    return memory_estimate(sum(file.stat().st_size for file in stored_files(options)))
+
+
+def memory_limit_for(options: ModelOptions, gibibytes: float | None) -> int:
+    """Return a server's limit in bytes. By default it is half of the machine's memory, or what its own model needs."""
+    if gibibytes is not None:
+        return max(round(gibibytes * GIB), 1)
+    return max(round(_DEFAULT_MEMORY_SHARE * installed_memory()), memory_needed(options) + _reader_bytes())
+
+
+def _reader_bytes() -> int:
+    return 0 if is_switched_off() else TEXT_READER_BYTES
 
 
 @dataclass(frozen=True)
@@ -49,15 +71,27 @@ class _Entry:
         return self.model.done() and not self.leases
 
 
+@dataclass(eq=False)
+class _Wish:
+    """A job's wait for its turn, or for room."""
+
+    lease: "Models"
+    key: _Key
+    size: int
+
+
 class ModelPool:
     """Loads each model on first need and keeps it until the pool is closed. Safe to share between threads.
 
     With a limit, idle models are unloaded to make room, the least recently used first, and never one that is in use.
-    A job waits until there is room for its first model. Its further models are loaded even over the limit, because
-    jobs that waited for each other's models would wait for ever. A model that exceeds the limit is loaded alone.
+    Jobs wait for room in the order in which they came. New jobs for a loaded model wait behind them, or steady
+    traffic would keep that model in use for ever.
+
+    A job gets `MemoryLimitError` if its model exceeds the memory limit, or if it needs a further model while every
+    job that could free some memory is waiting too. `max_models` gives way in that case.
 
     Args:
-        memory_limit: The most bytes of weights to keep loaded, counted by the size of their files.
+        memory_limit: The most bytes that models may take, by `memory_needed`. The text reader's are set aside.
         max_models: The most models to keep loaded.
         load: What loads a pipeline, in place of `Pipeline.load`.
     """
@@ -69,6 +103,7 @@ class ModelPool:
         self._max_models = max_models
         self._load_pipeline = load or Pipeline.load
         self._entries: dict[_Key, _Entry] = {}  # the least recently used first
+        self._queue: list[_Wish] = []  # the earliest first
         self._changed = Condition()
         self._is_closed = False
 
@@ -108,17 +143,16 @@ class ModelPool:
         self.close()
 
     def _acquire(self, lease: "Models", key: _Key, load: Callable[[Progress], T], size: Callable[[], int]) -> T:
-        expected = size() if self._memory_limit else 0
-
-        def may_go_on() -> bool:
-            if key in self._entries or key[0] == "text reader" or self._make_room(expected, 1):
-                return True
-            return any(lease in entry.leases for entry in self._counted().values())
-
+        wish = _Wish(lease, key, size() if self._memory_limit else 0)
         with self._changed:
-            self._wait(may_go_on, lease.cancel)
+            self._queue.append(wish)
+            try:
+                self._wait(lambda: self._may_go_on(wish), lease.cancel)
+            finally:
+                self._queue.remove(wish)
+                self._changed.notify_all()
             is_new = key not in self._entries
-            entry = self._entries.pop(key, None) or _Entry(expected)
+            entry = self._entries.pop(key, None) or _Entry(wish.size)
             self._entries[key] = entry
             entry.leases.add(lease)
         if is_new and lease.cancel:
@@ -129,6 +163,33 @@ class ModelPool:
             self._wait(entry.model.done, lease.cancel)
         model: T = entry.model.result()
         return model
+
+    def _may_go_on(self, wish: _Wish) -> bool:
+        entry = self._entries.get(wish.key)
+        if wish.key[0] == "text reader" or (entry and not entry.model.done()):  # all who wait share one loading
+            return True
+        if entry is None and self._exceeds_memory(wish.size):
+            raise self._no_room(wish.size)
+        holders = {lease for each in self._counted().values() for lease in each.leases}
+        is_holder = wish.lease in holders
+        # A job that holds a model goes first, since the others may be waiting for it to finish.
+        if not is_holder and (wish is not self._queue[0] or any(each.lease in holders for each in self._queue)):
+            return False
+        if entry or self._make_room(wish.size, 1):
+            return True
+        stuck = {each.lease for each in self._queue if each.key[0] != "text reader" and each.key not in self._entries}
+        if not is_holder or not holders <= stuck:
+            return False
+        if self._exceeds_memory(wish.size + self._loaded_bytes()):
+            raise self._no_room(wish.size + self._loaded_bytes())
+        return True
+
+    def _no_room(self, size: int) -> MemoryLimitError:
+        needed, limit = (size + _reader_bytes()) / GIB, (self._memory_limit or 0) / GIB
+        return MemoryLimitError(
+            f"This takes about {needed:.2f} GiB of memory for models, and the limit is {limit:.2f} GiB. "
+            "Use a smaller model, or raise [[memory_limit]]."
+        )
 
     def _release(self, lease: "Models") -> None:
         with self._changed:
@@ -173,19 +234,28 @@ class ModelPool:
 
     def _make_room(self, size: int, count: int) -> bool:
         """Unload idle models until `count` more, of `size` bytes, would fit. Returns whether they would."""
-        for key, entry in self._counted().items():
-            if entry.is_idle and not self._fits(size, count):
+        for key in list(self._counted()):
+            if self._entries[key].is_idle and not self._fits(size, count):
                 _unload(self._entries.pop(key).model.result())
+                return_free_memory()
         return self._fits(size, count)
 
     def _counted(self) -> dict[_Key, _Entry]:
-        """Return what the limits apply to. The text reader is small, and most jobs need it."""
+        """Return the models that may be unloaded. The text reader stays, since most jobs need it."""
         return {key: entry for key, entry in self._entries.items() if key[0] != "text reader"}
 
     def _fits(self, size: int, count: int) -> bool:
         count += len(self._counted())
-        size += sum(entry.size for entry in self._entries.values())
-        return count <= 1 or (count <= (self._max_models or count) and size <= (self._memory_limit or size))
+        # A model that proves too large only once it is downloaded stays, as long as it is alone.
+        return count <= 1 or (
+            count <= (self._max_models or count) and not self._exceeds_memory(size + self._loaded_bytes())
+        )
+
+    def _loaded_bytes(self) -> int:
+        return sum(entry.size for entry in self._entries.values())
+
+    def _exceeds_memory(self, size: int) -> bool:
+        return self._memory_limit is not None and size + _reader_bytes() > self._memory_limit
 
 
 def _unload(model: object) -> None:
@@ -225,7 +295,7 @@ class Models:
             return self._get(
                 ("pipeline", options),
                 lambda progress: self._pool._load_pipeline(options, progress),
-                lambda: stored_bytes(options),
+                lambda: memory_needed(options),
             )
         except VlmError as error:
             self._failure = error
@@ -241,7 +311,7 @@ class Models:
         if name != options.model:
             options = ModelOptions(model=name, threads=options.threads, device=options.device)
         return self._get(
-            ("embedder", options), lambda progress: Embedder.load(options, progress), lambda: stored_bytes(options)
+            ("embedder", options), lambda progress: Embedder.load(options, progress), lambda: memory_needed(options)
         )
 
     @property

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 _APACHE = "Apache-2.0"
 _INTERNVL = "MIT, with Qwen2.5's terms"
 _Q8_BYTES = 1.0625  # for each weight
-_WORKING_GIGABYTES = 0.55  # the runtime, a tiled image and its KV cache
+_WORKING_BYTES = 550e6  # the runtime, a tiled image and its KV cache
+
+
+def memory_estimate(weight_bytes: float) -> int:
+    """Return about how many bytes a model takes while it works, given the size of its files."""
+    return round(1.15 * weight_bytes + _WORKING_BYTES)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Listing:
     @property
     def memory_gigabytes(self) -> float:
         """An estimate, for the default quantisation."""
-        return self.billions * _Q8_BYTES * 1.15 + _WORKING_GIGABYTES
+        return memory_estimate(self.billions * 1e9 * _Q8_BYTES) / 1e9
 
 
 CATALOGUE = {

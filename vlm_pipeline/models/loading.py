@@ -69,20 +69,21 @@ def load_towers(options: ModelOptions, progress: Progress) -> tuple[text_tower.T
     return text_tower.TextTower(file, options.threads), vision
 
 
-def stored_bytes(options: ModelOptions) -> int:
-    """Return the size of a model's weights on disk, or 0 if they are not there yet. Nothing is downloaded or read."""
+def stored_files(options: ModelOptions) -> list[Path]:
+    """Return a model's weights on disk, the decoder first, or none if they are not there yet. Nothing is downloaded."""
     with suppress(ModelError, OSError):
         options = apply_saved(options)
         source = resolve(options.model)
         if source.kind in ("gguf", "rkllm"):
             beside = mmproj_beside(source.path) if source.kind == "gguf" and not options.vision_encoder else None
-            files = [source.path, beside]
+            decoder, encoder = source.path, beside
         else:
             copies = [folder for quant, folder in source.copies().items() if options.quant in (None, quant)]
             folder = source.path if source.kind == "converted" else next(filter(Path.is_dir, copies), source.path)
-            files = [folder / DECODER, folder / MMPROJ]
-        return sum(file.stat().st_size for file in (*files, options.vision_encoder) if file and file.exists())
-    return 0
+            decoder, encoder = folder / DECODER, folder / MMPROJ
+        if decoder.exists():
+            return [file for file in (decoder, options.vision_encoder or encoder) if file and file.exists()]
+    return []
 
 
 def load_engine(options: ModelOptions, progress: Progress) -> GgufEngine:

@@ -132,7 +132,7 @@ class WorkerProcess:
         self.memory = watch.memory
         seconds = self._limits.seconds + sum(each[0] for each in self._allowances.values())
         memory = self._limits.memory + sum(each[1] for each in self._allowances.values())
-        memory = min(memory, round(_MOST_OF_THE_MEMORY * _installed_memory()))
+        memory = min(memory, round(_MOST_OF_THE_MEMORY * installed_memory()))
         if watch.memory > memory:
             raise WorkerLostError(f"needed over {memory >> 20} MB of memory")
         if watch.seconds > seconds and watch.seconds > seconds * _slowness():
@@ -172,7 +172,7 @@ class _Watch:
 
 
 @cache
-def _installed_memory() -> int:
+def installed_memory() -> int:
     import psutil
 
     return int(psutil.virtual_memory().total)
