@@ -3,7 +3,9 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Any, Literal, NotRequired, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self
+
+from typing_extensions import TypedDict
 
 from vlm_pipeline.errors import VlmError
 

@@ -1,7 +1,7 @@
 """The Python interface to a search index."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from threading import Lock
@@ -11,7 +11,7 @@ from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.images.reading import ImageSource
 from vlm_pipeline.models.resolver import absolute_name
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
-from vlm_pipeline.pool import ModelPool
+from vlm_pipeline.pool import ModelPool, Models
 from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.index import update_index
 from vlm_pipeline.runs.inputs.paths import Paths
@@ -49,9 +49,9 @@ class Index:
         self, file: str | os.PathLike[str] | None = None, *, model: str | None = None, threads: int | None = None
     ) -> None:
         self._path = expand_home(file) if file else default_index()
-        self._model, self._threads, self._lock = model, threads, Lock()
+        self._model, self._placement = model, ModelOptions(threads=threads)
         self._pool = ModelPool()
-        self._searcher: Searcher | None = None
+        self._reader = IndexReader(self._path, self._placement, model)
 
     def update(
         self,
@@ -75,7 +75,7 @@ class Index:
         listings = [captions] if isinstance(captions, str | os.PathLike) else captions
         file = IndexFile(self._path, create=True)
         try:
-            options = self._options(file)
+            options = search_model(file, self._model, self._placement)
             runner = Dispatcher(options, RunnerOptions(), self._pool)
             counts = update_index(
                 file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune, videos
@@ -95,20 +95,14 @@ class Index:
         Returns:
             The rows of `vlm search`, best first. Those with an empty `matched` are only the closest.
         """
-        with self._lock:
-            searcher = self._searcher = self._searcher or self._open()
-        options = self._options(searcher.file)
-        with self._pool.lease(options) as models:
-            return searcher.search(models.embedder(options.model), text, like, limit)
+        with self._pool.lease(self._reader.model_options()) as models:
+            return self._reader.search(models, text, like, limit)
 
     def close(self) -> None:
         """Close the file and free the model. A later call opens them again."""
-        with self._lock:
-            if self._searcher:
-                self._searcher.file.close()
-            self._searcher = None
-            self._pool.close()
-            self._pool = ModelPool()
+        self._reader.close()
+        pool, self._pool = self._pool, ModelPool()
+        pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -116,17 +110,56 @@ class Index:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _options(self, file: IndexFile) -> ModelOptions:
-        return search_model(file, self._model, ModelOptions(threads=self._threads))
+
+class IndexReader:
+    """Searches an index with the models of the caller's pool. The file is opened on first use. Safe to share.
+
+    Args:
+        path: The index's file.
+        placement: The threads and device that the search model runs on.
+        model: The search model. The default is the index's own.
+        accepts: Says of a path whether it may be found. By default all may.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        placement: ModelOptions,
+        model: str | None = None,
+        accepts: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._path, self._placement, self._model, self._accepts = path, placement.for_search(), model, accepts
+        self._searcher: Searcher | None = None
+        self._lock = Lock()
+
+    def model_options(self) -> ModelOptions:
+        """Return the options with which to lease the models for `search`."""
+        return search_model(self._opened().file, self._model, self._placement)
+
+    def search(self, models: Models, text: str, like: ImageSource | None, limit: int) -> list[SearchHit]:
+        """Return the best hits first."""
+        return self._opened().search(models.embedder(models.options.model), text, like, limit)
+
+    def close(self) -> None:
+        """Close the file. A later call opens it again."""
+        with self._lock:
+            if self._searcher:
+                self._searcher.file.close()
+            self._searcher = None
+
+    def _opened(self) -> Searcher:
+        with self._lock:
+            self._searcher = self._searcher or self._open()
+            return self._searcher
 
     def _open(self) -> Searcher:
         file = IndexFile(self._path)
         try:
-            check_weights(file, self._options(file))
+            check_weights(file, search_model(file, self._model, self._placement))
         except VlmError:
             file.close()
             raise
-        return Searcher(file)
+        return Searcher(file, self._accepts)
 
 
 def check_weights(file: IndexFile, options: ModelOptions) -> None:

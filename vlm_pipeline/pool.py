@@ -125,6 +125,11 @@ class ModelPool:
             loading = (entry for entry in self._entries.values() if not entry.model.done())
             return next((entry.status for entry in loading if lease in entry.leases), None)
 
+    def loaded(self) -> set[Hashable]:
+        """Return the options of each model that is loaded now."""
+        with self._changed:
+            return {options for (_, options), entry in self._counted().items() if entry.model.done()}
+
     def close(self) -> None:
         """Close every model. One that is still loading is closed when it has loaded."""
         with self._changed:
@@ -307,9 +312,7 @@ class Models:
 
     def embedder(self, name: str = SEARCH_MODEL) -> Embedder:
         """Return a search model, which runs on the same threads and device as the job's own model."""
-        options = self.options
-        if name != options.model:
-            options = ModelOptions(model=name, threads=options.threads, device=options.device)
+        options = self.options if name == self.options.model else self.options.for_search(name)
         return self._get(
             ("embedder", options), lambda progress: Embedder.load(options, progress), lambda: memory_needed(options)
         )

@@ -81,9 +81,10 @@ COMMANDS = {
     "serve": CommandHelp(
         "serve",
         "Serving",
-        "Serve an OpenAI- and Ollama-compatible API",
+        "Serve all of this to OpenAI's and Ollama's clients",
         ("vlm serve", "vlm serve --host 0.0.0.0 --api-key SECRET"),
-        "--host --port --api-key --allow-remote-images --allow-origin --model --max-context-len --threads --device",
+        "--host --port --api-key --allow-remote-images --allow-origin --index --model --memory-limit "
+        "--max-context-len --threads --device",
     ),
     "pull": CommandHelp(
         "store",

@@ -1,5 +1,6 @@
 """From a question in either protocol to its answer, whole or streamed."""
 
+import asyncio
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
@@ -11,9 +12,12 @@ from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Prompt, RawPrompt
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.ask import stream_answer
+from vlm_pipeline.tasks.base import grounding
 from vlm_pipeline.ui.server.failures import Json, RequestError, in_request_terms, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages, RequestMessage
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.service import AdmittedRequest
 from vlm_pipeline.ui.server.tools import Tools
@@ -22,6 +26,7 @@ from vlm_pipeline.ui.server.videos import with_frames
 
 @dataclass(frozen=True)
 class Question:
+    model: ServedModel
     prompt: Sequence[RequestMessage] | RawPrompt
     options: GenerationOptions
     notes: Sequence[str]
@@ -52,6 +57,11 @@ class ResponseFormat(ABC):
         return error.body(self.path)
 
 
+async def answering_model(admitted: AdmittedRequest, name: str | None) -> ServedModel:
+    """Return the model that is to answer a request."""
+    return await asyncio.to_thread(admitted.service.menu.for_answers, name)
+
+
 async def answer(admitted: AdmittedRequest, question: Question, response_format: ResponseFormat) -> Response:
     files: dict[Picture, bytes] = {}
     if not isinstance(turns := question.prompt, RawPrompt):
@@ -60,7 +70,9 @@ async def answer(admitted: AdmittedRequest, question: Question, response_format:
         files = await load_files([part for part in parts if isinstance(part, Picture)], admitted)
         framed, notes = await with_frames(turns, files, admitted)
         question = replace(question, prompt=question.tools.shown_in(framed), notes=[*question.notes, *notes])
-    chunks = admitted.service.run(lambda: _generate(admitted, question, files, response_format.path))
+    chunks = admitted.run(
+        question.model.options, lambda models: _generate(admitted, models, question, files, response_format.path)
+    )
     # The status line waits for the first chunk, so that whatever is wrong with the request can still set it.
     first = await anext(chunks)
     if question.stream:
@@ -83,9 +95,10 @@ def protocol_reason(answer: Answer) -> str:
 def assessment(answer: Answer) -> Json:
     """vlm's own fields, which every protocol's reply gains."""
     names = ("confidence", "confidences", "probabilities", "scales")
-    return {"notes": answer.notes} | {
-        name: value for name in names if (value := getattr(answer, name)) not in (None, {}, ())
-    }
+    values = {name: getattr(answer, name) for name in names}
+    found = {name: value for name, value in values.items() if value not in (None, {}, ())}
+    has_fields = answer.confidences or answer.doubts or answer.sources
+    return {"notes": answer.notes} | found | (grounding(answer) if has_fields else {})
 
 
 def logprob_entries(logprobs: Iterable[TokenLogprob]) -> list[Json]:
@@ -106,18 +119,19 @@ async def _frames(chunk: Chunk, rest: AsyncIterator[Chunk], response_format: Res
 
 
 def _generate(
-    admitted: AdmittedRequest, question: Question, files: Mapping[Picture, bytes], path: str
+    admitted: AdmittedRequest, models: Models, question: Question, files: Mapping[Picture, bytes], path: str
 ) -> Iterator[Chunk]:
-    service, images = admitted.service, RequestImages(files, admitted)
+    served = question.model
+    images = RequestImages(files, admitted, served, models)
     options = question.tools.constrain(question.options)
     prompt: Prompt = question.prompt if isinstance(question.prompt, RawPrompt) else images.fit(question.prompt, options)
-    stream = stream_answer(service.models, prompt, options)
+    stream = stream_answer(models, prompt, options)
     admitted.over.add_done_callback(lambda _: stream.close())
     # A client that began the answer itself gets only the rest.
-    is_continued = options.answer_start != service.generation.answer_start
+    is_continued = options.answer_start != served.generation.answer_start
     for chunk in question.tools.parse(_without_start(stream, options.answer_start if is_continued else "")):
         notes = [*question.notes, *images.notes]
-        yield replace(chunk, answer=_conclude(admitted, chunk.answer, notes, path)) if chunk.answer else chunk
+        yield replace(chunk, answer=_conclude(admitted, served, chunk.answer, notes, path)) if chunk.answer else chunk
 
 
 def _without_start(chunks: Iterable[Chunk], start: str) -> Iterator[Chunk]:
@@ -128,8 +142,8 @@ def _without_start(chunks: Iterable[Chunk], start: str) -> Iterator[Chunk]:
         left = left[len(chunk.text) :]
 
 
-def _conclude(admitted: AdmittedRequest, answer: Answer, notes: list[str], path: str) -> Answer:
-    context = admitted.service.context_length
+def _conclude(admitted: AdmittedRequest, served: ServedModel, answer: Answer, notes: list[str], path: str) -> Answer:
+    context = served.card.context_length
     if answer.finish_reason == "repetition":
         notes.append("The answer was ended because it kept repeating itself.")
     if answer.finish_reason == "length" and answer.prompt_tokens + answer.completion_tokens >= context:

@@ -3,25 +3,32 @@
 import ipaddress
 import os
 import socket
+from functools import cache
 
 import uvicorn
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.index import IndexReader
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.storage.paths import expand_home
+from vlm_pipeline.tasks.search.index_file import default_index
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.guard import OPEN_PATHS, Guard
+from vlm_pipeline.ui.server.openapi import openapi_document
 from vlm_pipeline.ui.server.protocols import (
+    documents,
     embeddings,
     llama_cpp,
     ollama,
     openai_chat,
     openai_completions,
     openai_responses,
-    reading,
+    search,
 )
 from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.settings import ServerOptions
@@ -59,6 +66,16 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def shared_index(options: ServerOptions, model: ModelOptions, on_loopback: bool) -> IndexReader | None:
+    """Return the index that clients may search. Other machines and web pages see one only if that was asked for."""
+    if options.index:
+        index = IndexReader(expand_home(options.index), model)
+        index.model_options()  # A wrong file fails now, not on each request.
+        return index
+    is_private = on_loopback and not (options.allow_host or options.allow_origin)
+    return IndexReader(default_index(), model) if is_private else None
+
+
 def make_server(service: Service, on_loopback: bool) -> uvicorn.Server:
     config = uvicorn.Config(
         _make_app(service, on_loopback),
@@ -74,12 +91,13 @@ def make_server(service: Service, on_loopback: bool) -> uvicorn.Server:
 
 def _make_app(service: Service, on_loopback: bool) -> FastAPI:
     # FastAPI's documentation pages load their scripts from the internet.
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route, VlmError: _refusal})
     for prefix in ("/v1", ""):  # a base URL is as often given without /v1 as with it
         for api in (openai_chat, openai_completions, openai_responses):
-            app.include_router(api.routes(service), prefix=prefix)
+            app.include_router(api.routes(service), prefix=prefix, include_in_schema=bool(prefix))
     app.include_router(embeddings.routes(service))
-    app.include_router(reading.routes(service))
+    app.include_router(documents.routes(service))
+    app.include_router(search.routes(service))
     app.include_router(ollama.routes(service), prefix="/api")
     app.include_router(llama_cpp.routes(service))
 
@@ -87,9 +105,15 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
         return {"status": "ok"}
 
     for path in OPEN_PATHS:
-        app.add_api_route(path, health, methods=["GET", "HEAD"])
+        app.add_api_route(path, health)
+        app.add_api_route(path, health, methods=["HEAD"], include_in_schema=False)
 
-    @app.get("/metrics")
+    @app.get("/openapi.json", include_in_schema=False)
+    @cache
+    def openapi() -> Json:
+        return openapi_document(app, needs_key=service.options.api_key is not None)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -105,10 +129,14 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
     return app
 
 
+async def _refusal(request: Request, error: VlmError) -> Response:
+    return RequestError.of(error).response(request.scope["path"])
+
+
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
     message = (
-        f"There is no {request.method} {path[:100]}. This server answers with the one model it was started with; "
-        "POST to /v1/chat/completions, /v1/responses, /api/chat or /api/generate."
+        f"There is no {request.method} {path[:100]}. /openapi.json lists the routes, such as POST "
+        "/v1/chat/completions. To add a model, run `vlm pull` on the server."
     )
     return RequestError(error.status_code, "no_such_route", message, error.headers).response(path)

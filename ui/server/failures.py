@@ -13,6 +13,7 @@ from vlm_pipeline.errors import (
     IncompleteAnswerError,
     InputError,
     VlmError,
+    WrongDocumentError,
     as_flag,
     as_keyword,
     spell,
@@ -25,6 +26,7 @@ Json = dict[str, Any]
 _CODES = {
     ContextOverflowError: (400, "context_length_exceeded"),
     ImageError: (400, "invalid_image"),
+    WrongDocumentError: (422, "wrong_document"),
     InputError: (400, "invalid_request"),
     IncompleteAnswerError: (422, "incomplete_answer"),  # clients retry a 5xx, and would miss the schema again
     VlmError: (500, "model_failed"),
@@ -37,6 +39,11 @@ _OPENAI_FIELDS = {
 }
 _OPENAI_FIELDS |= {"answer_start": "continue_final_message", "skip_special_token": "skip_special_tokens"}
 _OLLAMA_FIELDS = {"max_new_tokens": "num_predict", "schema": "format", "enable_thinking": "think"}
+_OWN_FIELDS = {
+    "/v1/read": ("pages", "prompt", "text_layer", "model"),
+    "/v1/extract": ("pages", "prompt", "schema", "model"),
+    "/v1/search": ("like", "limit"),
+}
 
 
 def in_request_terms(message: object, path: str) -> str:
@@ -44,8 +51,11 @@ def in_request_terms(message: object, path: str) -> str:
     renamed = _OLLAMA_FIELDS if path.startswith("/api/") else _OPENAI_FIELDS
     if path.endswith("/responses"):
         renamed = renamed | {"max_new_tokens": "max_output_tokens", "schema": "text.format"}
+    own_fields = _OWN_FIELDS.get(path, ())
 
     def as_field(option: str, value: str | None) -> str:
+        if option in own_fields:
+            return as_keyword(option, value)
         is_field = option in declared(GenerationOptions) or option == "detail"
         return as_keyword(renamed.get(option, option), value) if is_field else as_flag(option, value)
 

@@ -11,7 +11,9 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.reading import count_pages, read_page
 from vlm_pipeline.messages import Message, PromptImage, Role, ToolCall
 from vlm_pipeline.options.generation import GenerationOptions
+from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.failures import Json
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, numbered
 from vlm_pipeline.ui.server.service import AdmittedRequest
 
@@ -32,7 +34,9 @@ class RequestMessage:
 class RequestImages:
     """A request's images. Use it on a worker thread."""
 
-    def __init__(self, files: Mapping[Picture, bytes], admitted: AdmittedRequest) -> None:
+    def __init__(
+        self, files: Mapping[Picture, bytes], admitted: AdmittedRequest, served: ServedModel, models: Models
+    ) -> None:
         self.notes: list[str] = []
         self._files, self._admitted, self._service = files, admitted, admitted.service
         self._page_counts = {}
@@ -41,13 +45,15 @@ class RequestImages:
             with numbered(number):
                 self._page_counts[picture] = self._service.reader.submit(count_pages, file).result()
         check_image_count(sum(self._page_counts.values()))
+        self._served, self._models = served, models
+        self._model = served.load(models)  # on this thread, since a wait for it must not hold up the reader's
 
     def fit(self, turns: Sequence[RequestMessage], options: GenerationOptions) -> list[Message]:
         """If even the least detail is too much, the decoder will refuse these messages with the numbers."""
-        decoder = self._service.pipeline.decoder
+        decoder = self._models.pipeline.decoder
         pages = self._read_all(cap=None)
         asked = _sizes(pages)
-        context = self._service.context_length
+        context = self._served.card.context_length
         budget = context - min(ANSWER_ROOM, options.max_new_tokens, context // 4)
         while pages and (excess := decoder.count_tokens(_messages(turns, pages), options) - budget) > 0:
             smaller = self._read_all(_fair_cap(_sizes(pages), excess))
@@ -71,10 +77,10 @@ class RequestImages:
         self._admitted.raise_if_over()
         started = perf_counter()
         page = read_page(self._files[picture], index + 1)
-        default = self._service.image_options
+        default = self._served.image_options
         limit = min(filter(None, (cap, default.max_image_tokens)), default=None)
         options = replace(default, detail=picture.detail or default.detail, max_image_tokens=limit)
-        model = self._service.model
+        model = self._model
         if isinstance(model, Embedder):
             return model.prepare(page, options)
         try:
@@ -95,7 +101,7 @@ class RequestImages:
                 images.append(image)
                 tokens += image.views.tokens
                 # Past the context, images can only be counted. The last are kept: a decoder may skip earlier turns.
-                while tokens >= self._service.context_length:
+                while tokens >= self._served.card.context_length:
                     owner, at = held.popleft()
                     owner[at] = replace(owner[at], views=replace(owner[at].views, pixels=()))
                     tokens -= owner[at].views.tokens

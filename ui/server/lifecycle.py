@@ -16,6 +16,7 @@ from vlm_pipeline.ui.server.service import AdmittedRequest, Service, check_reque
 UPLOAD_SECONDS = 120.0
 STALL_SECONDS = 20.0  # without a byte; until then, what has come counts against the memory for requests
 MAX_JSON_VALUES = 500_000  # a small value takes some 30 times its size once it is parsed
+MAX_SHORT_BYTES = 1 << 16
 
 Handler = Callable[[AdmittedRequest, Json], Awaitable[Response]]
 
@@ -103,6 +104,16 @@ async def _read_json(admitted: AdmittedRequest, request: Request) -> Json:
             408, "timeout", f"The upload stalled, or took over {UPLOAD_SECONDS:g} s. Try again."
         ) from None
     return await asyncio.to_thread(_parse, body)
+
+
+async def read_short_json(request: Request) -> Json:
+    """Read a body that asks for no work, and so takes no place in the queue. An empty one is an empty object."""
+    body = bytearray()
+    async for block in request.stream():
+        body += block
+        if len(body) > MAX_SHORT_BYTES:
+            raise RequestError(413, "request_too_large", "The body is too long. Send only the model's name.")
+    return _parse(body) if body else {}
 
 
 def _parse(body: bytearray) -> Json:

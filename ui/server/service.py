@@ -1,22 +1,22 @@
-"""The loaded model, and the bounded queue in front of it."""
+"""The models, and the bounded queue in front of them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from threading import Event
 from time import time
 from typing import TypeVar
 
-import numpy as np
-
-from vlm_pipeline.embedder import Embedder
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.decoders.gguf.engine import DEFAULT_BATCH_SIZE
 from vlm_pipeline.images.isolation import ReadingThreads
+from vlm_pipeline.index import IndexReader
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.pool import Models
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pool import ModelPool, Models
 from vlm_pipeline.ui.server.failures import RequestError
 from vlm_pipeline.ui.server.metrics import Metrics
+from vlm_pipeline.ui.server.models import ModelMenu
 from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
 MAX_REQUEST_BYTES = 64 << 20  # the body and the images that it links to
@@ -26,43 +26,44 @@ RETRY_SECONDS = 5
 T = TypeVar("T")
 
 
+class _Slots:
+    """The places in one model's batch. Each has a thread, so work waits at the semaphore, where it can be cancelled."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.free = asyncio.Semaphore(count)
+        self.threads = ThreadPoolExecutor(count, "vlm-request")
+
+
 class Service:
-    """The counters belong to the event loop's thread."""
+    """Loads the server's own model at once, and others on need. The counters belong to the event loop's thread."""
 
     def __init__(
-        self, models: Models, options: ServerOptions, image_options: ImageOptions, generation: RequestDefaults
+        self,
+        pool: ModelPool,
+        model: ModelOptions,
+        options: ServerOptions,
+        image_options: ImageOptions,
+        generation: RequestDefaults,
+        index: IndexReader | None = None,
     ) -> None:
-        self.models, self.options, self.image_options, self.generation = models, options, image_options, generation
-        self.model = models.named_model()
-        self.name = self.model.name
-        self.has_vision = self.model.vision is not None
-        if self.has_vision or any(image_options.changed()):  # unusable flags fail now, not on each request
-            self.model.prepare(np.zeros((64, 64, 3), np.uint8), image_options)
-        decoder = None if isinstance(self.model, Embedder) else self.model.decoder
-        self.thinks = decoder is not None and decoder.thinks
-        self.tool_format = decoder.tool_format if decoder else None
-        self.context_length = (
-            self.model.text_tower.context_length
-            if isinstance(self.model, Embedder)
-            else self.model.decoder.context_length
-        )
+        self.pool, self.options, self.index = pool, options, index
+        with pool.lease(model) as models:
+            self.menu = ModelMenu(models, options.alias, image_options, generation)
+            self._slots = {model: _Slots(models.batch_size)}
         self.started = time()
         self.metrics = Metrics()
         self.held_bytes = 0
         # Few images are in memory at full size, yet a file that hangs its decoder does not hold up the others.
         self.reader = ReadingThreads(2, "vlm-reader")
-        # A thread for each slot: work waits at the semaphore, where it can be cancelled, and never in the pool.
-        self._workers = ThreadPoolExecutor(models.batch_size, "vlm-request")
-        self._slots = asyncio.Semaphore(models.batch_size)
-        self._capacity = models.batch_size + options.max_queue
+        self._capacity = self._slots[model].count + options.max_queue
         self._admitted = 0
 
-    @property
-    def pipeline(self) -> Pipeline:
-        """The model that writes answers. With a search model, asking for it refuses the request."""
-        if isinstance(self.model, Embedder):
-            raise InputError("This is a search model, which writes no answers. Start the server with another model.")
-        return self.model
+    def slots(self, model: ModelOptions) -> _Slots:
+        """Each model has its own, so that requests that wait for memory keep no other model's from finishing."""
+        if model not in self._slots:
+            self._slots[model] = _Slots(model.batch_size or DEFAULT_BATCH_SIZE)
+        return self._slots[model]
 
     @contextmanager
     def receive(self) -> Iterator["AdmittedRequest"]:
@@ -88,35 +89,13 @@ class Service:
         if self._admitted >= self._capacity:
             raise _busy(f"The server is full, with {self._admitted} requests in hand.")
 
-    async def run(self, work: Callable[[], Iterable[T]]) -> AsyncIterator[T]:
-        """Wait for a slot, then yield what `work` yields on a thread. The slot is free once that thread is."""
-        loop = asyncio.get_running_loop()
-        outbox: asyncio.Queue[T | None] = asyncio.Queue()
-
-        def produce() -> None:
-            for item in work():
-                with suppress(RuntimeError):  # the loop has closed, and the work is about to see that it is cancelled
-                    loop.call_soon_threadsafe(outbox.put_nowait, item)
-
-        def finish(done: "asyncio.Future[None]") -> None:
-            self.metrics.running.dec()
-            self._slots.release()
-            done.exception()  # or asyncio logs the failure of a request that nobody waits for
-            outbox.put_nowait(None)
-
-        with self.metrics.queued.track_inprogress():
-            await self._slots.acquire()
-        self.metrics.running.inc()
-        worker = loop.run_in_executor(self._workers, produce)
-        worker.add_done_callback(finish)
-        while (item := await outbox.get()) is not None:
-            yield item
-        worker.result()
-
     def close(self) -> None:
         self.reader.interrupt()
-        self._workers.shutdown()
+        for slots in self._slots.values():
+            slots.threads.shutdown()
         self.reader.shutdown()
+        if self.index:
+            self.index.close()
 
 
 class AdmittedRequest:
@@ -128,6 +107,34 @@ class AdmittedRequest:
         self.over: Future[None] = Future()  # done once the reply is sent or the client has left; any thread may watch
         self.error_frame: Callable[[RequestError], str] | None = None  # ends a stream that has begun
         self.summary = ""  # for the log
+
+    async def run(self, model: ModelOptions, work: Callable[[Models], Iterable[T]]) -> AsyncIterator[T]:
+        """Wait for one of a model's slots, then yield what `work` yields on a thread, with a lease on that model."""
+        loop, metrics, slots = asyncio.get_running_loop(), self.service.metrics, self.service.slots(model)
+        outbox: asyncio.Queue[T | None] = asyncio.Queue()
+        cancel = Event()
+        self.over.add_done_callback(lambda _: cancel.set())
+
+        def produce() -> None:
+            with self.service.pool.lease(model, cancel) as models:
+                for item in work(models):
+                    with suppress(RuntimeError):  # the loop has closed, and the work will see that it is cancelled
+                        loop.call_soon_threadsafe(outbox.put_nowait, item)
+
+        def finish(done: "asyncio.Future[None]") -> None:
+            metrics.running.dec()
+            slots.free.release()
+            done.exception()  # or asyncio logs the failure of a request that nobody waits for
+            outbox.put_nowait(None)
+
+        with metrics.queued.track_inprogress():
+            await slots.free.acquire()
+        metrics.running.inc()
+        worker = loop.run_in_executor(slots.threads, produce)
+        worker.add_done_callback(finish)
+        while (item := await outbox.get()) is not None:
+            yield item
+        worker.result()
 
     def hold(self, size: int) -> None:
         """Account for bytes as they arrive."""

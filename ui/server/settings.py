@@ -1,6 +1,7 @@
 """The server's own flags."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from vlm_pipeline.errors import InputError
@@ -8,6 +9,7 @@ from vlm_pipeline.options.fields import Options, option
 from vlm_pipeline.options.generation import GenerationOptions
 
 NO_TOKEN_LIMIT = 1_000_000  # more than any context holds
+MEMORY_HELP = "GiB that loaded models may take. Default: half of this machine's memory."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,8 @@ class ServerOptions(Options):
     api_key: str | None = option(None, "Require this bearer token. Default: $VLM_API_KEY.")
     alias: tuple[str, ...] = option((), "Also list the model under this name. Repeatable.")
     max_queue: int = option(64, "Requests that may wait; further ones get 429.", low=0)
+    memory_limit: float | None = option(None, MEMORY_HELP, low=0, metavar="GIB")
+    index: Path | None = option(None, "The index to search. Default: that of `vlm index`, for this machine alone.")
     allow_remote_images: bool = option(
         False, "Download images from public http(s) addresses.", flags=("--allow-remote-images",)
     )

@@ -26,13 +26,18 @@ _BLOCK = 64
 _PAD, _END = 0, 1
 
 
+def context_of(file: GgufFile) -> int:
+    """Return how many tokens the tower reads at once."""
+    return file.tensor("v.position_embd.weight").shape[0]
+
+
 class TextTower:
     """It is opened when text first comes, since indexing has none."""
 
     def __init__(self, file: GgufFile, threads: int | None) -> None:
         self._file, self._threads, self._is_closed = file, threads, False
         self._session: Session = None
-        self.context_length = file.tensor("v.position_embd.weight").shape[0]
+        self.context_length = context_of(file)
 
     def encode(self, text: str) -> Floats:
         """Return a row for each of the text's tokens. Text beyond the model's window goes into further windows."""

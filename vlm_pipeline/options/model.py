@@ -38,3 +38,11 @@ class ModelOptions(Options):
     lora: Path | None = option(None, "A LoRA adapter for the decoder.")
     lora_scale: float = option(1.0, "Strength of the adapter.")
     rockchip: RockchipOptions = RockchipOptions()
+
+    def for_another(self, model: str) -> "ModelOptions":
+        """Return the options of another model that runs beside this one. Only those about the machine carry over."""
+        return ModelOptions(model=model, **{name: getattr(self, name) for name in PLACEMENT})
+
+    def for_search(self, model: str = SEARCH_MODEL) -> "ModelOptions":
+        """Return the options of a search model that runs beside this one."""
+        return ModelOptions(model=model, threads=self.threads, device=self.device)

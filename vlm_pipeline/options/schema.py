@@ -51,13 +51,20 @@ def parse_schema(source: Any) -> dict[str, Any]:
     return _plain_copy(schema)
 
 
+def schema_file(text: str) -> Path | None:
+    """Return the user's file that `parse_schema` would read for this text, if there is one."""
+    text = text.strip()
+    # A bare word is a field even if a file has that name: the working folder must not change its meaning.
+    return Path(text) if not text.startswith(("{", "[")) and _LOOKS_LIKE_PATH.search(text) else None
+
+
 def _from_text(text: str) -> Any:
     if text in BUILT_IN:
         return _from_file(Path(__file__).with_name("schemas") / f"{text}.json")
     if text.startswith(("{", "[")):
         return _from_json(text, "The schema")
-    # A bare word is a field even if a file has that name: the working folder must not change its meaning.
-    return _from_file(Path(text)) if _LOOKS_LIKE_PATH.search(text) else _from_fields(text)
+    file = schema_file(text)
+    return _from_file(file) if file else _from_fields(text)
 
 
 def _from_file(path: "os.PathLike[str]") -> Any:

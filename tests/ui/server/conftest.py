@@ -5,6 +5,7 @@ import pytest
 from tests.scripted import ScriptedProcessor, scripted_pipeline
 from tests.ui.server.serving import running
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.ui.server import models
 
 
 class TilingViewer(ScriptedProcessor):
@@ -31,3 +32,9 @@ def serve():
         yield lambda pipeline=None, **settings: stack.enter_context(
             running(pipeline or scripted_pipeline(), **settings)
         )
+
+
+@pytest.fixture(autouse=True)
+def no_other_models(monkeypatch):
+    """A server in this process does not see what earlier tests left in the store."""
+    monkeypatch.setattr(models, "stored_names", list)

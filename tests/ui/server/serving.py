@@ -17,8 +17,9 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.pool import Models
-from vlm_pipeline.ui.server.app import bind, make_server, url_of
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pool import ModelPool
+from vlm_pipeline.ui.server.app import bind, make_server, shared_index, url_of
 from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
@@ -28,8 +29,8 @@ PATIENCE = 60
 
 
 class Served:
-    def __init__(self, url, service=None):
-        self.url, self.service = url, service
+    def __init__(self, url, service=None, pipeline=None):
+        self.url, self.service, self.pipeline = url, service, pipeline
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
         self.get = self.http.get
 
@@ -55,16 +56,18 @@ class Served:
     @property
     def asked(self):
         """The messages and options that last reached a scripted decoder."""
-        return self.service.pipeline.decoder.requests[-1]
+        return self.pipeline.decoder.requests[-1]
 
 
 @contextmanager
-def running(pipeline, image_options=None, generation=None, on_loopback=True, **flags):
+def running(pipeline, image_options=None, generation=None, on_loopback=True, pool=None, **flags):
     options = ServerOptions(port=0, **flags)
-    service = Service(Models.of(pipeline), options, image_options or ImageOptions(), generation or RequestDefaults())
+    pool, model = pool or ModelPool(load=lambda *_: pipeline), ModelOptions(model=pipeline.name)
+    defaults = image_options or ImageOptions(), generation or RequestDefaults()
+    service = Service(pool, model, options, *defaults, shared_index(options, model, on_loopback))
     with bind(options) as listener, closing(service):
         listener.listen()
-        server, served = make_server(service, on_loopback), Served(url_of(listener), service)
+        server, served = make_server(service, on_loopback), Served(url_of(listener), service, pipeline)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -22,11 +22,11 @@ def test_api_key(serve):
 
 @pytest.mark.parametrize("origin", [PAGE, "null", "http://localhost:3000"])
 def test_pages_cannot_call_it_even_without_a_preflight(server, origin):
-    before = len(server.service.pipeline.decoder.requests)
+    before = len(server.pipeline.decoder.requests)
     reply = server.post(CHAT, question("hi"), headers={"Origin": origin, "Content-Type": "text/plain"})
     assert "--allow-origin" in error_of(reply, 403)
     assert "access-control-allow-origin" not in reply.headers
-    assert len(server.service.pipeline.decoder.requests) == before
+    assert len(server.pipeline.decoder.requests) == before
 
 
 def test_an_allowed_origin(serve):

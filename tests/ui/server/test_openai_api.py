@@ -143,7 +143,7 @@ def test_bodies_that_are_not_json_objects(server, body):
 def test_no_request_reads_a_local_file(server, tmp_path):
     (photo := tmp_path / "a.png").write_bytes(picture(RED))
     (schema := tmp_path / "a.json").write_text('{"type": "object"}')
-    before = len(server.service.pipeline.decoder.requests)
+    before = len(server.pipeline.decoder.requests)
     for path in (str(photo), photo.as_uri(), f"data:,{photo}"):
         assert "reads no paths" in error_of(server.chat(image(path)))
         assert "reads no paths" in error_of(server.post("/api/generate", {"images": [path]}))
@@ -151,8 +151,8 @@ def test_no_request_reads_a_local_file(server, tmp_path):
     assert "an object" in error_of(server.chat("hi", response_format=wanted))
     assert "an object" in error_of(server.chat("hi", json_schema=str(schema)))
     assert "an object" in error_of(server.post("/api/generate", {"prompt": "hi", "format": str(schema)}))
-    assert "one model" in error_of(server.post("/api/pull", {"model": "other"}), 404)
-    assert len(server.service.pipeline.decoder.requests) == before
+    assert "vlm pull" in error_of(server.post("/api/pull", {"model": "other"}), 404)
+    assert len(server.pipeline.decoder.requests) == before
 
 
 def test_every_spelling_of_an_image(server):

@@ -72,14 +72,16 @@ def test_real_logprobs_in_each_dialect(real):
         raw = client.completions.create(model="any", prompt="One, two,", max_tokens=2, logprobs=2)
         pieces = client.completions.create(model="any", prompt=["One, two,"], max_tokens=2, stream=True)
         assert "".join(each.choices[0].text for each in pieces) == raw.choices[0].text == " three,"
-        vectors = [each.embedding for each in client.embeddings.create(model="any", input=["a cat", "tax"]).data]
+        vectors = [
+            each.embedding for each in client.embeddings.create(model="smolvlm-256m", input=["a cat", "tax"]).data
+        ]
     assert openai.types.Completion.model_validate(raw.to_dict()).choices[0].logprobs.tokens == [" three", ","]
     assert "".join(each.token for each in chat.logprobs.content).strip() == chat.message.content
     with ollama.Client(real.url) as client:
         first = client.generate("any", "Hello", logprobs=True, top_logprobs=2, options={"num_predict": 3}).logprobs[0]
-        assert client.embed("any", "a cat").embeddings[0] == pytest.approx(vectors[0], abs=1e-3)
-        assert client.embeddings("any", "a cat").embedding == pytest.approx(vectors[0], abs=1e-3)
-        assert client.embeddings("any").embedding == []
+        assert client.embed("smolvlm-256m", "a cat").embeddings[0] == pytest.approx(vectors[0], abs=1e-3)
+        assert client.embeddings("smolvlm-256m", "a cat").embedding == pytest.approx(vectors[0], abs=1e-3)
+        assert client.embeddings("smolvlm-256m").embedding == []
     assert first.logprob == pytest.approx(chat.logprobs.content[0].top_logprobs[0].logprob, abs=0.05)
 
 

@@ -48,7 +48,7 @@ def single(serve):
 def test_leaving_stops_a_running_answer(single, path, stream):
     body = question("endless") if path == CHAT else {"prompt": "endless"}
     with single.begin(body | {"stream": stream}, path):
-        wait_until(lambda: single.service.pipeline.decoder.requests)
+        wait_until(lambda: single.pipeline.decoder.requests)
     assert text_of(single.chat("next")) == "next"
     assert single.metric("vlm_requests_total", route=path, status="499") == 1
 
@@ -65,13 +65,13 @@ def test_the_queue_is_bounded_and_leaving_it_frees_the_place(single):
         wait_until(lambda: single.metric("vlm_requests_total", status="499") == 1)
         assert single.metric("vlm_requests_queued") == 0
     assert text_of(single.chat("next")) == "next"
-    pipeline = single.service.pipeline
+    pipeline = single.pipeline
     assert [texts_in(prompt) for prompt, _ in pipeline.decoder.requests] == [["endless"], ["next"]]
     assert pipeline.vision.encoder.calls == 0
 
 
 def test_leaving_stops_the_reading_of_images(single):
-    processor, seen, proceed = single.service.pipeline.vision.processor, [], threading.Event()
+    processor, seen, proceed = single.pipeline.vision.processor, [], threading.Event()
     processor.view = lambda *given: (seen.append(1), proceed.wait(PATIENCE), ScriptedProcessor().view(*given))[-1]
     with single.begin(question(*[image(picture(RED))] * 5)):
         wait_until(lambda: seen)

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,7 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.ui.cli.console import open_models, say
+from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import expand_options
 from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
@@ -27,21 +27,25 @@ app = typer.Typer()
 def serve(
     options: ServerOptions, model: ModelOptions, image_options: ImageOptions, generation: RequestDefaults
 ) -> None:
-    """Serve an OpenAI- and Ollama-compatible API. Image and generation flags are the defaults for requests."""
-    from vlm_pipeline.ui.server.app import is_loopback, make_server, url_of
+    """Serve answers, fields, text, embeddings and search. Image and generation flags are the defaults for requests."""
+    from vlm_pipeline.pool import ModelPool, memory_limit_for
+    from vlm_pipeline.ui.server.app import is_loopback, make_server, shared_index, url_of
     from vlm_pipeline.ui.server.logs import log_to_stderr
     from vlm_pipeline.ui.server.service import Service
 
     options = replace(options, api_key=options.api_key or os.environ.get("VLM_API_KEY") or None)
     log_to_stderr()
-    with (
-        _listener(options, None if options.api_key else "--api-key") as listener,
-        open_models(model) as models,
-        closing(Service(models, options, image_options, generation)) as service,
-    ):
+    limit = memory_limit_for(model, options.memory_limit)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listener(options, None if options.api_key else "--api-key"))
+        index = shared_index(options, model, is_loopback(listener))
+        pool = stack.enter_context(ModelPool(memory_limit=limit))
+        service = stack.enter_context(closing(Service(pool, model, options, image_options, generation, index)))
         server = make_server(service, is_loopback(listener))
         listener.listen()
-        say(f"Serving {service.name} at {url_of(listener)} (OpenAI clients: {url_of(listener)}/v1)")
+        url = url_of(listener)
+        say(f"Serving {service.menu.default.name} at {url} (OpenAI clients: {url}/v1)")
+        say(f"Other stored models load on request, within {limit / (1 << 30):.1f} GiB.")
         server.run([listener])
 
 

@@ -1,5 +1,6 @@
 """Embeddings, as llama.cpp's, OpenAI's and Ollama's clients ask for them."""
 
+import asyncio
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
@@ -14,9 +15,11 @@ from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import PromptImage, RawPrompt
 from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages
 from vlm_pipeline.ui.server.lifecycle import Handler, ModelResponse
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.protocols.fields import Body, OneOrMany
 from vlm_pipeline.ui.server.protocols.openai_completions import RawPrompts
@@ -39,6 +42,7 @@ class EmbeddedItem(Body):
 
 
 class LlamaCppRequest(Body):
+    model: str | None = None
     content: Annotated[
         list[
             Annotated[
@@ -53,6 +57,7 @@ class LlamaCppRequest(Body):
 class InputRequest(Body):
     misplaced = ("images", "messages")
 
+    model: str | None = None
     input: Annotated[RawPrompts, Field(min_length=1, max_length=MAX_EMBEDDINGS)]
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -62,6 +67,7 @@ class PromptRequest(Body):
 
     misplaced = ("input", "images", "messages")
 
+    model: str | None = None
     prompt: str = ""
 
 
@@ -86,52 +92,65 @@ def routes(service: Service) -> APIRouter:
 async def _llama_cpp(admitted: AdmittedRequest, body: Json) -> Response:
     request = LlamaCppRequest.read(body)
     notes = {"notes": unread} if (unread := request.notes()) else {}
-    vectors, _ = await _vectors(admitted, [item.content() for item in request.content])
+    served = await _model(admitted, request.model)
+    vectors, _ = await _vectors(admitted, served, [item.content() for item in request.content])
     return json_response([{"index": at, "embedding": [each.tolist()], **notes} for at, each in enumerate(vectors)])
 
 
 async def _openai(admitted: AdmittedRequest, body: Json) -> Response:
     notes = (request := InputRequest.read(body)).notes()
-    vectors, tokens = await _vectors(admitted, request.input)
+    served = await _model(admitted, request.model)
+    vectors, tokens = await _vectors(admitted, served, request.input)
     is_packed = request.encoding_format == "base64"
     written = [base64.b64encode(each.astype("<f4").data).decode() if is_packed else each.tolist() for each in vectors]
     data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_response(
-        {"object": "list", "model": admitted.service.name, "data": data, "usage": usage, "notes": notes}
-    )
+    return json_response({"object": "list", "model": served.name, "data": data, "usage": usage, "notes": notes})
 
 
 async def _ollama(admitted: AdmittedRequest, body: Json) -> Response:
     notes = (request := InputRequest.read(body)).notes()
-    vectors, tokens = await _vectors(admitted, request.input)
+    served = await _model(admitted, request.model)
+    vectors, tokens = await _vectors(admitted, served, request.input)
     said = {"embeddings": [each.tolist() for each in vectors], "prompt_eval_count": tokens, "notes": notes}
-    return json_response({"model": admitted.service.name} | said)
+    return json_response({"model": served.name} | said)
 
 
 async def _older_ollama(admitted: AdmittedRequest, body: Json) -> Response:
     request = PromptRequest.read(body)
     notes = request.notes()
+    served = await _model(admitted, request.model)
     if not request.prompt:  # how clients load a model
         return json_response({"embedding": [], "notes": notes})
-    (vector,), _ = await _vectors(admitted, [request.prompt])
+    (vector,), _ = await _vectors(admitted, served, [request.prompt])
     return json_response({"embedding": vector.tolist(), "notes": notes})
 
 
-async def _vectors(admitted: AdmittedRequest, items: Sequence[Content]) -> tuple[list[Embeddings], int]:
+async def _model(admitted: AdmittedRequest, name: str | None) -> ServedModel:
+    return await asyncio.to_thread(admitted.service.menu.for_vectors, name)
+
+
+async def _vectors(
+    admitted: AdmittedRequest, served: ServedModel, items: Sequence[Content]
+) -> tuple[list[Embeddings], int]:
     """And how many tokens they took."""
     files = await load_files([item for item in items if isinstance(item, Picture)], admitted)
-    results = [each async for each in admitted.service.run(lambda: _embed(admitted, items, files))]
+    embedded = admitted.run(served.options, lambda models: _embed(admitted, served, models, items, files))
+    results = [each async for each in embedded]
     return [vector for vector, _ in results], sum(tokens for _, tokens in results)
 
 
 def _embed(
-    admitted: AdmittedRequest, items: Sequence[Content], files: Mapping[Picture, bytes]
+    admitted: AdmittedRequest,
+    served: ServedModel,
+    models: Models,
+    items: Sequence[Content],
+    files: Mapping[Picture, bytes],
 ) -> Iterator[tuple[Embeddings, int]]:
-    images = RequestImages(files, admitted)
+    images = RequestImages(files, admitted, served, models)
     for item in items:
         admitted.raise_if_over()
-        rows = _rows(admitted.service.model, list(images.pages(item)) if isinstance(item, Picture) else item)
+        rows = _rows(served.load(models), list(images.pages(item)) if isinstance(item, Picture) else item)
         yield unit_mean(rows), len(rows)
 
 

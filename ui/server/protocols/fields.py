@@ -15,8 +15,8 @@ from vlm_pipeline.options.fields import declared
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.fitting import RequestMessage
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
-from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.settings import NO_TOKEN_LIMIT
 
 ANY_OBJECT = {"type": "object"}
@@ -154,7 +154,7 @@ else:
 class SamplingFields(_SamplingOptions):
     """The generation options that every protocol takes under their own names. Only those that were sent are used."""
 
-    def over_defaults(self, service: Service, limit: int | None, **others: Any) -> GenerationOptions:
+    def over_defaults(self, served: ServedModel, limit: int | None, **others: Any) -> GenerationOptions:
         """`others` are options too, and None where the request is silent."""
         given = self.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
         # To llama.cpp and Ollama, -1 means no seed, no top-k and no limit.
@@ -171,13 +171,13 @@ class SamplingFields(_SamplingOptions):
         if shapes.keys() & asked.keys():  # the request's shape replaces the server's
             unused = {} if "schema" in asked else {"extraction": "auto", "date_order": None}
             given = shapes | unused | given
-        return replace(service.generation, **given | asked)
+        return replace(served.generation, **given | asked)
 
 
-def thinking_asked(service: Service, name: str, value: str | bool | None, notes: list[str]) -> bool | None:
+def thinking_asked(served: ServedModel, name: str, value: str | bool | None, notes: list[str]) -> bool | None:
     """For a switch that chat programs send to any model, and so is no error where it cannot apply."""
     is_on = None if value is None else value not in (False, "none")
-    if is_on and not service.thinks:
+    if is_on and not served.card.thinks:
         notes.append(f"`{name}` was not applied: this model does not think.")
         return None
     return is_on

@@ -1,5 +1,6 @@
 """Ollama's API."""
 
+import asyncio
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from datetime import UTC, datetime
 from time import perf_counter
 from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BeforeValidator
 from starlette.responses import Response
 
@@ -19,13 +20,15 @@ from vlm_pipeline.ui.server.answering import (
     Question,
     ResponseFormat,
     answer,
+    answering_model,
     assessment,
     logprob_entries,
     protocol_reason,
 )
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestMessage
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelResponse, read_short_json
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields
 from vlm_pipeline.ui.server.service import AdmittedRequest, Service
@@ -34,6 +37,8 @@ from vlm_pipeline.ui.server.tools import Tools, calls_of
 API_VERSION = "0.9.0"  # clients compare this with Ollama's releases, and parse it as dotted integers
 _LEVELS = ("minimal", "low", "medium", "high", "max")  # of thinking; each turns it on
 NEVER = "2999-01-01T00:00:00Z"
+_DETAILS = {"family": "vlm", "families": ["vlm"]}
+_DETAILS |= dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), "")
 
 
 def _schema(given: Any) -> Any:
@@ -51,7 +56,13 @@ class OllamaMessage(BaseMessage):
     images: tuple[str, ...] = ()
 
 
+class ShowRequest(Body):
+    model: str | None = None
+    name: str | None = None  # as older clients call it
+
+
 class BaseRequest(Body):
+    model: str | None = None
     system: str = ""
     images: tuple[str, ...] = ()
     stream: bool = True
@@ -153,35 +164,45 @@ class OllamaFormat(ResponseFormat):
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
     modified = datetime.fromtimestamp(service.started, UTC).isoformat()
-    details = {"parent_model": "", "format": "", "family": "vlm", "families": ["vlm"]}
-    details |= {"parameter_size": "", "quantization_level": ""}
-    abilities = {"vision": service.has_vision, "tools": service.tool_format, "thinking": service.thinks}
-    digest = hashlib.sha256(service.name.encode(errors="replace")).hexdigest()
-    models: list[Json] = [
-        {"name": name, "model": name, "modified_at": modified, "size": 0, "digest": digest, "details": details}
-        for name in dict.fromkeys((service.name, *service.options.alias))
-    ]
+
+    def entries(served: ServedModel) -> list[Json]:
+        digest = hashlib.sha256(served.name.encode(errors="replace")).hexdigest()
+        return [
+            {"name": name, "model": name, "modified_at": modified, "size": 0, "digest": digest, "details": _DETAILS}
+            for name in dict.fromkeys((served.name, *served.aliases))
+        ]
 
     @router.get("/version")
     async def version() -> Json:
         return {"version": API_VERSION, "vlm_version": __version__}
 
     @router.get("/tags")
-    async def tags() -> Json:
-        return {"models": models}
+    def tags() -> Json:
+        return {"models": [entry for served in service.menu.all() for entry in entries(served)]}
 
     @router.get("/ps")
-    async def loaded() -> Json:
-        state = {"expires_at": NEVER, "size_vram": 0, "context_length": service.context_length}
-        return {"models": [model | state for model in models]}
+    def loaded() -> Json:
+        """List the models that are in memory now."""
+        in_memory = service.pool.loaded()
+        models = [
+            entry | {"expires_at": NEVER, "size_vram": 0, "context_length": served.card.context_length}
+            for served in service.menu.all()
+            if served.options in in_memory
+            for entry in entries(served)
+        ]
+        return {"models": models}
 
     @router.post("/show")
-    async def show() -> Json:
+    async def show(request: Request) -> Json:
+        asked = ShowRequest.read(await read_short_json(request))
+        card = (await asyncio.to_thread(service.menu.find, asked.model or asked.name) or service.menu.default).card
+        abilities = {"vision": card.has_vision, "tools": card.tool_format, "thinking": card.thinks}
+        kind = "embedding" if card.is_search_model else "completion"
         return {
             "modified_at": modified,
-            "details": details,
-            "model_info": {"general.architecture": "vlm", "vlm.context_length": service.context_length},
-            "capabilities": ["completion", *(name for name, has in abilities.items() if has)],
+            "details": _DETAILS,
+            "model_info": {"general.architecture": "vlm", "vlm.context_length": card.context_length},
+            "capabilities": [kind, *(name for name, has in abilities.items() if has)],
             **dict.fromkeys(("modelfile", "parameters", "template"), ""),
         }
 
@@ -201,22 +222,23 @@ def routes(service: Service) -> APIRouter:
 
 
 async def _reply(admitted: AdmittedRequest, request: OllamaChatRequest | GenerateRequest, path: str) -> Response:
-    service, given = admitted.service, request.options
-    response_format, prompt = OllamaFormat(service.name, path), request.question()
+    served = await answering_model(admitted, request.model)
+    given = request.options
+    response_format, prompt = OllamaFormat(served.name, path), request.question()
     if not prompt:  # how clients load and unload a model
         return json_response(response_format.piece(Chunk("")) | {"done": True, "done_reason": "load"})
     notes = request.notes()
-    if given.num_ctx not in (None, service.context_length):
-        notes.append(f"`num_ctx` was not applied: the context is {service.context_length} tokens.")
+    if given.num_ctx not in (None, served.card.context_length):
+        notes.append(f"`num_ctx` was not applied: the context is {served.card.context_length} tokens.")
     options = given.over_defaults(
-        service,
+        served,
         given.num_predict or request.num_predict or None,
         schema=request.format,
         enable_thinking=request.think,
         logprobs=request.top_logprobs if request.logprobs or request.top_logprobs else None,
     )
-    tools = Tools.read(request.tools, "auto", True, service.tool_format, notes)
-    return await answer(admitted, Question(prompt, options, notes, request.stream, tools), response_format)
+    tools = Tools.read(request.tools, "auto", True, served.card.tool_format, notes)
+    return await answer(admitted, Question(served, prompt, options, notes, request.stream, tools), response_format)
 
 
 def _nanoseconds(seconds: float) -> int:

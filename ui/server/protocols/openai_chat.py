@@ -19,12 +19,14 @@ from vlm_pipeline.ui.server.answering import (
     Question,
     ResponseFormat,
     answer,
+    answering_model,
     assessment,
     logprob_entries,
     protocol_reason,
 )
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, thinking_asked
 from vlm_pipeline.ui.server.protocols.shaping import ShapingFields, Switches
@@ -102,7 +104,7 @@ class ChatRequest(ShapingFields):
     chat_template_kwargs: Switches = Switches()
     prediction: Prediction | None = None
 
-    def question(self, service: Service) -> Question:
+    def question(self, served: ServedModel) -> Question:
         notes, start = self.notes(), None
         turns = [
             each.turn(*map(Picture, each.images), *(part.content() for part in each.content), each.refusal)
@@ -115,15 +117,15 @@ class ChatRequest(ShapingFields):
         elif not self.add_generation_prompt:
             notes.append("`add_generation_prompt` was not applied: without `continue_final_message` a new turn begins.")
         switches = (
-            thinking_asked(service, "reasoning_effort", self.reasoning_effort, notes),
-            thinking_asked(service, "enable_thinking", self.enable_thinking, notes),
+            thinking_asked(served, "reasoning_effort", self.reasoning_effort, notes),
+            thinking_asked(served, "enable_thinking", self.enable_thinking, notes),
         )
         thinking = next(
             (each for each in (self.chat_template_kwargs.enable_thinking, *switches[::-1]) if each is not None), None
         )
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options = self.over_defaults(
-            service,
+            served,
             self.limit,
             **self.shape(),
             enable_thinking=thinking,
@@ -131,8 +133,8 @@ class ChatRequest(ShapingFields):
             answer_start=start,
             draft=self.prediction and self.prediction.text(),
         )
-        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, service.tool_format, notes)
-        return Question(turns, options, notes, self.stream, tools)
+        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, served.card.tool_format, notes)
+        return Question(served, turns, options, notes, self.stream, tools)
 
 
 class ChoicesFormat(ResponseFormat):
@@ -189,27 +191,15 @@ class ChatCompletionFormat(ChoicesFormat):
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    model = {
-        "id": service.name,
-        "object": "model",
-        "created": int(service.started),
-        "owned_by": "vlm",
-        "aliases": service.options.alias,
-        "max_model_len": service.context_length,
-        "meta": {"n_ctx": service.context_length},
-        "architecture": {
-            "input_modalities": ["text", "image"] if service.has_vision else ["text"],
-            "output_modalities": ["text"],
-        },
-    }
 
     @router.get("/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [model]}
+    def list_models() -> Json:
+        """List the server's own model, then those in its store."""
+        return {"object": "list", "data": [_listed(each, service.started) for each in service.menu.all()]}
 
     @router.get("/models/{name:path}")
-    async def describe_model() -> Json:
-        return model
+    def describe_model(name: str) -> Json:
+        return _listed(service.menu.find(name) or service.menu.default, service.started)
 
     @router.post("/chat/completions")
     async def chat() -> Response:
@@ -218,10 +208,27 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
+def _listed(served: ServedModel, created: float) -> Json:
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": int(created),
+        "owned_by": "vlm",
+        "aliases": served.aliases,
+        "max_model_len": served.card.context_length,
+        "meta": {"n_ctx": served.card.context_length},
+        "architecture": {
+            "input_modalities": ["text", "image"] if served.card.has_vision else ["text"],
+            "output_modalities": ["embeddings" if served.card.is_search_model else "text"],
+        },
+    }
+
+
 async def _chat(admitted: AdmittedRequest, body: Json) -> Response:
     request = ChatRequest.read(body)
-    response_format = ChatCompletionFormat(admitted.service.name, "chatcmpl", request.stream_options.include_usage)
-    return await answer(admitted, request.question(admitted.service), response_format)
+    served = await answering_model(admitted, request.model)
+    response_format = ChatCompletionFormat(served.name, "chatcmpl", request.stream_options.include_usage)
+    return await answer(admitted, request.question(served), response_format)
 
 
 def _thoughts(text: str) -> Json:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.ui.server.answering import Question, answer
+from vlm_pipeline.ui.server.answering import Question, answer, answering_model
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
 from vlm_pipeline.ui.server.protocols.openai_chat import ChoicesFormat
@@ -69,11 +69,12 @@ def routes(service: Service) -> APIRouter:
 
 
 async def _complete(admitted: AdmittedRequest, body: Json) -> Response:
-    request, service = CompletionRequest.read(body), admitted.service
+    request = CompletionRequest.read(body)
+    served = await answering_model(admitted, request.model)
     if len(request.prompt) != 1:
         raise InputError(f"`prompt` holds {len(request.prompt)} prompts. Send one in each request; they run together.")
-    options = request.over_defaults(service, request.limit, **request.shape(), logprobs=request.logprobs)
-    question = Question(RawPrompt(request.prompt[0]), options, request.notes(), request.stream)
+    options = request.over_defaults(served, request.limit, **request.shape(), logprobs=request.logprobs)
+    question = Question(served, RawPrompt(request.prompt[0]), options, request.notes(), request.stream)
     return await answer(
-        admitted, question, TextCompletionFormat(service.name, "cmpl", request.stream_options.include_usage)
+        admitted, question, TextCompletionFormat(served.name, "cmpl", request.stream_options.include_usage)
     )

@@ -15,10 +15,18 @@ from starlette.responses import Response
 from vlm_pipeline.answers import Answer, Chunk
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import ToolCall
-from vlm_pipeline.ui.server.answering import Question, ResponseFormat, answer, assessment, logprob_entries
+from vlm_pipeline.ui.server.answering import (
+    Question,
+    ResponseFormat,
+    answer,
+    answering_model,
+    assessment,
+    logprob_entries,
+)
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, JsonOrItsText, thinking_asked
 from vlm_pipeline.ui.server.protocols.openai_chat import DETAILS, DetailName
@@ -103,21 +111,21 @@ class ResponseRequest(ShapingFields):
     top_logprobs: int = 0
     include: tuple[str, ...] = ()
 
-    def question(self, service: Service) -> Question:
+    def question(self, served: ServedModel) -> Question:
         notes = self.notes() + [
             f"`include` of {each[:80]} was not applied." for each in self.include[:9] if each != _LOGPROBS
         ]
         if self.text.format.type != "text":
             self.response_format = self.text.format
         options = self.over_defaults(
-            service,
+            served,
             self.limit if self.max_output_tokens is None else self.max_output_tokens,
             **self.shape(),
-            enable_thinking=thinking_asked(service, "reasoning.effort", self.reasoning.effort, notes),
+            enable_thinking=thinking_asked(served, "reasoning.effort", self.reasoning.effort, notes),
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
         )
-        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, service.tool_format, notes)
-        return Question(self._turns(), options, notes, self.stream, tools)
+        tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, served.card.tool_format, notes)
+        return Question(served, self._turns(), options, notes, self.stream, tools)
 
     def _turns(self) -> list[RequestMessage]:
         turns = [RequestMessage("system", (self.instructions,))] if self.instructions else []
@@ -271,4 +279,5 @@ def routes(service: Service) -> APIRouter:
 
 async def _respond(admitted: AdmittedRequest, body: Json) -> Response:
     request = ResponseRequest.read(body)
-    return await answer(admitted, request.question(admitted.service), ResponsesFormat(admitted.service.name, request))
+    served = await answering_model(admitted, request.model)
+    return await answer(admitted, request.question(served), ResponsesFormat(served.name, request))

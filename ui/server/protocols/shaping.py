@@ -42,6 +42,7 @@ class Switches(Body):
 
 
 class ShapingFields(SamplingFields):
+    model: str | None = None
     stream: bool = False
     stream_options: Switches = Switches()
     limit: int | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"))

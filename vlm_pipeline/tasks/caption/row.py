@@ -1,6 +1,8 @@
 """The result of captioning, as Python callers see it."""
 
-from typing import Any, Required, TypedDict
+from typing import Any, Required
+
+from typing_extensions import TypedDict
 
 from vlm_pipeline.answers import FieldSource, FinishReason
 

@@ -1,26 +1,11 @@
 """What a page is made of."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
+from vlm_pipeline.tasks.read.records import Kind
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
-Kind = Literal[
-    "title",
-    "heading",
-    "text",
-    "list_item",
-    "table",
-    "formula",
-    "code",
-    "picture",
-    "caption",
-    "footnote",
-    "page_header",
-    "page_footer",
-    "line_numbers",
-]
 FURNITURE = ("page_header", "page_footer")
 UNREADABLE = "\ufffd"  # The text of a word that stands for print which nobody could read.
 

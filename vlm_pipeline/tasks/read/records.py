@@ -4,12 +4,29 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 if TYPE_CHECKING:
-    from vlm_pipeline.tasks.read.blocks import Block, Cell, Kind
+    from vlm_pipeline.tasks.read.blocks import Block, Cell
     from vlm_pipeline.text_layer.layer import TextLayer, Word
 
+Kind = Literal[
+    "title",
+    "heading",
+    "text",
+    "list_item",
+    "table",
+    "formula",
+    "code",
+    "picture",
+    "caption",
+    "footnote",
+    "page_header",
+    "page_footer",
+    "line_numbers",
+]
 Method = Literal["text-layer", "reader", "model", "blank", "none"]
 AMOUNT = re.compile(r"\d[.,]\d\d\b")  # A first row that has one, as on a receipt, is no header.
 
@@ -44,7 +61,7 @@ class CellRecord(TextRecord):
 class BlockRecord(TextRecord):
     """A paragraph, heading, table or the like. Its confidence is None if nothing checked its words."""
 
-    kind: "Kind"
+    kind: Kind
     page: int
     box: list[float]
     confidence: float | None
@@ -54,7 +71,7 @@ class BlockRecord(TextRecord):
     cells: NotRequired[list[CellRecord]]
 
 
-class PageRecord(TypedDict):
+class PageSummary(TypedDict):
     """A page that was read. `problems` says what it lacks."""
 
     page: int
@@ -64,6 +81,11 @@ class PageRecord(TypedDict):
     method: Method
     problems: list[str]
     notes: list[str]
+
+
+class PageRecord(PageSummary):
+    """A page that was read, with its blocks."""
+
     blocks: list[BlockRecord]
 
 

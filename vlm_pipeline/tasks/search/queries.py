@@ -2,14 +2,15 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypedDict
 
 from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.encoders.base import Embeddings
@@ -68,10 +69,14 @@ class _Vectors:
 
 
 class Searcher:
-    """Keeps the vectors in memory, a byte for each number, until the file changes."""
+    """Keeps the vectors in memory, a byte for each number, until the file changes.
 
-    def __init__(self, file: IndexFile) -> None:
+    With `accepts`, it searches only the files whose paths that accepted when the vectors were loaded.
+    """
+
+    def __init__(self, file: IndexFile, accepts: Callable[[str], bool] | None = None) -> None:
         self.file = file
+        self._accepts = accepts
         self._vectors: _Vectors | None = None
         self._session: Session = None
         self._has_searched = False
@@ -128,7 +133,7 @@ class Searcher:
         if self._vectors is None or self._vectors.version != version:
             self._vectors = None  # first, or both would be in memory
             is_first, self._has_searched = not self._has_searched, True
-            self._vectors = _load(sql, version)
+            self._vectors = _load(sql, version, self._accepts)
             (unread,) = sql.execute("SELECT count(DISTINCT file) FROM vectors WHERE print_state < 2").fetchone()
             if unread and is_first and not is_switched_off():
                 notify(
@@ -160,12 +165,16 @@ def _build(folder: Path) -> None:
         )
 
 
-def _load(sql: sqlite3.Connection, version: int) -> _Vectors:
-    (count,) = sql.execute("SELECT count(*) FROM vectors").fetchone()
+def _load(sql: sqlite3.Connection, version: int, accepts: Callable[[str], bool] | None) -> _Vectors:
+    chosen = "vectors"
+    if accepts:
+        sql.create_function("accepts", 1, lambda path: accepts(os.fsdecode(path)))
+        chosen += " WHERE file IN (SELECT id FROM files WHERE accepts(path))"
+    (count,) = sql.execute(f"SELECT count(*) FROM {chosen}").fetchone()
     (width,) = sql.execute("SELECT length(codes) FROM vectors").fetchone() or (0,)
     codes = np.zeros((-(-count // _BLOCK_ROWS), width, _BLOCK_ROWS), np.int8)
     ids, files, steps = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.float32)
-    cursor = sql.execute("SELECT id, file, step, codes FROM vectors")
+    cursor = sql.execute(f"SELECT id, file, step, codes FROM {chosen}")
     for block, rows in enumerate(iter(lambda: cursor.fetchmany(_BLOCK_ROWS), [])):
         place = slice(block * _BLOCK_ROWS, block * _BLOCK_ROWS + len(rows))
         ids[place], files[place], steps[place], blobs = zip(*rows, strict=True)

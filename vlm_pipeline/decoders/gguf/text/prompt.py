@@ -26,15 +26,20 @@ _HOPELESS = 4  # contexts; a template may leave out text, such as earlier though
 _PROBE = "Qx7probe"
 
 
+def tool_format_of(template: str) -> ToolFormat | None:
+    """Return how a chat template has tools called, or None if it takes none."""
+    if "tools" not in template or "<tool_call>" not in template:
+        return None
+    return "xml" if "<function=" in template else "json"
+
+
 class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int = MAX_TEXT_CHARACTERS) -> None:
         self._tokenizer, self._context = tokenizer, context
         self._source = str(metadata.get("tokenizer.chat_template") or "")
-        self.tool_format: ToolFormat | None = None
-        if "tools" in self._source and "<tool_call>" in self._source:
-            self.tool_format = "xml" if "<function=" in self._source else "json"
+        self.tool_format = tool_format_of(self._source)
 
     def tokenize(self, prompt: Prompt, *, enable_thinking: bool) -> NDArray[np.int32]:
         """Token ids, with `IMAGE_ROW` for each embedding row in the order of `images_in(prompt)`."""

@@ -1,0 +1,61 @@
+"""vlm's own route for searching an index."""
+
+import asyncio
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from vlm_pipeline.images.reading import read_page
+from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, ENOUGH_PIXELS, SearchHit
+from vlm_pipeline.ui.server.failures import Json, RequestError, json_response
+from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.pictures import Picture, load_files
+from vlm_pipeline.ui.server.protocols.fields import Body
+from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+
+SEARCH_PATH = "/v1/search"
+MAX_HITS = 1000
+
+
+class SearchRequest(Body):
+    labels = ()  # Only the index's own model can search it, so a `model` gets a note.
+
+    query: str = Field("", description="What to look for, in any major language.")
+    like: str | None = Field(None, description="A picture to find others like, as base64 or a data URI.")
+    limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_HITS)
+
+
+class SearchReply(TypedDict):
+    """The best hits first. One with an empty `matched` is no good match, but only among the closest."""
+
+    hits: list[SearchHit]
+    notes: list[str]
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(SEARCH_PATH, response_model=SearchReply)
+    async def search() -> Response:
+        """Find the photos and pages of the server's index that match some words, or a picture."""
+        return ModelResponse(service, _search)
+
+    return router
+
+
+async def _search(admitted: AdmittedRequest, body: Json) -> Response:
+    request, service = SearchRequest.read(body), admitted.service
+    notes, index = request.notes(), service.index
+    if index is None:
+        raise RequestError(403, "search_is_off", "This server shares no index. Start it with --index FILE.")
+    files = await load_files([Picture(request.like)] if request.like else [], admitted)
+
+    def work(models: Models) -> list[SearchHit]:
+        pages = [service.reader.submit(read_page, file, 1, ENOUGH_PIXELS).result() for file in files.values()]
+        return index.search(models, request.query, pages[0].rgb if pages else None, request.limit)
+
+    options = await asyncio.to_thread(index.model_options)
+    return json_response({"hits": [hit async for hit in admitted.run(options, work)], "notes": notes})
