@@ -86,6 +86,13 @@ COMMANDS = {
         "--host --port --api-key --allow-remote-images --allow-origin --index --model --memory-limit "
         "--max-context-len --threads --device",
     ),
+    "mcp": CommandHelp(
+        "mcp",
+        "Serving",
+        "Give an agent these tools, over the Model Context Protocol",
+        ("vlm mcp ~/Documents ~/Pictures", "vlm mcp scans --model smolvlm-256m"),
+        "--index --model --memory-limit --threads --device",
+    ),
     "pull": CommandHelp(
         "store",
         "Models",

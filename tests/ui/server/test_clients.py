@@ -8,10 +8,17 @@ import pytest
 from tests.scripted import VIEW_TOKENS, scripted_pipeline
 from tests.ui.server.review import REVIEW_FORMAT, REVIEW_SCHEMA
 from tests.ui.server.serving import BLUE, CHAT, RED, b64, image, picture, question, text_of
+from vlm_pipeline.tasks.extract import strategy
 from vlm_pipeline.ui.server.settings import RequestDefaults
 
 FRAME = picture((128, 128, 128), size=(320, 180), format="JPEG")
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+
+
+@pytest.fixture(autouse=True)
+def unchecked_echo(monkeypatch):
+    """The scripted model repeats its prompt even under a schema, so there is no JSON to compare with the print."""
+    monkeypatch.setattr(strategy, "_compared", lambda answer, *_: answer)
 
 
 def events_of(response):

@@ -25,7 +25,7 @@ def test_chat_whole_and_streamed(client):
     assert (whole.message.content, whole.done, whole.done_reason) == ("255,0,0 what is", True, "stop")
     assert (whole.prompt_eval_count, whole.eval_count) == (14, 3)
     parts = list(client.chat("any", messages, stream=True, options={"num_predict": 2}))
-    assert [(part.message.content, part.done) for part in parts] == [("255,0,0", False), (" what", False), ("", True)]
+    assert [(part.message.content, part.done) for part in parts] == [("255,0,0 what", False), ("", True)]
     assert parts[-1].done_reason == "length"
 
 

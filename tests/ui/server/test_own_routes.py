@@ -61,7 +61,8 @@ def test_reading_takes_the_reading_model_and_loads_it_only_on_need(serve):
 
 
 def test_fields_come_with_their_sources_and_doubts(serve):
-    server, schema = serve(answering({"colour": "green"}).pipeline), "total float, date date, order_number"
+    server = serve(answering({"colour": "green"}, forced='{"order_number": "77"}').pipeline)
+    schema = "total float, date date, order_number"
     said = checked(server, "/v1/extract", {"file": b64(RECEIPT), "schema": schema}).json()
     assert (said["fields"]["total"], said["fields"]["date"]) == (2.5, "2024-03-05")
     assert said["sources"]["total"]["text"] == "2.50"
