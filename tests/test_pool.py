@@ -1,4 +1,5 @@
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier, Event
 
 import pytest
@@ -152,3 +153,14 @@ def test_a_second_model_waits_for_room_and_is_refused_if_none_can_come(events, m
         assert second.result(60) and events == ["+a", "+b", "-b", "+search"]
         with pytest.raises(MemoryLimitError):
             models.embedder("b40.rkllm")
+
+
+def test_a_model_that_proves_too_large_once_it_is_downloaded_can_come_back(events):
+    def load(options, progress):
+        Path("new.rkllm").write_bytes(bytes(500))
+        return scripted_pipeline()
+
+    pool = ModelPool(load=load, memory_limit=room_for(1))
+    for name in ("new", "a40", "new"):
+        use(pool, name)
+        assert pool.loaded() == {ModelOptions(model=f"{name}.rkllm")}

@@ -5,8 +5,9 @@ A `ModelPool` loads each model once and shares it. A job takes a lease, `Models`
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import Condition, Event, Thread
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -44,7 +45,14 @@ def memory_limit_for(options: ModelOptions, gibibytes: float | None) -> int:
     """Return a server's limit in bytes. By default it is half of the machine's memory, or what its own model needs."""
     if gibibytes is not None:
         return max(round(gibibytes * GIB), 1)
-    return max(round(_DEFAULT_MEMORY_SHARE * installed_memory()), memory_needed(options) + _reader_bytes())
+    return max(round(_DEFAULT_MEMORY_SHARE * _usable_memory()), memory_needed(options) + _reader_bytes())
+
+
+def _usable_memory() -> int:
+    """Return the machine's memory, or a container's share of it."""
+    with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+        return min(installed_memory(), int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return installed_memory()
 
 
 def _reader_bytes() -> int:
@@ -103,6 +111,7 @@ class ModelPool:
         self._max_models = max_models
         self._load_pipeline = load or Pipeline.load
         self._entries: dict[_Key, _Entry] = {}  # the least recently used first
+        self._ever_loaded: set[_Key] = set()
         self._queue: list[_Wish] = []  # the earliest first
         self._changed = Condition()
         self._is_closed = False
@@ -173,7 +182,7 @@ class ModelPool:
         entry = self._entries.get(wish.key)
         if wish.key[0] == "text reader" or (entry and not entry.model.done()):  # all who wait share one loading
             return True
-        if entry is None and self._exceeds_memory(wish.size):
+        if entry is None and wish.key not in self._ever_loaded and self._exceeds_memory(wish.size):
             raise self._no_room(wish.size)
         holders = {lease for each in self._counted().values() for lease in each.leases}
         is_holder = wish.lease in holders
@@ -225,6 +234,7 @@ class ModelPool:
                 _unload(model)
             entry.size = size() if self._memory_limit else 0  # a first use has only now downloaded its files
             entry.model.set_result(model)
+            self._ever_loaded.add(key)
             self._make_room(0, 0)
             self._changed.notify_all()
 
@@ -251,7 +261,7 @@ class ModelPool:
 
     def _fits(self, size: int, count: int) -> bool:
         count += len(self._counted())
-        # A model that proves too large only once it is downloaded stays, as long as it is alone.
+        # A model that proves too large only once it is downloaded may still be used, but alone.
         return count <= 1 or (
             count <= (self._max_models or count) and not self._exceeds_memory(size + self._loaded_bytes())
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.images.sources import is_url, name_of
-from vlm_pipeline.images.suffixes import split_name
+from vlm_pipeline.images.suffixes import VIDEO_SUFFIXES, split_name
 from vlm_pipeline.options.schema import schema_file
 from vlm_pipeline.runs.inputs.paths import SUFFIXES
 from vlm_pipeline.runs.inputs.system_folders import is_system_folder
@@ -69,6 +69,8 @@ class AllowedFolders:
                 elif split_name(entry.name)[1] in SUFFIXES and path.is_file():
                     seen.add(path)
                     yield path
+                elif split_name(entry.name)[1] in VIDEO_SUFFIXES:
+                    notes.append(f"{entry} was left out: a video counts only when it is named by itself.")
 
     def schema(self, given: str | dict[str, Any] | None) -> Path | str | dict[str, Any] | None:
         """Return a schema as it was given, or the real path of its file."""

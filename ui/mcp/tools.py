@@ -12,6 +12,7 @@ from pydantic import Field
 from vlm_pipeline import __version__
 from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.errors import InputError, spell
+from vlm_pipeline.images.readers.video import is_video
 from vlm_pipeline.index import IndexReader
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import Detail, ImageOptions
@@ -43,13 +44,10 @@ from vlm_pipeline.ui.mcp.results import (
 MAX_ITEMS = 128  # files, pages or hits in one result, all of which must fit an agent's context
 DEFAULT_ANSWER_TOKENS = 1024
 
-OneFile = Annotated[str, Field(description="A picture or a PDF.")]
 FileOrFolder = Annotated[str, Field(description="A picture, a PDF, or a folder of them.")]
 Pages = Annotated[str | int | None, Field(description="The pages of a PDF, such as 2 or 1-3,5. Default: all.")]
 Schema = str | dict[str, Any]
-_SCHEMA_HELP = (
-    'receipt, invoice, fields such as "shop, date date, tax float?" (? allows null), or a JSON Schema.'
-)
+_SCHEMA_HELP = 'receipt, invoice, fields such as "shop, date date, tax float?" (? allows null), or a JSON Schema.'
 
 
 class ImageTools:
@@ -61,7 +59,7 @@ class ImageTools:
     async def ask(
         self,
         context: Context,
-        path: OneFile,
+        path: Annotated[str, Field(description="A picture, a PDF or a video.")],
         question: str,
         schema: Annotated[Schema | None, Field(description=f"Answer with these fields: {_SCHEMA_HELP}")] = None,
         choices: Annotated[list[str] | None, Field(description="Answer with one of these.")] = None,
@@ -75,8 +73,9 @@ class ImageTools:
             file = self._folders.file(path)
             options: dict[str, Any] = {"schema": self._folders.schema(schema), "choices": tuple(choices or ())}
             options |= {"pages": pages, "detail": detail, "max_new_tokens": max_new_tokens}
+            options |= {"video": file} if is_video(file) else {"images": [file]}
             with call.lease(self._model) as models:
-                stream = Conversation(models).stream(question, [file], **options)
+                stream = Conversation(models).stream(question, **options)
                 call.on_end(stream.close)
                 answer = stream.collect()
             result: dict[str, Any] = {name: getattr(answer, name) for name in ("text", "finish_reason", "confidence")}
@@ -99,12 +98,12 @@ class ImageTools:
         pages: Pages = None,
         detail: Detail = "auto",
     ) -> CaptionResult:
-        """Describe a picture, or each one in a folder. No file is written."""
+        """Describe a picture, each one in a folder, or each scene of a video. No file is written."""
 
         def work(call: Call) -> CaptionResult:
             given = {"style": style, "prompt": prompt, "keywords": "builtin" if keywords else None, "pages": pages}
             task = Captioning(CaptionOptions.of(given), ImageOptions(detail=detail), GenerationOptions())
-            items, notes = self._items(path, lambda file: file_items(file, task.options.pages))
+            items, notes = self._items(path, lambda file: file_items(file, task.options.pages, task.options))
             return {"rows": cast(list[CaptionRow], call.rows(self._model, task, items)), "notes": notes}
 
         return await self._calls.run(context.report_progress, work)
@@ -132,7 +131,7 @@ class ImageTools:
     async def read(
         self,
         context: Context,
-        path: OneFile,
+        path: Annotated[str, Field(description="A picture or a PDF.")],
         pages: Pages = None,
         text_layer: Annotated[bool, Field(description="Use a PDF's own text, where it matches the page.")] = True,
     ) -> ReadResult:
@@ -194,7 +193,7 @@ class ImageTools:
 
 def _check_count(count: int) -> None:
     if count > MAX_ITEMS:
-        raise InputError(f"That is over {MAX_ITEMS} files or pages. Name a smaller folder, or fewer [[pages]].")
+        raise InputError(f"That is over {MAX_ITEMS} files, pages or scenes. Name a smaller folder or fewer [[pages]].")
 
 
 def make_mcp_server(folders: AllowedFolders, calls: CallRunner, model: ModelOptions, index: IndexReader) -> MCPServer:
