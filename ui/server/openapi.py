@@ -61,8 +61,8 @@ def openapi_document(app: FastAPI, needs_key: bool) -> Json:
     """Describe the application's routes."""
     document = get_openapi(title="vlm", version=__version__, description=_DESCRIPTION, routes=app.routes)
     mode: Literal["validation"] = "validation"
-    models = [(model, mode) for model in (*_BODIES.values(), ErrorReply, OllamaErrorReply)]
-    references, schemas = models_json_schema(models, ref_template=_SCHEMAS)
+    models: list[type[BaseModel]] = [*_BODIES.values(), ErrorReply, OllamaErrorReply]
+    references, schemas = models_json_schema([(model, mode) for model in models], ref_template=_SCHEMAS)
     components = document["components"]
     components["schemas"] |= schemas["$defs"]
 

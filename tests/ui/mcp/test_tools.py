@@ -11,6 +11,8 @@ from contextlib import closing
 from pathlib import Path
 from threading import Event
 
+import cv2
+import numpy as np
 import pytest
 from mcp import Client, StdioServerParameters
 
@@ -83,6 +85,17 @@ def test_ask_and_caption_share_one_warm_model(host):
     (row,) = host.result("caption", path=str(Path("shared/trip").absolute()), prompt="A {name} day.")["rows"]
     assert (Path(row["path"]).name, row["caption"]) == ("blue.png", "0,0,255 A blue day.")
     assert host.loads == ["scripted"]
+
+
+def test_a_video_is_taken_when_it_is_named(host):
+    writer = cv2.VideoWriter("shared/trip/clip.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (32, 32))
+    for _ in range(20):
+        writer.write(np.full((32, 32, 3), 200, np.uint8))
+    writer.release()
+    assert "Frame at" in host.result("ask", path="trip/clip.avi", question="What?")["text"]
+    (row,) = host.result("caption", path="trip/clip.avi", prompt="Hi.")["rows"]
+    assert (row["start"], row["end"]) == (0, 2)
+    assert "clip.avi was left out" in host.result("caption", path="trip", prompt="Hi.")["notes"][0]
 
 
 def test_fields_come_with_doubts_and_sources(host):
