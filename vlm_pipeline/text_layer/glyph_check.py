@@ -6,6 +6,7 @@ A font draws a character the same way throughout, so the reader needs to see eac
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import ge
 from typing import TYPE_CHECKING
 
 import cv2
@@ -16,7 +17,7 @@ from rapidfuzz.distance import Levenshtein
 from vlm_pipeline.encoders.orientation import LETTERS, letter_shapes, shape_of
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.text_layer.boxes import Box
-from vlm_pipeline.text_layer.layer import Word
+from vlm_pipeline.text_layer.layer import Line, Word
 from vlm_pipeline.text_layer.pdf_words import PdfWord
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 Key = tuple[str, str, int]  # A glyph's font, character and width. Two glyphs may claim one character.
 
 MIN_SIZE = 12  # The reader is no judge of print with fewer pixels.
-SURE = 0.75
+MARGINS = (0.7, 0.25), (0.4, 0.15), (0.3, 0.35)  # Across and down, in font sizes.
+SURE, CLEAR = 0.75, 0.9
 WITNESSES = 3  # The words that must all contradict a glyph, if the page has that many with it.
 ONE_WITNESS = 0.5  # The confidence where it is the reader's word against the file's.
 MIN_SAMPLE, MAX_SAMPLE = 6, 60
@@ -60,16 +62,30 @@ def wrong_words(words: Sequence[PdfWord], change: Rgb, reader: "TextReader | Non
     return wrong
 
 
-def read_alone(box: Box, size: float, baseline: float, change: Rgb, reader: "TextReader") -> "PrintedLine | None":
+def read_alone(line: Line, change: Rgb, reader: "TextReader") -> "PrintedLine | None":
     """Read some of a PDF's text without its neighbours, its background or any stroke through it."""
+    box, size, baseline = line.box, line.size, line.words[0].baseline
     band = Box.around([box, Box(box.left, baseline - 0.75 * size, box.right, baseline + 0.2 * size)]).grown(1)
     pixels = change[band.slices]
     if not pixels.size:
         return None
-    across, down = round(0.4 * size), round(0.15 * size)
-    paper = 255 - np.pad(pixels * (255 / max(pixels.max(), 1)), ((down, down), (across, across))).astype(np.uint8)
-    rgb = np.asarray(cv2.cvtColor(paper, cv2.COLOR_GRAY2RGB), np.uint8)
-    return reader.read_lines(rgb, [Box(0, 0, rgb.shape[1], rgb.shape[0]).corners])[0]
+    claimed = [len(word.text) for word in line.words]
+
+    def merit(reading: "PrintedLine") -> float:
+        lengths = [len(word.text) for word in reading.words]
+        is_whole = all(map(ge, lengths, claimed)) if len(lengths) == len(claimed) else sum(lengths) >= sum(claimed)
+        return min(word.confidence for word in reading.words) * (1 if is_whole else 0.5)
+
+    readings: list[PrintedLine] = []
+    # The reader may skip a ligature, and be sure of the rest. With another margin it seldom does so again.
+    for across, down in MARGINS:
+        margin = (round(down * size),) * 2, (round(across * size),) * 2
+        paper = 255 - np.pad(pixels * (255 / max(pixels.max(), 1)), margin).astype(np.uint8)
+        rgb = np.asarray(cv2.cvtColor(paper, cv2.COLOR_GRAY2RGB), np.uint8)
+        readings += filter(None, reader.read_lines(rgb, [Box(0, 0, rgb.shape[1], rgb.shape[0]).corners]))
+        if readings and merit(readings[-1]) > CLEAR:
+            break
+    return max(readings, key=merit, default=None)
 
 
 def _key(glyph: "Glyph") -> Key:
@@ -114,7 +130,7 @@ def _contradicted(words: Sequence[PdfWord], change: Rgb, reader: "TextReader") -
             break
         if any(_is_clipped(glyph, change) for glyph in word.glyphs):
             continue
-        read = read_alone(word.word.box, word.word.size, word.word.baseline, change, reader)
+        read = read_alone(Line((word.word,)), change, reader)
         agreed = _agreed(word, read.text if read else "")
         confirmed |= agreed
         against.update(keys - agreed)
@@ -124,7 +140,7 @@ def _contradicted(words: Sequence[PdfWord], change: Rgb, reader: "TextReader") -
         keys_of = {each: own for each, own in keys_of.items() if not own.isdisjoint(open_keys)}
     failures = Counter(key[0] for key in against if key not in confirmed)
     fonts = {font for font, count in failures.items() if count >= MIN_SAMPLE and count > 0.4 * glyph_counts[font]}
-    return {key: against[key] for key in surely_against - confirmed}, fonts
+    return {key: against[key] if key in surely_against else 1 for key in against.keys() - confirmed}, fonts
 
 
 def _agreed(word: PdfWord, reading: str) -> set[Key]:

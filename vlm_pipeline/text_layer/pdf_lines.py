@@ -12,8 +12,8 @@ import numpy as np
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.text_layer.boxes import Box
-from vlm_pipeline.text_layer.glyph_check import read_alone, wrong_words
-from vlm_pipeline.text_layer.layer import Levelling, Line, Word, split_at_gaps
+from vlm_pipeline.text_layer.glyph_check import ONE_WITNESS, read_alone, wrong_words
+from vlm_pipeline.text_layer.layer import DOUBTFUL_BELOW, Levelling, Line, Word, split_at_gaps
 from vlm_pipeline.text_layer.pdf_words import PdfWord, is_crossed, text_alone, visible_words
 
 if TYPE_CHECKING:
@@ -129,20 +129,25 @@ def _read_again(run: Line, change: Rgb, reader: "TextReader | None", certainty: 
     first, box = run.words[0], run.box
     if "cmex" in first.font:
         return []
-    read = reader and read_alone(box, run.size, first.baseline, change, reader)
+    read = reader and read_alone(run, change, reader)
     if not read or read.confidence < MIN_CONFIDENCE:
-        return []
+        return [replace(word, confidence=certainty) for word in run.words] if certainty < 1 else []
+    if len(read.words) == len(run.words) > 1 and any(each.confidence < DOUBTFUL_BELOW for each in read.words):
+        alone = [_read_again(Line((word,)), change, reader, certainty) for word in run.words]
+        if all(len(words) == 1 and not words[0].is_doubtful for words in alone):
+            return [words[0] for words in alone]
     if len(read.words) == len(run.words):
-        boxes = [word.box for word in run.words]
+        originals = list(run.words)
     else:
         start, length = read.words[0].box[0], max(read.words[-1].box[2] - read.words[0].box[0], 1)
         shares = (Box((each.box[0] - start) / length, 0, (each.box[2] - start) / length, 1) for each in read.words)
-        boxes = list(map(box.part, shares))
-    texts = (SIGNS.get(each.text, each.text) for each in read.words)
-    return [
-        replace(first, text=text, box=place, confidence=min(each.confidence, certainty), origin="reader")
-        for each, text, place in zip(read.words, texts, boxes, strict=True)
-    ]
+        originals = [replace(first, text="?", box=box.part(share)) for share in shares]
+    words = []
+    for each, original in zip(read.words, originals, strict=True):
+        lacks_a_glyph = len(each.text) < len(original.text)
+        confidence = min(each.confidence, ONE_WITNESS if lacks_a_glyph else certainty)
+        words.append(replace(original, text=SIGNS.get(each.text, each.text), confidence=confidence, origin="reader"))
+    return words
 
 
 def _stamps(words: Sequence[PdfWord]) -> list[Line]:
