@@ -87,6 +87,7 @@ def test_amounts_and_currencies_follow_the_document(typed, said, total, currency
 def test_what_the_document_leaves_open_is_doubted():
     found = values("Date 02/03/2016\nTotal  $ 12.50", "date date, currency", date="02/03/2016")
     assert found == {"date": ("2016-02-03", True), "currency": ("USD", True)}
+    assert values("GST  0.60\nTotal  10.60", "currency?") == {"currency": (None, True)}
     assert values("Total  1.250", "total float", total="1.250") == {"total": (1250, True)}
 
 

@@ -39,6 +39,7 @@ class _Column:
     width: int = 0
     are_dates: bool = True
     are_money: bool = True
+    are_texts: bool = True
     are_tables: bool = True
     is_empty: bool = True
 
@@ -47,6 +48,7 @@ class _Column:
             return
         self.is_empty = False
         self.are_dates = self.are_dates and _as_date(value) is not None
+        self.are_texts = self.are_texts and isinstance(value, str)
         self.are_money = self.are_money and type(value) in (int, float) and round(value, 2) == value
         self.are_tables = self.are_tables and isinstance(value, list) and all(map(_is_flat_object, value))
         self.width = max(self.width, len(cell_text(value)))
@@ -75,6 +77,8 @@ class _Layout:
             return "General"
         if column.are_dates:
             return "yyyy-mm-dd"
+        if column.are_texts:  # Its empty cells too, or 007 typed there would become 7.
+            return "@"
         return "#,##0.00" if column.are_money and name in self.fractional and name != "quantity" else "General"
 
 
@@ -95,7 +99,7 @@ def write_workbook(rows: Callable[[], Iterator[Row]], file: BinaryIO) -> None:
 
     book = Workbook(write_only=True)
     for name in titles:
-        layout.columns[name] = _Column(are_dates=False, is_empty=False)
+        layout.columns[name] = _Column(are_dates=False, are_texts=False, is_empty=False)
     counted = (_shown(row) | {name: len(row[name]) for name in titles if row.get(name) is not None} for row in rows())
     _add_sheet(book, RESULTS, layout, headings, zip(counted, map(_doubts, rows()), strict=True))
     for name, title in titles.items():

@@ -20,6 +20,7 @@ from vlm_pipeline.tasks.extract.values import (
 # A country's name may be the customer's, or a cheese's. A currency or a tax is the issuer's own.
 _NAME_VOTES, _MARK_VOTES, _CURRENCY_VOTES = 1, 2, 3
 _NOT_COUNTRIES = {"Georgia", "Jersey", "Jordan", "Chad", "Turkey", "Chile", "China"}  # as often something else
+NO_CURRENCY = "No currency is printed, and the country is not clear."
 _GENERIC_DOMAINS = {"CO", "IO", "ME", "TV", "AI", "LY", "FM", "CC", "TO"}
 
 
@@ -165,10 +166,7 @@ class Conventions:
             if code not in local:
                 del signs[code]
         if not signs:
-            if len(set(local)) == 1:
-                return Currency(local[0], "")
-            likely = local or [_currencies()[country] for country in self._hinted_countries]
-            return Currency(likely[0], "", "No currency is printed, and the country is not clear.") if likely else None
+            return Currency(local[0], "", "" if len(set(local)) == 1 else NO_CURRENCY) if local else None
         (sign, count), *others = signs.most_common()
         meanings = _signs()[sign]
         named = [other for other, _ in others if other in meanings]

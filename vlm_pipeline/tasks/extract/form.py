@@ -9,6 +9,7 @@ from vlm_pipeline.answers import FieldSource
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.tasks.extract.arithmetic import Equation
 from vlm_pipeline.tasks.extract.choosing import Witness, choose_value
+from vlm_pipeline.tasks.extract.conventions import NO_CURRENCY
 from vlm_pipeline.tasks.extract.document import Excerpt, PrintedDocument, squeezed
 from vlm_pipeline.tasks.extract.evidence import Evidence
 from vlm_pipeline.tasks.extract.fields import Field, fields_of
@@ -147,7 +148,7 @@ def _scalars(value: Any) -> Iterator[str]:
 def _currency(evidence: Evidence) -> FieldValue:
     currency = evidence.conventions.currency
     if currency is None:
-        return evidence.absence()
+        return FieldValue(None, doubt=NO_CURRENCY)
     cells = [cell for cell in evidence.document.cells() if currency.sign and currency.is_in(cell.text)]
     excerpt = next((cell for cell in reversed(cells) if any(map(str.isdigit, cell.text))), cells[0] if cells else None)
     if excerpt is None:
