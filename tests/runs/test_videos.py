@@ -55,6 +55,8 @@ def test_subtitles_resume_and_keep_edits(vlm, name, start):
     assert vlm(*command, name, script=saying("A <b>.\n\n1 --> 2.")).asked == 3
     text = Path(name).read_text("utf-8")
     assert text.startswith(start)
+    Path(name).write_text(text.replace("2.\n\n", "2.\n"), "utf-8")
+    assert "Cannot read your edits" in vlm(*command, name, status=2).stderr
     Path(name).write_text(text.replace("A ", "Änne ", 1), "utf-8-sig", newline="\r\n")
     assert vlm(*command, name).asked == vlm(*command, "clip.jsonl").asked == 0
     captions = [json.loads(line)["caption"] for line in Path("clip.jsonl").read_bytes().splitlines()]

@@ -18,6 +18,7 @@ _JOINER = "\u2060"
 _SUBRIP_MARKUP = re.compile(r"(?<=[<{\\])|(?<=--)(?=>)")
 _TIME = r"(?:(\d+):)?(\d\d):(\d\d[.,]\d+)"
 _CUE = re.compile(rf"^ *{_TIME} *--> *{_TIME}.*((?:\n.*\S.*)*)", re.MULTILINE)
+_LIKE_TIMES = re.compile(r"^ *\d+:[\d:.,]+ *-+>", re.MULTILINE)
 
 
 def subrip(rows: Iterable[Row]) -> str:
@@ -42,8 +43,8 @@ def read_srt(path: Path) -> Iterator[Row]:
     """Yield each cue's `start`, `end` and `caption`."""
     text = "\n".join(read_text(path).splitlines())
     cues = _CUE.findall(text)
-    if not cues or len(cues) != sum(" --> " in line for line in _CUE.sub(" --> ", text).split("\n")):
-        raise InputError("it has no cues, or one whose times cannot be read")
+    if not cues or len(cues) != len(_LIKE_TIMES.findall(text)):
+        raise InputError("it has no cues, or one that lacks readable times or a blank line before it")
     for cue in cues:
         yield {"start": _seconds(*cue[:3]), "end": _seconds(*cue[3:6]), "caption": cue[6][1:].replace(_JOINER, "")}
 
