@@ -3,13 +3,16 @@
 The footage is a fixed view with sensor noise and a clock, which a small figure crosses once. Ten seconds of it are
 encoded as MPEG-4, and their packets are repeated. Other codecs cost more to decode, so add files of your own.
 
-Each row is a whole `model.caption` on a loaded model. CPU time is that of this process and its workers. Peaks never
-fall, so memory is flat if the long video leaves them where the short one did.
+Each row is a whole `model.caption` on a loaded model. CPU time is that of this process and its workers. Memory is
+flat if the long video leaves them where the short one did.
 """
 
 import argparse
 import os
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
@@ -60,8 +63,11 @@ def footage(folder, height, rate, lengths):
 
 
 def workers():
-    tasks = Path("/proc/self/task").glob("*/children")
-    return [pid for children in tasks for pid in children.read_text().split()]
+    found = []
+    for children in Path("/proc/self/task").glob("*/children"):
+        with suppress(OSError):  # The thread has ended.
+            found += children.read_text().split()
+    return found
 
 
 def cpu_seconds():
@@ -70,16 +76,26 @@ def cpu_seconds():
 
 
 def peak_megabytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+    """It is 0 for a process that has ended."""
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+    return 0
 
 
 def measure(model, path):
     cpu_before, started = cpu_seconds(), perf_counter()
-    rows = list(model.caption(path))
+    decoder_peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        captioning = pool.submit(lambda: list(model.caption(path)))
+        while wait([captioning], timeout=0.5).not_done:  # An idle worker ends, so it is watched meanwhile.
+            decoder_peak = max([decoder_peak, *map(peak_megabytes, workers())])
+    rows = captioning.result()
     cpu, wall, length = cpu_seconds() - cpu_before, perf_counter() - started, rows[-1]["end"]
     assert all("caption" in row for row in rows), rows
-    peaks = f"{peak_megabytes('self')}, {max(map(peak_megabytes, workers()))}"
-    return [Path(path).name, len(rows), f"{cpu:.1f}", f"{length / cpu:.0f}", f"{length / wall:.0f}", peaks]
+    peaks = f"{peak_megabytes('self')}, {decoder_peak}"
+    figures = [Path(path).name, len(rows), f"{cpu:.1f}", f"{length / cpu:.0f}", f"{length / wall:.0f}", peaks]
+    print(*figures, file=sys.stderr)
+    return figures
 
 
 def main():
@@ -91,7 +107,7 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, vp.load(arguments.model, threads=arguments.threads) as model:
         rows = [measure(model, path) for path in footage(Path(folder), 360, 10, (2, arguments.minutes))]
-        rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (5,))]
+        rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (3,))]
         rows += [measure(model, path) for path in arguments.videos]
     print(machine())
     speeds = ["Times real time, by CPU", "By the clock"]

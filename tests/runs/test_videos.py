@@ -25,6 +25,13 @@ def test_a_row_for_each_scene(vlm):
     assert sheet.count("<img") == 3 and "clip.mp4, 0:02 to 0:04" in sheet
 
 
+@pytest.mark.parametrize("prompt", ["Anyone?", "Anyone? Answer yes or no."])
+def test_a_scene_is_asked_for_yes_or_no(vlm, prompt):
+    slides("clip.mp4", 1)
+    (row,) = vlm("caption", "clip.mp4", "--prompt", prompt, "--choices", "yes,no").rows
+    assert row["caption"].endswith(" Anyone? Answer yes or no.") and row["probabilities"]["yes"] == 0.75
+
+
 def test_unchanged_spans_are_encoded_once(tmp_path):
     room = view(0)
     path = record(tmp_path / "door.mp4", 13, lambda at: with_noise(with_figure(room, 99) if 7 <= at < 8 else room))
