@@ -1,6 +1,6 @@
 """How good the answers are as they come: python -m benchmarks.quality DATA [--model NAME] [--parts captions ...]
 
-DATA holds captions/ (items.jsonl, images and score.py) and vqa/, as benchmarks.accuracy takes it.
+DATA holds captions/ (items.jsonl, images, score.py and invented.py) and vqa/, as benchmarks.accuracy takes it.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import re
 import runpy
 from pathlib import Path
 from statistics import fmean
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 
@@ -44,6 +44,27 @@ def captions(name, data):
         yield f"Captions, {label}", f"CIDEr-D {fmean(scores.values()):.3f}, {filler} with filler", seconds, texts
 
 
+def detailed(name, data):
+    """The rules were developed on the even rows, so the odd ones are scored apart. One process's CPU time is given."""
+    folder = data / "captions"
+    named, items = runpy.run_path(str(folder / "invented.py"))["named"], items_of(folder)
+    free = {"prompt": STYLES["detailed"].prompt}
+    for label, options in (("the same prompt, unchecked", free), ("default", {"style": "detailed"})):
+        started = process_time()
+        texts, seconds = timed_captions(name, folder, **options)
+        results = [f"{(process_time() - started) / len(items):.1f} CPU seconds a photo"]
+        pairs = [(named(text), item, text) for text, item in zip(texts, items, strict=True)]
+        for rows, some in (("all", pairs), ("odd", pairs[1::2])):
+            inventing = fmean(
+                bool(said - set(item["objects"]) - named(" . ".join(item["captions"]))) for said, item, _ in some
+            )
+            found = sum(len(said & set(item["objects"])) for said, item, _ in some)
+            recall = found / sum(len(item["objects"]) for _, item, _ in some)
+            words = fmean(len(text.split()) for *_, text in some)
+            results.append(f"{rows} rows: {inventing:.0%} invent, recall {recall:.2f}, {words:.0f} words")
+        yield f"Detailed captions, {label}", "; ".join(results), seconds, texts
+
+
 def tags(name, data):
     texts, seconds = timed_captions(name, data / "captions", style="tags")
     lists = [text.split(", ") for text in texts]
@@ -75,7 +96,7 @@ def questions(name, data):
     yield "Receipt fields", f"{by_schema} of {len(receipts)} by schema, {by_question} by question", seconds[1], fields
 
 
-PARTS = {part.__name__: part for part in (captions, tags, questions)}
+PARTS = {part.__name__: part for part in (captions, detailed, tags, questions)}
 
 
 def main():

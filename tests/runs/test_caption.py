@@ -59,7 +59,7 @@ def test_an_empty_caption_is_an_error_and_gets_no_sidecar(vlm):
         (["--style", "detailed", "--max-new-tokens", 2], ["A cat.", " It is sle", "eping."], "A cat."),
         (["--style", "short"], ["Dr. Lee pays 3.50 here.", " More."], "Dr. Lee pays 3.50 here."),
         (["--style", "short"], ["A 12 oz. can on a No. 5 bus.", " 2 men."], "A 12 oz. can on a No. 5 bus."),
-        (["--style", "short"], ['A "Stop!" sign.', " More."], 'A "Stop!" sign.'),
+        (["--style", "short", "--prompt", "Say."], ['A "Stop!" sign.', " More."], 'A "Stop!" sign.'),
         (["--style", "alt-text", "--max-new-tokens", 1], ["A cat that is sle", "eping."], "A cat that is"),
         (["--style", "tags", "--max-new-tokens", 1], ["Cat, bowl, cat, and rug, win", "dow"], "cat, bowl, rug"),
         (["--prefix", "sks,", "--suffix", ", photo"], ["a cat"], "sks, a cat, photo"),
@@ -137,7 +137,7 @@ def test_markup_stays_text_in_the_report(vlm):
     markup, tags, texts = '<script>alert("é")</script>', [], []
     write_pictures("<b>", 2)
     Path("<b>/01.png").write_bytes(b"")
-    vlm("caption", "<b>", "--report", "page.html", script=saying(markup), status=1)
+    vlm("caption", "<b>", "--prompt", "Say.", "--report", "page.html", script=saying(markup), status=1)
     parser = HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
     parser.feed(Path("page.html").read_text("utf-8"))

@@ -36,7 +36,7 @@ def with_lights(image, *places, radius=2):
     [
         (frame(0), Blank("black")),
         (frame(255, size=(1, 1)), Blank("white")),
-        (frame(128, size=(3000, 2)), Blank("grey")),
+        (frame(128, size=(3000, 2)), Blank("gray")),
         (frame((0, 0, 200)), Blank("blue")),
         (frame(245, noise=3, shading=15), Blank("white")),
         (frame(12, noise=6, shading=8), Blank("black", is_dark=True)),

@@ -37,7 +37,7 @@ COMMANDS = {
         "Everyday",
         "Caption and tag files and folders",
         ("vlm caption photos -o captions.csv", "vlm caption photos --keywords builtin --xmp"),
-        "--output-file --sidecar --xmp --style --prompt --prefix --keywords --every --report --overwrite --model"
+        "--output-file --sidecar --xmp --style --max-words --prompt --prefix --keywords --every --overwrite --model"
         " --detail",
     ),
     "extract": CommandHelp(

@@ -1,6 +1,5 @@
 """Finds frames in which nothing can be seen. A model finds objects in them all the same."""
 
-import colorsys
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +7,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.colour_names import BLACK_BELOW, colour_name
 
 # Brightness is in levels from 0 to 255.
-DARK = 32  # A frame that averages less is dark.
 MAX_SHADING = 28  # from one part of a frame to another, as a lens or a scanner's lamp gives
 MAX_MARK = 9  # Anything that stands out more from its surroundings can be seen.
 MAX_GRAIN = 3  # The deviation among cells. More is a texture, and no sensor's noise.
@@ -20,7 +19,6 @@ CELLS_PER_PATCH = 8
 OVERLAY_SHARE = 0.12  # of the height, at the top and the bottom, where cameras print the time
 
 _MAX_SAMPLED_RANGE = 128
-_HUES = {15: "red", 45: "orange", 70: "yellow", 165: "green", 260: "blue", 300: "purple", 345: "pink", 360: "red"}
 
 
 class Blank(NamedTuple):
@@ -39,9 +37,9 @@ def find_blank(rgb: Rgb) -> Blank | None:
     if np.ptp(sample, axis=(0, 1)).max() > _MAX_SAMPLED_RANGE:
         return None
     colour = sample.mean(axis=(0, 1))
-    is_black = bool(colour.max() < DARK)
+    is_black = bool(colour.max() < BLACK_BELOW)
     if _is_plain(rgb):
-        return Blank(_colour_name(colour), is_dark=is_black and bool(np.ptp(sample, axis=(0, 1)).any()))
+        return Blank(colour_name(colour), is_dark=is_black and bool(np.ptp(sample, axis=(0, 1)).any()))
     if is_black and _is_plain(rgb[margin : height - margin]) and _has_only_text(rgb, margin):
         return Blank("black", is_dark=True, has_overlay=True)
     return None
@@ -60,7 +58,7 @@ def _is_plain(rgb: Rgb) -> bool:
 
 def _has_only_text(rgb: Rgb, margin: int) -> bool:
     """Whether what is lit in the margins is a row of like marks, and not a moon or a town's lights."""
-    bands = [band.max(axis=2) > 4 * DARK for band in (rgb[:margin], rgb[len(rgb) - margin :])]
+    bands = [band.max(axis=2) > 4 * BLACK_BELOW for band in (rgb[:margin], rgb[len(rgb) - margin :])]
     lit = [band for band in bands if band.any()]
     return bool(lit) and all(map(_is_line_of_text, lit))
 
@@ -71,13 +69,3 @@ def _is_line_of_text(is_lit: NDArray[np.bool_]) -> bool:
     starts = np.flatnonzero(np.diff(line.any(axis=0).astype(np.int8), prepend=0) == 1)
     heights = np.logical_or.reduceat(line, starts, axis=1).sum(axis=0)
     return len(starts) >= 4 and len(line) >= 6 and bool(np.median(heights) > 0.6 * len(line))
-
-
-def _colour_name(colour: NDArray[np.float64]) -> str:
-    hue, saturation, value = colorsys.rgb_to_hsv(*colour)
-    if value < DARK:
-        return "black"
-    if saturation < 0.15:
-        return "white" if value > 215 else "grey"
-    name = next(name for end, name in _HUES.items() if 360 * hue <= end)
-    return "brown" if name == "orange" and value < 170 else name

@@ -159,6 +159,8 @@ class CaptionKeywords(AnswerKeywords, total=False):
     """A ready-made prompt, and how its answer is tidied. Default: short."""
     prompt: str | None
     """Your own prompt. {name} and {folder} stand for the file's."""
+    max_words: int | None
+    """At most this many words in a caption. Default: 100 for detailed."""
     system: str | None
     """A system prompt."""
     prefix: str

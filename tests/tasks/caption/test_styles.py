@@ -19,7 +19,7 @@ from vlm_pipeline.tasks.caption.tags import tags_in
         ("short", "A photo album on a desk.", "A photo album on a desk."),
         ("alt-text", '**Alt text:** "A picture of a red bus."', "A red bus."),
         ("alt-text", "A bus\nin traffic.\n\n- More", "A bus in traffic."),
-        ("detailed", "This image depicts a cat. It naps. It naps.\n\nThe end.", "A cat. It naps.\n\nThe end."),
+        ("detailed", "This image depicts a cat. It naps. It naps.\n\nThe end.", "A cat. It naps. The end."),
         ("tags", "Keywords: Cat, cats, a bowl, and black and white.", "cat, bowl, black and white"),
         ("tags", "1. Bus\n2. Two cars\n3.", "bus, cars"),
         ("tags", "The image shows a red bus driving on a busy street.", "red bus driving, busy street"),

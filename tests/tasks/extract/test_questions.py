@@ -51,7 +51,7 @@ def test_a_value_that_the_model_did_not_find_is_marked():
 
 
 def test_a_field_that_is_cut_off_is_an_error():
-    model = vp.Model(scripted_pipeline(lambda *_: ["word "] * 20))
+    model = vp.Model(scripted_pipeline(lambda *_: [f"word{number} " for number in range(20)]))
     with pytest.raises(vp.VlmError, match="cut off"):
         model.ask("Go.", [PHOTO], schema="description", max_new_tokens=8, extraction="per-field")
 

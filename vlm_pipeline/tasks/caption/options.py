@@ -15,6 +15,7 @@ Style = Literal["short", "detailed", "alt-text", "tags"]
 class CaptionOptions(SceneOptions, RowOptions):
     style: Style | None = option(None, "A ready-made prompt, and how its answer is tidied. Default: short.")
     prompt: str | None = option(None, "Your own prompt. {name} and {folder} stand for the file's.")
+    max_words: int | None = option(None, "At most this many words in a caption. Default: 100 for detailed.", low=1)
     system: str | None = option(None, "A system prompt.")
     prefix: str = option("", "Text before each caption, such as a trigger word.")
     suffix: str = option("", "Text after each caption.")

@@ -1,6 +1,8 @@
 """Tidies a description: whole sentences, each once, with no words about the picture being a picture."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 # A full stop after a lone letter, a title or a list's number does not end a sentence,
 # and nor does a mark that the sentence runs on from, as in "12 oz. can" and "No. 5".
@@ -18,6 +20,17 @@ _FILLER = re.compile(
     re.IGNORECASE,
 )
 _MARKDOWN = re.compile(r"\*\*|__|`|^#+ +|^[-*•] +", re.MULTILINE)
+_CLAUSE_BREAK = re.compile(
+    r"[,;:] | (?=(?:and|with|while|which|that|in|on|at|near|next to|by|from|behind|under|over|beside)\b)"
+)
+# What models were taught to say to a question that the picture does not settle.
+NON_ANSWER = re.compile(r"\bunanswerable\b|\banswering does not require\b|\bnot a question\b", re.IGNORECASE)
+_NO_DESCRIPTION = re.compile(
+    r"(?:yes|no|none|nothing|unknown|n/a)\W*$|(?:sorry|I(?: am|'m) (?:sorry|unable)|I can(?:not|'t)|as an AI)\b",
+    re.IGNORECASE,
+)
+_MAX_LOOP_WORDS = 40
+_MIN_CLAUSE_WORDS = 2
 
 
 def whole_sentences(text: str, is_cut: bool) -> str:
@@ -37,12 +50,67 @@ def one_sentence(text: str, is_cut: bool) -> str:
     return text[: ends[0]] if ends else whole_sentences(text, is_cut)
 
 
-def paragraphs(text: str, is_cut: bool) -> str:
-    text = whole_sentences(_without_filler(text), is_cut)
-    ends, distinct = _ends(text, False), dict[str, str]()
-    for start, end in zip([0, *ends], [*ends, len(text)], strict=True):
-        distinct.setdefault(text[start:end].strip(), text[start:end])
-    return "".join(distinct.values())
+def paragraph(text: str, is_cut: bool) -> str:
+    """Return the text as one line, without headings or the sentences that repeat themselves or an earlier one."""
+    lines = _MARKDOWN.sub("", _without_filler(text)).splitlines()
+    text = " ".join(line for line in lines if len(lines) == 1 or not line.rstrip().endswith(":"))
+    distinct = dict.fromkeys(sentences_in(whole_sentences(" ".join(text.split()), is_cut)))
+    joined = " ".join([each for each in distinct if not is_looping(each, 3)] or distinct)
+    return re.sub(r"(?<=[。！？]) ", "", joined)
+
+
+def sentences_in(text: str) -> list[str]:
+    ends = _ends(text, False)
+    pieces = (text[start:end].strip() for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
+    return list(filter(None, pieces))
+
+
+def within_words(text: str, limit: int) -> str:
+    """Keep the whole sentences that fit, or else the first one's clauses that do."""
+    words = list(re.finditer(r"\S+", text))
+    if len(words) <= limit:
+        return text
+    ends = [end for end in _ends(text, False) if end <= words[limit - 1].end()]
+    if ends:
+        return text[: ends[-1]]
+    return without_ending(text[: words[limit].end()]) or text[: words[limit - 1].end()].rstrip(",;:")
+
+
+def without_ending(unfinished: str) -> str:
+    """End a sentence before its last clause. It is empty if nothing is left then."""
+    for found in reversed(list(_CLAUSE_BREAK.finditer(unfinished))):
+        kept = unfinished[: found.start()].rstrip(",;: ")
+        is_open = kept.count('"') % 2 or re.search(r"\b(?:is|are|and|with|that|which|a|an|the|next|close)$", kept)
+        if len(kept.split()) >= _MIN_CLAUSE_WORDS and not is_open:
+            return f"{kept}."
+    return ""
+
+
+def is_looping(text: str, times: int) -> bool:
+    """Whether a phrase stands this many times in a row, or once more than that in one list."""
+    words = re.findall(r"\w+", text.lower())
+    for length in range(2, min(_MAX_LOOP_WORDS, len(words) // times) + 1):
+        same = 0
+        for at in range(length, len(words)):
+            same = same + 1 if words[at] == words[at - length] else 0
+            if same >= length * (times - 1) and not "".join(words[at - length : at]).isdigit():
+                return True
+    items = (Counter(re.findall(r", (?:and )?([a-z]+ [a-z ]+)(?=[,.])", each)) for each in sentences_in(text))
+    return any(count > times for counts in items for count in counts.values())
+
+
+def is_description(text: str, times: int) -> bool:
+    """Whether it says something of a picture, with no loop of this many `times`."""
+    is_refusal = NON_ANSWER.search(text) or _NO_DESCRIPTION.match(text)
+    return any(map(str.isalnum, text)) and not is_refusal and not is_looping(text, times)
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
+def with_article(name: str) -> str:
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 
 def _ends(text: str, is_cut: bool) -> list[int]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from vlm_pipeline.tasks.caption.sentences import NON_ANSWER
+
 MAX_TAGS, MAX_WORDS = 25, 4
 
 _BREAK = re.compile(r"[,;:\n，、。；|()\[\]]|[.!?](?=\s|\Z)")
@@ -16,13 +18,22 @@ FUNCTION_WORDS = frozenset(
     "some several many few other each also very not no etc front top side image picture photo photograph shows "
     "depicts features includes sits stands lies rests holds appears background foreground keywords tags objects".split()
 )
+_NO_TAGS = frozenset(("yes", "none", "nothing", "unknown", "n/a"))
 _COUNTS = frozenset(("one", "two", "three", "four", "five", "six"))
 
 
 def tags_in(text: str, is_cut: bool) -> list[str]:
     pieces = _BREAK.split(_BULLET.sub("", text).lower())
+    pieces = ["" if NON_ANSWER.search(piece) or piece.strip() in _NO_TAGS else piece for piece in pieces]
     whole = pieces[:-1] if is_cut and len(pieces) > 1 else pieces
     return distinct(tag for piece in whole for tag in _phrases(_WORD.findall(piece)))
+
+
+def tags_within_words(text: str, limit: int) -> str:
+    tags = text.split(", ")
+    while len(tags) > 1 and len(" ".join(tags).split()) > limit:
+        tags.pop()
+    return " ".join(", ".join(tags).split()[-limit:])
 
 
 def distinct(tags: Iterable[str]) -> list[str]:

@@ -30,9 +30,11 @@ from vlm_pipeline.tasks.base import (
 )
 from vlm_pipeline.tasks.caption.keywords import tagger_for
 from vlm_pipeline.tasks.caption.options import CaptionOptions, Style
-from vlm_pipeline.tasks.caption.sentences import whole_sentences
-from vlm_pipeline.tasks.caption.styles import STYLES, affixed, caption
+from vlm_pipeline.tasks.caption.sentences import whole_sentences, within_words
+from vlm_pipeline.tasks.caption.styles import STYLES, affixed
+from vlm_pipeline.tasks.caption.tags import tags_within_words
 from vlm_pipeline.tasks.caption.vocabulary import Vocabulary, read_vocabulary
+from vlm_pipeline.tasks.caption.writing import caption, own_caption
 
 _PLACEHOLDER = re.compile(r"\{(name|folder)\}")
 
@@ -55,6 +57,8 @@ class Captioning(Task):
             object.__setattr__(self, "vocabulary", read_vocabulary(self.options.keywords))
         if self.generation.schema is not None and (self.options.prefix or self.options.suffix):
             raise InputError("[[prefix]] and [[suffix]] would break the JSON of [[schema]]. Drop them, or it.")
+        if self.generation.is_constrained and self.options.max_words:
+            raise InputError("[[max_words]] would cut a [[schema]], [[choices]] or [[regex]] answer. Drop it.")
 
     def check(self, models: Models, item: Item) -> None:
         check_options(models, item, self.image_options, self._prompt("Hi"), self.generation)
@@ -71,15 +75,23 @@ class Captioning(Task):
 
         image, view = requests.read(read)
         prompt = self._prompt(image, self._question(item))
-        answer = requests.collect(
-            pipeline.respond(prompt, self.generation, partial(caption, self.style))
-            if self.style
-            else stream_answer(requests.models, prompt, self.generation)
-        )
+        answer = self._answer(prompt, requests)
         row = self._row(answer)
         if tagger and view:
             row |= tagger.fields(view, image, pipeline, requests.collect)
         return TaskResult(row, answer.notes, answer.finish_reason != "stop")
+
+    def _answer(self, prompt: Prompt, requests: Requests) -> Answer:
+        if self.style:
+            strategy = partial(caption, self.style, models=requests.models, max_words=self.options.max_words)
+            return requests.collect(requests.pipeline.respond(prompt, self.generation, strategy))
+
+        def ask(options: GenerationOptions) -> Answer:
+            return requests.collect(stream_answer(requests.models, prompt, options))
+
+        if self.generation.is_constrained:
+            return ask(self.generation)
+        return own_caption(ask, self.options.prompt or "", self.generation)
 
     def _prompt(self, *parts: str | PromptImage) -> Prompt:
         return chat_prompt(self.options.system, (), Message("user", parts))
@@ -117,6 +129,9 @@ class Captioning(Task):
         if self.generation.choices:
             return answer.text
         text = answer.text if self.style else whole_sentences(answer.text.strip(), answer.finish_reason != "stop")
+        if self.options.max_words:
+            shorten = tags_within_words if self.style == "tags" else within_words
+            text = shorten(text, self.options.max_words)
         if not any(map(str.isalnum, text)):
             raise VlmError(
                 "The model gave an empty caption. Try another [[style]] or [[prompt]], or more [[max_new_tokens]]."

@@ -13,8 +13,10 @@ from vlm_pipeline.errors import IncompleteAnswerError
 from vlm_pipeline.messages import Message
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import DEFAULT_QUESTION
-from vlm_pipeline.tasks.caption.sentences import one_sentence
-from vlm_pipeline.tasks.caption.styles import STYLES, describe
+from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.caption.sentences import sentences_in
+from vlm_pipeline.tasks.caption.styles import STYLES
+from vlm_pipeline.tasks.caption.writing import describe
 from vlm_pipeline.tasks.extract.conventions import Conventions
 from vlm_pipeline.tasks.extract.fields import Field
 from vlm_pipeline.tasks.extract.findings import FieldValue, Said
@@ -30,9 +32,10 @@ _DAY_FIRST = "A date such as 01/02/2024 was read day first. For the other way, g
 class Questioner:
     """The model, with one request's images. Each call raises `CancelledError` once the request is cancelled."""
 
-    def __init__(self, asker: Asker, messages: Sequence[Message], options: GenerationOptions) -> None:
+    def __init__(self, asker: Asker, messages: Sequence[Message], options: GenerationOptions, models: Models) -> None:
         self.answers: list[Answer] = []  # all that the model has given
         self._asker, self._messages, self._options = asker, messages, options
+        self._models = models
         self._plain = options.unconstrained()
         self._replies: dict[Field, Answer] = {}
         typed = messages[-1].parts[-1]
@@ -74,15 +77,17 @@ class Questioner:
     def in_other_words(self, field: Field) -> FieldValue | None:
         """For alt text that came out the same as the caption."""
         options = replace(self._plain, max_new_tokens=min(self._plain.max_new_tokens, SHORT_ANSWER_TOKENS))
-        answer = self._kept(describe("detailed", self._asker, self._messages, options, self._context))
-        text = one_sentence(answer.text, is_cut=False)
+        answer = self._kept(describe("detailed", self._asker, self._messages, options, self._models, self._context))
+        text = " ".join(sentences_in(answer.text)[:2])
         return FieldValue(text, confidence=answer.confidence) if text and fits(field, text) else None
 
     def _reply(self, field: Field) -> Answer:
         if field not in self._replies:
             is_limited = "max_new_tokens" in self._plain.changed()
             if field.style:
-                answer = self._kept(describe(field.style, self._asker, self._messages, self._plain, self._context))
+                answer = self._kept(
+                    describe(field.style, self._asker, self._messages, self._plain, self._models, self._context)
+                )
                 if answer.finish_reason == "length" and is_limited:
                     raise _cut_off(field, answer)
                 answer = replace(answer, finish_reason="stop")  # the style has kept only whole sentences

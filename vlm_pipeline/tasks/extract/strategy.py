@@ -54,7 +54,7 @@ def answer_schema(
     written = asker.start(prompt, options)  # also refuses what the decoder could not fall back on
     if options.extraction == "per-field" or (fields and has_images and is_better and is_auto):
         written.close()
-        return _by_field(form, asker, messages, options, find_evidence)
+        return _by_field(form, asker, messages, options, models, find_evidence)
     unused = ["[[date_order]] was not applied: the model wrote the JSON itself."] if options.date_order else []
     written = with_notes(written, unused)
     return _checked(written, form, asker, find_evidence) if fields and has_images else written
@@ -65,9 +65,10 @@ def _by_field(
     asker: Asker,
     messages: Sequence[Message],
     options: GenerationOptions,
+    models: Models,
     find_evidence: Callable[[Event], Evidence],
 ) -> Chunks:
-    started, model = perf_counter(), Questioner(asker, messages, options)
+    started, model = perf_counter(), Questioner(asker, messages, options, models)
     found: dict[Field, FieldValue] = {}
     notes: list[str] = []
     with suppress(CancelledError):

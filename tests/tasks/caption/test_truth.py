@@ -1,0 +1,200 @@
+"""Captions keep to what is there: no doubted thing, made-up quotation, loop or forced opening."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw, ImageFont
+
+import vlm_pipeline as vp
+from tests.scripted import ScriptedDecoder, scripted_pipeline, texts_in
+from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
+from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.caption.lettering import with_true_quotations
+from vlm_pipeline.tasks.caption.sentences import is_looping, within_words
+from vlm_pipeline.tasks.caption.styles import STYLES
+from vlm_pipeline.tasks.caption.things import things_in
+from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer, Word
+
+PHOTO = np.full((48, 64, 3), (30, 60, 200), np.uint8)
+LOOP = "A desk with " + "a cup, " * 25
+
+
+class Replying(ScriptedDecoder):
+    """Gives the reply whose key is in the question. A word such as "kite~" is unlikely, and a number is a yes."""
+
+    def _run(self, prompt, options, cancel, length):
+        self.requests.append((prompt, options))
+        reply = next((reply for key, reply in self.script.items() if key in texts_in(prompt)[-1]), "")
+        answer = Answer(text="", finish_reason="stop", prompt_tokens=length, completion_tokens=5)
+        if isinstance(reply, float):
+            yield Chunk("", replace(answer, text="yes", probabilities={"yes": reply, "no": 1 - reply}))
+            return
+        tokens = [
+            TokenLogprob(word.replace("~", ""), math.log(0.1 if "~" in word else 0.9), ())
+            for word in re.findall(r" ?[\w~]+|.", reply)
+        ]
+        text = (options.answer_start + reply.replace("~", "")).strip()
+        yield Chunk("", replace(answer, text=text.partition(".")[0] if "." in options.stop else text, logprobs=tokens))
+
+
+def caption(replies, picture=PHOTO, **options):
+    pipeline = scripted_pipeline()
+    pipeline.decoder = Replying(replies)
+    pipeline.vision.processor.prefers_questions = True
+    (row,) = vp.Model(pipeline).caption([picture], **options)
+    return row.get("caption") or f"error: {row['error']}"
+
+
+BEACH = {
+    "one short sentence": 'A man and a dog near a sign that says "Beware".',
+    "What objects": " a boat, a kite~, a pair~ of socks, and a bench~.",
+    "three short": " a person and a dog. In the background there are vehicles and trees.",
+    "What kind of vehicles": " cars.",
+    "a kite in": 0.95,
+    "a bench in": 0.6,
+    "socks in": 0.1,
+    "man wearing": " a blue jacket and red~ boots.",
+    "color is the dog": " black and white~.",
+}
+
+
+def test_a_detailed_caption_has_only_what_the_model_is_sure_of():
+    assert caption(BEACH, style="detailed") == (
+        "A man and a dog near a sign. The man is wearing a blue jacket. The scene includes a boat and a kite. "
+        "The background has cars and trees. The picture is bright, with mostly blue tones."
+    )
+
+
+@pytest.mark.parametrize("limit", [1, 5, 8, 14, 20, 27])
+def test_max_words_leaves_whole_sentences(limit):
+    text = caption(BEACH, style="detailed", max_words=limit)
+    assert limit - 7 <= len(text.split()) <= limit
+    assert text.startswith("A") and (limit == 1 or text.endswith("."))
+
+
+def test_max_words_applies_to_every_kind_of_caption():
+    replies = {"keywords": " red bus, street, old tree", "": "A bus on a street. It is red."}
+    assert caption(replies, max_words=4) == "A bus."
+    assert caption(replies, max_words=4, style="tags") == "red bus, street"
+    assert caption(replies, max_words=6, prompt="Well?") == "A bus on a street."
+    with pytest.raises(vp.InputError, match="max_words"):
+        caption(replies, max_words=4, choices="a,b")
+
+
+def test_a_larger_models_description_is_one_line_within_the_limit():
+    said = [
+        "The image shows a hall.\n\n**Objects:**\n",
+        *(f"- Door {word * 3} is shut.\n" for word in "abcdefghij" * 9),
+    ]
+    said += [f"Lamp {number} is lit. " for number in range(100, 140)]
+    (row,) = vp.Model(scripted_pipeline(lambda *_: said)).caption([PHOTO], style="detailed")
+    assert re.fullmatch(r"A hall\. Door aaa is shut\. [^\n*]* is lit\.", row["caption"])
+    assert 96 < len(row["caption"].split()) <= 100
+
+
+@given(
+    st.lists(st.sampled_from(["A", "cat", "on", "and", "mat.", "red,", '"Hi', "3.5"]), min_size=1), st.integers(1, 9)
+)
+@settings(max_examples=40)
+def test_any_text_is_brought_within_the_limit(words, limit):
+    assert 1 <= len(within_words(" ".join(words), limit).split()) <= limit
+
+
+@pytest.mark.parametrize("style", ["short", "alt-text", "detailed"])
+@pytest.mark.parametrize("bad", [LOOP, "Unanswerable.", "A cup, a pen, a cup, a book, a cup, a lamp, a cup.", "No."])
+def test_a_loop_or_an_evasion_is_tried_again_and_then_an_error(style, bad):
+    assert caption({"Provide": "A desk.", "sentence": bad}, style=style).startswith("A desk.")
+    assert caption({"": bad}, style=style).startswith("error: The model gave a loop")
+
+
+def test_tags_and_own_prompts_hold_no_loop_or_evasion():
+    assert caption({"keywords": " unanswerable", "": "A red bus on a street."}, style="tags") == "red bus, street"
+    assert caption({"": "unanswerable"}, style="tags").startswith("error")
+    assert caption({"": "unanswerable"}, prompt="Who?").startswith("error")
+    assert caption({"": "No."}, prompt="Is it?") == "No."
+    pipeline = scripted_pipeline(lambda _, options: ["A desk." if options.repeat_penalty > 1 else LOOP])
+    assert next(vp.Model(pipeline).caption([PHOTO], prompt="Well?"))["caption"] == "A desk."
+
+
+def test_ordinary_repetition_is_no_loop():
+    assert not is_looping("A red bus, a red car and a red van, side by side on a very, very wet road.", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "things"),
+    [
+        ("A vase of flowers sits on a table.", "a vase, flowers, a table"),
+        ("A seagull flies over the sea and is white.", "a seagull, the sea"),
+        ("Two people ride horses near a tall building.", "people, a tall building"),
+        ("There are a pair of scissors, snow plow and some other objects.", "scissors, a snow plow"),
+        ("On the left side of the image we can see a white color truck.", "a white truck"),
+    ],
+)
+def test_things_are_found_in_sentences(text, things):
+    assert ", ".join(map(str, things_in(text))) == things
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        ('A sign that says "Main Stret" on a pole.', 'A sign that says "MAIN STREET" on a pole.'),
+        ("A sign that says Main Street.", 'A sign that says "MAIN STREET".'),
+        ('A sign that says "No Parking." A car.', "A sign. A car."),
+        ('A kitchen with a sign that says "Dirt" on it.', "A kitchen with a sign."),
+        ("A ship with the letters F.I.C. on the side is docked.", "A ship is docked."),
+        ('Men eat bananas, one of them has the letter "F" on his shirt.', "Men eat bananas."),
+        ('A bus near a "Welcome" banner.', "A bus near a banner."),
+        ('A sign that says "Blurred".', "A sign."),
+        ('The sign reads "Exit".', ""),
+        ("A woman reads a book.", "A woman reads a book."),
+        ("A boy's dog and the girls' cat.", "A boy's dog and the girls' cat."),
+    ],
+)
+def test_quotations_come_from_the_print_or_are_left_out(said, kept):
+    box = Box(0, 0, 9, 9)
+    words = Word("MAIN", box), Word("STREET", box), Word("Blurred", box, confidence=0.5)
+    assert with_true_quotations(said, TextLayer(Levelling(box), (Line(words),))) == kept
+
+
+def test_a_photo_without_print_does_not_load_the_reader(monkeypatch, samples):
+    monkeypatch.setattr(Models, "text_reader", property(lambda _: pytest.fail("The reader was loaded.")))
+    for style in STYLES:
+        assert "cat" in caption({"": "A cat."}, samples / "chelsea.png", style=style)
+
+
+def test_alt_text_of_a_document_gives_its_kind_and_heading(text_reader):
+    page = Image.new("RGB", (520, 300), "white")
+    draw = ImageDraw.Draw(page)
+    draw.text((20, 10), "Sign in", "black", ImageFont.load_default(15))
+    draw.text((20, 45), "Garden Club News", "black", ImageFont.load_default(36))
+    for row, line in enumerate(["The roses are in bloom again", "We meet on Monday at noon", "Bring your own tools"]):
+        draw.text((20, 130 + 45 * row), line, "black", ImageFont.load_default(18))
+    replies = {"Is this a photo": "screenshot", "": 'A page that says "Gordon".'}
+    assert caption(replies, page, style="alt-text") == 'A screenshot with the heading "Garden Club News".'
+    assert '"We meet on Monday at noon"' in caption(replies, page, style="detailed")
+
+
+@pytest.mark.parametrize("opening", ["Man", "Snow", "The beach", "A", "Ice", "Wet", "Item"])
+def test_a_caption_may_begin_with_any_word_but_filler(model, opening):
+    from vlm_pipeline.decoders.gguf.sampling.grammar import regex_constraint
+
+    def is_allowed(text):
+        tokenizer = model.pipeline.decoder.tokenizer
+        tokens = tokenizer.encode_exactly(text)
+        constraint = regex_constraint(tokenizer, STYLES["short"].regex, leading_space=True)
+        return constraint._matcher.validate_tokens(tokens) == len(tokens)
+
+    assert is_allowed(f"{opening} is here.")
+    assert not any(map(is_allowed, ("In this image", "The image shows", "There is", "We can see", "unanswerable")))
+
+
+def test_a_real_detailed_caption_is_one_line_about_its_picture(model, samples):
+    (row,) = model.caption([samples / "coffee.png"], style="detailed", detail="low")
+    assert 25 <= len(row["caption"].split()) <= 100 and "\n" not in row["caption"]
+    assert "coffee" in row["caption"] and not re.search(r"\b(person|laptop|image)\b", row["caption"])

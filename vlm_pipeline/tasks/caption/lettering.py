@@ -1,0 +1,108 @@
+"""Words on signs and labels. A model makes them up, so they come from the text reader or are left out."""
+
+import re
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING
+
+from vlm_pipeline.tasks.caption.sentences import listed, sentences_in, without_ending
+
+if TYPE_CHECKING:
+    from vlm_pipeline.text_layer.layer import Line, TextLayer
+
+MIN_LIKENESS = 0.75  # from which a quotation is taken for a misreading of some print
+MIN_CONFIDENCE = 0.9  # of each word in a line that is quoted unasked
+MAX_SIGNS, MAX_SIGN_WORDS = 2, 8
+
+_LEAD_IN = (
+    r"(?:,? (?:that|which|and|and it) (?:says?|reads?)"
+    r"|,? (?:says|reads(?=:|,| [\"“'A-Z])|saying|titled|entitled|labell?ed|named|called)"
+    r"|,? (?:with|has|have|shows|showing|displays|displaying|bearing) (?:the|a) "
+    r"(?:word|letter|number|name|text|title)s?"
+    r"(?: (?:of|that says|that reads))?):?,?"
+)
+_PLACE = r" (?:(?:written|printed|painted|displayed) )?(?:on|in|at|across) (?:it\b|(?:the|its|his|her) \w+)"
+_QUOTED = r"\"[^\"]+(?:\"|\Z)|“[^”]+(?:”|\Z)|(?<!\w)'[^']+'(?!\w)"
+_BARE = (
+    r"(?!(?:on|in|and|written|printed)\b)[^\s\"“].*?"
+    r"(?=,|\.?\Z| (?:on|in|is|are|sits|stands|hangs|next|written|printed)\b)"
+)
+_QUOTATION = re.compile(
+    rf"(?:(?P<lead_in>{_LEAD_IN}) (?P<told>{_QUOTED}|{_BARE})|(?P<quoted>{_QUOTED}))(?:{_PLACE})?", re.DOTALL
+)
+
+
+def has_quotation(text: str) -> bool:
+    return any(map(_QUOTATION.search, sentences_in(text)))
+
+
+def with_true_quotations(text: str, layer: "TextLayer | None") -> str:
+    """Spell each quotation as it is printed, and remove those that are not in the print."""
+    printed = [word.text for line in (*layer.lines, *layer.stamps) for word in line.words] if layer else []
+    doubtful = {word.text for word in layer.words if word.is_doubtful} if layer else set()
+    sure = ["" if word in doubtful else word for word in printed]
+    return " ".join(filter(None, (_corrected(sentence, sure) for sentence in sentences_in(text))))
+
+
+def signs_sentence(layer: "TextLayer | None", said: str) -> str:
+    """Quote the largest print that has not been quoted yet. Without any, the sentence is empty."""
+    lines = sorted(filter(is_legible, layer.lines), key=lambda line: -line.size) if layer else []
+    texts = dict.fromkeys(line.text for line in lines if len(line.words) <= MAX_SIGN_WORDS and line.text[-1:] != "-")
+    new = [quoted(text) for text in list(texts)[:MAX_SIGNS] if _letters(text) not in _letters(said)]
+    return f"The visible text includes {listed(new)}." if new else ""
+
+
+def is_legible(line: "Line") -> bool:
+    """Whether it is surely read, and more than a number or a stray mark."""
+    return min(word.confidence for word in line.words) >= MIN_CONFIDENCE and sum(map(str.isalpha, line.text)) >= 3
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace('"', "'").strip(" ,;:") + '"'
+
+
+def _corrected(sentence: str, printed: list[str]) -> str:
+    at = 0
+    while found := _QUOTATION.search(sentence, at):
+        start, end = found.span("told" if found["told"] else "quoted")
+        true = _as_printed(sentence[start:end], printed)
+        before, after = sentence[: found.start()], sentence[found.end() :]
+        if true:
+            sentence, at = sentence[:start] + quoted(true) + sentence[end:], start + len(quoted(true))
+        elif _is_aside(found, before, after):
+            sentence, at = before.rstrip() + after, len(before.rstrip())
+        else:
+            return without_ending(before)
+    return sentence if not at or sentence.endswith((".", "!", "?")) else f"{sentence}."
+
+
+def _is_aside(found: re.Match[str], before: str, after: str) -> bool:
+    """Whether the sentence stands without it, as in 'a sign that says "Exit"' and 'an "Exit" sign'."""
+    if found["lead_in"]:
+        is_main_verb = re.match(r",? (?:says|reads|has|have|shows|displays)\b", found["lead_in"])
+        return not is_main_verb and not re.match(r",? (?:and |or )?[\"“']", after)
+    return (
+        bool(re.search(r"\b(?:[Aa]n?|[Tt]he) $", before) and re.match(" [a-z]", after)) and found[0] == found["quoted"]
+    )
+
+
+def _as_printed(quotation: str, printed: list[str]) -> str | None:
+    wanted = _letters(quotation)
+    matcher, best, likeness = SequenceMatcher(None, "", wanted, autojunk=False), None, MIN_LIKENESS
+    for run in _runs(printed, len(quotation.split()) + 1):
+        matcher.set_seq1(_letters(run))
+        if wanted and matcher.quick_ratio() > likeness and matcher.ratio() > likeness:
+            best, likeness = run, matcher.ratio()
+    return best
+
+
+def _runs(words: list[str], longest: int) -> Iterator[str]:
+    for start in range(len(words)):
+        for end in range(start + 1, min(start + longest, len(words)) + 1):
+            if not words[end - 1]:
+                break
+            yield " ".join(words[start:end])
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
