@@ -17,6 +17,7 @@ from vlm_pipeline.text_layer.building import text_layer_of
 
 MAX_FORMULAS = 16  # That the model is asked about on one page.
 MAX_DOUBTED = 0.25  # The share of a page's print that may be doubtful or unread before the page has a problem.
+ILLEGIBLE = 0.7  # With this share, the reader has not understood the writing at all.
 MAX_UNBACKED = 0.1  # The share of a page's words that a model which writes Markdown may add or leave out.
 
 
@@ -112,14 +113,15 @@ class PageReader:
         words = [word for block in blocks if block.kind != "picture" for word in block.all_words]
         unread = sum(word.box.width for word in words if word.text == UNREADABLE)
         doubted = sum(word.box.width for word in words if word.is_doubtful and word.origin != "model")
-        if self._layer.unknown_script:
+        printed = sum(word.box.width for word in words)
+        if self._layer.unknown_script or doubted > ILLEGIBLE * printed:
             self._problems.append(
                 "Much of it is handwritten, blurred, or in a script that the text reader does not know. "
                 "The reader knows Latin, Chinese and Japanese print."
             )
         elif unread and (self._layer.lacks_reader or not all(word.origin == "reader" for word in words)):
             self._problems.append("Some print was left unread. Its places are marked.")
-        elif doubted > MAX_DOUBTED * sum(word.box.width for word in words):
+        elif doubted > MAX_DOUBTED * printed:
             self._problems.append("Much of its print is hard to read. The doubtful words are marked.")
 
     def _method(self, blocks: list[Block]) -> Method:

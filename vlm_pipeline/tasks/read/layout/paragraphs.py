@@ -112,6 +112,7 @@ def _special_kind(row: _Row, column: Box, usual: Typography) -> str:
         return "code"
     is_set_off = row.line.box.left > column.left + 1.5 * usual.size and not row.is_item
     plain = sum(len(each) for each in re.findall(r"(?<!\S)[^\W\d_]{3,}(?![^\s,.])|[\u3400-\u9fff]", row.text))
+    is_set_off |= not plain and len(row.text) > 25 and not row.is_item  # Some books set formulas flush left.
     has_variable = re.search(r"(?<![^\W\d_])[^\W\d_x](?![^\W\d_])", row.text)
     is_maths = _RELATION.search(row.text) and (has_variable or any(_MATHS_FONT.search(w.font) for w in row.words))
     return "formula" if usual.has_prose and is_set_off and is_maths and plain < 0.3 * len(row.text) else ""
