@@ -36,6 +36,7 @@ class Call:
     def __init__(self, pool: ModelPool) -> None:
         self.progress = RunProgress()
         self._pool = pool
+        self._models: Models | None = None
         self._over: Future[None] = Future()
         self._cancel = Event()
         self.on_end(self._cancel.set)
@@ -48,7 +49,19 @@ class Call:
         self._over.cancel()
 
     def lease(self, options: ModelOptions) -> Models:
-        return self._pool.lease(options, self._cancel)
+        self._models = self._pool.lease(options, self._cancel)
+        return self._models
+
+    def report(self, number: int) -> tuple[float, float | None, str]:
+        """Return the progress, total and message. The protocol wants progress to rise even during one long item."""
+        counts = self.progress
+        done = counts.total - counts.left
+        loading = self._pool.loading_for(self._models) if self._models else None
+        if loading:
+            message = loading.stage if loading.done is None else f"{loading.stage}: {loading.done:.0%}"
+        else:
+            message = f"{done} of {counts.total} done" if counts.total else "Working"
+        return done + number / (number + 1), counts.total if counts.left else None, message
 
     def rows(self, options: ModelOptions, task: Task, items: Sequence[Item]) -> list[Row]:
         """Do a task to each item. If it fails on all, so does the call."""
@@ -75,10 +88,10 @@ class CallRunner:
         call = Call(self._pool)
         result = asyncio.wrap_future(self._threads.submit(work, call))
         try:
-            for reports in count(1):
+            for number in count(1):
                 if (await asyncio.wait([result], timeout=REPORT_SECONDS))[0]:
                     break
-                await report(*_progress(call.progress, reports))
+                await report(*call.report(number))
             return result.result()
         except VlmError as error:
             raise ToolError(spell(error, as_argument)) from None
@@ -88,11 +101,3 @@ class CallRunner:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-
-
-def _progress(counts: RunProgress, reports: int) -> tuple[float, float | None, str]:
-    """The protocol wants each report to be higher than the last, even while one item takes long."""
-    done = counts.total - counts.left
-    if not counts.left:
-        return done + reports / (reports + 1), None, "Working"
-    return done + reports / (reports + 1), counts.total, f"{done} of {counts.total} done"

@@ -85,6 +85,7 @@ def test_ask_and_caption_share_one_warm_model(host):
     (row,) = host.result("caption", path=str(Path("shared/trip").absolute()), prompt="A {name} day.")["rows"]
     assert (Path(row["path"]).name, row["caption"]) == ("blue.png", "0,0,255 A blue day.")
     assert host.loads == ["scripted"]
+    assert "no argument 'page'" in host.error("ask", path="red.png", question="What?", page=2)
 
 
 def test_a_video_is_taken_when_it_is_named(host):

@@ -1,5 +1,6 @@
 """`vlm mcp`."""
 
+import signal
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -32,6 +33,8 @@ def mcp(
     except ImportError:
         raise InputError("`vlm mcp` needs the MCP SDK. In vlm's checkout, run `pip install '.[mcp]'`.") from None
     from vlm_pipeline.index import IndexReader
+    from vlm_pipeline.models.resolver import resolve
+    from vlm_pipeline.models.store.combinations import apply_saved
     from vlm_pipeline.pool import ModelPool, memory_limit_for
     from vlm_pipeline.tasks.search.index_file import default_index
     from vlm_pipeline.ui.mcp.calls import CallRunner
@@ -40,7 +43,10 @@ def mcp(
     from vlm_pipeline.ui.server.logs import log_to_stderr
 
     allowed = AllowedFolders(folders or ())
+    resolve(apply_saved(model).model)  # A mistyped name fails now, where the user sees it, and not in an agent's call.
     log_to_stderr()
+    # Otherwise Ctrl-C would wait for the SDK's next line of input. No call has anything to save.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     reader = IndexReader(expand_home(index) if index else default_index(), model, accepts=allowed.allows)
     with (
         closing(reader),
