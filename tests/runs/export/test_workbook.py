@@ -52,6 +52,57 @@ def test_a_workbook_is_typed_and_marked_and_keeps_corrections(vlm):
     assert [each["amount"].value for each in table(book["Items"])] == [24, 6, 24, 7.5, 24, 6]
 
 
+def test_sorting_and_rearranging_a_workbook_changes_no_result(vlm):
+    bill("a.pdf", "30.00")
+    bill("b.pdf", "39.00")
+    vlm(*EXTRACT, "before.jsonl")
+    vlm(*EXTRACT, "out.xlsx")
+    book = load_workbook("out.xlsx")
+    for sheet in (book["Results"], book["Items"]):
+        headings, *rows = sheet.values
+        sheet.delete_rows(1, sheet.max_row)
+        for row in [(*headings, "mine"), *((*each, None) for each in reversed(rows))]:
+            sheet.append(row[::-1])
+    book["vlm columns"].cell(99, 1).number_format = "@"  # Other programs pad a sheet with empty rows.
+    book.save("out.xlsx")
+    vlm(*EXTRACT, "out.jsonl")
+    assert Path("out.jsonl").read_text() == Path("before.jsonl").read_text()
+    vlm(*EXTRACT, "out.xlsx")
+    assert not list(Path().glob("out.old*"))
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        lambda book: book.create_sheet("VAT return").append(["mine"]),
+        lambda book: book["Results"].cell(2, 30, "under no heading"),
+        lambda book: book["Items"].append([None, "An item with no path"]),
+        lambda book: (book["Results"].cell(1, 30, "net"), book["Results"].cell(2, 30, "=D2/1.2")),
+    ],
+    ids=["sheet", "cell", "item", "formula"],
+)
+def test_what_a_new_workbook_would_lack_is_kept_in_sight(vlm, addition):
+    bill("a.pdf", "30.00")
+    vlm(*EXTRACT, "out.xlsx")
+    book = load_workbook("out.xlsx")
+    addition(book)
+    book.save("out.xlsx")
+    saved = Path("out.xlsx").read_bytes()
+    assert "out.old1.xlsx" in vlm(*EXTRACT, "out.xlsx").stderr
+    assert Path("out.old1.xlsx").read_bytes() == saved
+
+
+def test_words_typed_over_a_doubt_are_kept(vlm):
+    bill("a.pdf", "39.00")
+    vlm(*EXTRACT, "out.xlsx")
+    book = load_workbook("out.xlsx")
+    table(book["Results"])[0]["check"].value = "Ask the shop"
+    book.save("out.xlsx")
+    vlm(*EXTRACT, "out.xlsx")
+    (row,) = table(load_workbook("out.xlsx")["Results"])
+    assert row["remark"].value == "Ask the shop" and row["items"].comment
+
+
 def test_a_file_of_several_pages_is_one_row_in_every_format(vlm):
     bill("a.pdf", "30.00")
     vlm(*EXTRACT, "out.jsonl")
@@ -71,7 +122,8 @@ def test_a_damaged_workbook_is_not_overwritten(vlm):
 
 
 @pytest.mark.parametrize(
-    "value", ["=1+1", "#N/A", "007", "a\x07b\nc", "2024-03-14", "2024-13-45", "合計", 1.005, -3, True, None]
+    "value",
+    ["=1+1", "#N/A", "007", "a\x07b\nc", "2024-03-14", "2024-13-45", "a_x1080_b", "合計", 1.005, -3, True, None],
 )
 def test_a_value_comes_back_as_it_was_written(value, tmp_path):
     row = {"path": "=a.png", "fields.path": value, "fields.lines": [{"text": value, "count": 1}], "error": None}

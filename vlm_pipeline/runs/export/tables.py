@@ -4,16 +4,18 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 from vlm_pipeline.errors import InputError, notify, template_of
 from vlm_pipeline.runs.export.files import keep_copy
 from vlm_pipeline.runs.export.json_lines import JsonLinesFile
+from vlm_pipeline.runs.export.respelling import DateOrder, as_meant, date_order, may_be_respelt
 from vlm_pipeline.runs.export.row_file import RowFile
 from vlm_pipeline.runs.export.subtitles import SUBTITLE_SUFFIXES, read_srt, read_vtt, write_srt, write_vtt
 from vlm_pipeline.runs.inputs.delimited import Table
@@ -22,17 +24,23 @@ from vlm_pipeline.runs.inputs.lists import BLANK, JSON_SUFFIXES, ListFile
 from vlm_pipeline.runs.items import Items, file_digest
 from vlm_pipeline.runs.rows import cell_text, flat_row
 from vlm_pipeline.runs.state import RunState
+from vlm_pipeline.runs.store import RunEntry
 from vlm_pipeline.tasks.base import Row
 
 Rows = Callable[[], Iterator[Row]]  # It may be called once for the columns, and again for the values.
 
 ROW_GROUP = 10_000
+_MAX_CANDIDATES = 50  # Comparing each row with more would take too long.
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 _LEADING_ZEROS = re.compile(r"^0+(?=[0-9])")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 class TableFormat(NamedTuple):
-    """`read` yields each row's cells, as text or as values, and raises `InputError` if the file is not such a table."""
+    """`read` yields each row's cells, as text or as values, and raises `InputError` if the file is not such a table.
+
+    An empty row at the end stands for whatever else the file holds that `write` would lose.
+    """
 
     write: Callable[[Rows, BinaryIO], None]
     read: Callable[[Path], Iterator[Row]]
@@ -141,7 +149,7 @@ class TableFile(RowFile):
             # The copy holds what a new table lacks, such as colours.
             copy = keep_copy(self.path, self.path.parent if strangers else self.store.folder)
             if strangers:
-                notify(f"{self.path} has rows that belong to no item, so a copy of it is kept as {copy}.")
+                notify(f"{self.path} has rows, sheets or formulas that a new table will lack. A copy is in {copy}.")
             self.store.record("digest", digest)
             self.store.record("content", None)
 
@@ -151,23 +159,61 @@ class TableFile(RowFile):
 
     def _record_edits(self, given: set[str]) -> int:
         """Returns how many of the file's rows match no entry."""
-        ids: dict[tuple[object, ...], list[int]] = {}
-        names: list[str] = []
+        is_untyped = self._format.read is read_csv
+        order = self._date_order(given) if is_untyped else None
         strangers = 0
-        for number, cells in enumerate(self._format.read(self.path)):
-            if not number:
+        for entry, cells in self._matched_rows(given):
+            if entry is None:
+                strangers += 1
+                continue
+            versions = [flat_row(each, given) for each in entry.versions()]
+            values = {}
+            for name in (name for name in cells if name not in given):
+                cell = cells[name]
+                for version in reversed(versions) if is_untyped else ():
+                    cell = as_meant(cell, version.get(name), order) if isinstance(cell, str) else cell
+                values[name] = _value(cell, versions[0].get(name))
+            self.store.reconcile(entry, values, versions, _is_same)
+        return strangers
+
+    def _date_order(self, given: set[str]) -> DateOrder | None:
+        rows = ((flat_row(entry.row, given), cells) for entry, cells in self._matched_rows(given) if entry)
+        order, is_sure = date_order((cell, row.get(name)) for row, cells in rows for name, cell in cells.items())
+        if not is_sure:
+            notify(
+                f"The dates in {self.path} are read with the {order} first. "
+                "If you swapped a day and a month, type that date again with the month's name."
+            )
+        return order
+
+    def _matched_rows(self, given: set[str]) -> Iterator[tuple[RunEntry | None, Row]]:
+        """Yield each row of the file with its entry. A file with no rows gives one that has none."""
+        ids: dict[tuple[object, ...], list[int]] = {}
+        by_words: dict[tuple[object, ...], list[int]] = {}
+        names: list[str] | None = None
+        for cells in self._format.read(self.path):
+            if names is None:
                 names = [name for name in cells if name in given]
                 for entry in self.store.entries() if names else ():
                     ids.setdefault(_label(flat_row(entry.row, given), names), []).append(entry.id)
-            matches = ids.get(_label(cells, names))
-            strangers += not matches
-            for entry in self.store.entries([matches.pop(0)] if matches else ()):
-                versions = [flat_row(each, given) for each in entry.versions()]
-                values = {
-                    name: _value(cell, versions[0].get(name)) for name, cell in cells.items() if name not in given
-                }
-                self.store.reconcile(entry, values, versions, _is_same)
-        return strangers if names else 1
+            label = _label(cells, names)
+            if label not in ids and self._format.read is read_csv:
+                for entry in self.store.entries() if names and not by_words else ():
+                    by_words.setdefault(_words(flat_row(entry.row, given), names), []).append(entry.id)
+                label = self._respelt_label(cells, names, by_words.get(_words(cells, names), [])) or label
+            matches = ids.get(label)
+            yield next(self.store.entries([matches.pop(0)])) if matches else None, cells
+        if names is None:
+            yield None, {}
+
+    def _respelt_label(self, cells: Row, names: list[str], candidates: list[int]) -> tuple[object, ...] | None:
+        """Return the label of the only candidate that these cells can stand for."""
+        labels = {
+            _label(entry.row, names)
+            for entry in self.store.entries(candidates if len(candidates) <= _MAX_CANDIDATES else ())
+            if all(_may_stand_for(cells[name], entry.row.get(name)) for name in names)
+        }
+        return labels.pop() if len(labels) == 1 else None
 
 
 class SubtitleFile(TableFile):
@@ -205,6 +251,16 @@ def _label(cells: Row, names: list[str]) -> tuple[object, ...]:
     return tuple(value if isinstance(value, int | float) else _plain(value) for value in values)
 
 
+def _words(cells: Row, names: list[str]) -> tuple[object, ...]:
+    """Return the part of a label that no spreadsheet respells."""
+    texts = (_plain(cells.get(name)) for name in names)
+    return tuple(None if may_be_respelt(text) else text for text in texts)
+
+
+def _may_stand_for(cell: str, stored: object) -> bool:
+    return any(_is_same(as_meant(cell, stored, order), stored) for order in ("day", "month"))
+
+
 def _value(cell: object, stored: object) -> object:
     """Return what a cell stands for. Text is read as a number, truth value or list, unless text was stored."""
     if cell is None or isinstance(cell, int | float | list | dict):
@@ -212,7 +268,8 @@ def _value(cell: object, stored: object) -> object:
     text = str(cell)
     if not text or isinstance(stored, str):
         return text or None
-    for spelling in (text, text.lower(), text.replace(",", ".") if isinstance(stored, float) else ""):
+    has_decimal_comma = isinstance(stored, int | float) and not _THOUSANDS.fullmatch(text)
+    for spelling in (text, text.lower(), text.replace(",", ".") if has_decimal_comma else ""):
         with suppress(ValueError, RecursionError):
             value = parse_json(spelling)
             return text if isinstance(value, str) else value
@@ -222,7 +279,22 @@ def _value(cell: object, stored: object) -> object:
 def _is_same(value: object, stored: object) -> bool:
     if isinstance(value, int | float) and isinstance(stored, int | float):
         return math.isclose(value, stored, rel_tol=1e-14) or _plain(value) == _plain(stored)
+    if _is_table(value) and _is_table(stored):
+        return _filled_rows(value) == _filled_rows(stored)
     return value == stored or _plain(value) == _plain(stored)
+
+
+def _is_table(value: object) -> TypeGuard[list[Row]]:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def _filled_rows(table: list[Row]) -> Counter[frozenset[tuple[str, str]]]:
+    """Return what is left of a sheet of items however it is sorted, and whatever empty columns it gains."""
+    rows = (
+        {name: f"{cell:.14g}" if type(cell) in (int, float) else _plain(cell) for name, cell in row.items()}
+        for row in table
+    )
+    return Counter(frozenset((name, text) for name, text in row.items() if text) for row in rows)
 
 
 def _plain(value: object) -> str:

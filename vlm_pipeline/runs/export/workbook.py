@@ -17,18 +17,18 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.comments import Comment
 from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
-from openpyxl.utils.escape import unescape
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.runs.rows import cell_text
 from vlm_pipeline.tasks.base import Row
 
 MAX_ROWS, MAX_CELL_CHARACTERS = 1_048_575, 32_767  # Excel's
-RESULTS, SOURCES, CHECK = "Results", "Sources", "check"
+RESULTS, SOURCES, CHECK, REMARK = "Results", "Sources", "check", "remark"
 _KEY = "vlm columns"  # a hidden sheet that says which of a row's cells each heading and sheet stands for
 _SHOWN_ELSEWHERE = ("doubts.", "sources.")
 _MAX_EXACT = 10**15  # A spreadsheet rounds a longer number.
 _MAX_WIDTH = 48
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")  # of a control character or an underscore
 _DOUBTFUL, _FAILED = PatternFill("solid", fgColor="FFF2A8"), PatternFill("solid", fgColor="F8D0CC")
 
 
@@ -114,24 +114,42 @@ def write_workbook(rows: Callable[[], Iterator[Row]], file: BinaryIO) -> None:
 
 def read_workbook(path: Path) -> Iterator[Row]:
     """The cells of each row under the names that they were written with. A formula counts as its last result."""
-    sheets = _sheets_of(path)
+    sheets, has_formulas = _sheets_of(path)
     if RESULTS not in sheets or _KEY not in sheets:
         raise InputError(f"it lacks the sheet {RESULTS}, or the hidden one that explains it")
-    key: list[list[Any]] = [[*each, None][:3] for each in sheets[_KEY]]
+    key: list[list[Any]] = [[*each, None, None][:3] for each in sheets[_KEY] if any(each)]
     names = {heading: name for heading, name, _ in key}
     items: dict[str, dict[Any, list[Row]]] = {name: defaultdict(list) for _, name, title in key if title in sheets}
     for _, name, title in key:
         for item in _records(sheets.get(title, [])):
             items[name][item.pop("path", None)].append(item)
+    unclaimed = {path for by_path in items.values() for path in by_path}
     for record in _records(sheets[RESULTS]):
         row = {names.get(heading, heading): value for heading, value in record.items()}
         for _, name, title in key:
             if title and (row.pop(name, None) is not None or row.get("path") in items.get(name, ())) and name in items:
                 row[name] = items[name][row.get("path")]
-        # Emptying this cell says that the values have been looked at.
-        if names.get(CHECK) == CHECK and row.pop(CHECK, "") is None and not row.get("error"):
+        unclaimed.discard(row.get("path"))
+        check = row.pop(CHECK, "") if names.get(CHECK) == CHECK else ""
+        if check is None and not row.get("error"):  # Emptying this cell says that the values have been looked at.
             row["doubtful"] = []
-        yield {name: value for name, value in row.items() if len(str(value)) < MAX_CELL_CHARACTERS}
+        elif check and not any(str(check).startswith(f"{name.removeprefix('fields.')}: ") for name in names.values()):
+            row[REMARK] = check
+        yield {name: value for name, value in row.items() if not _is_cut(value)}
+    tables = {RESULTS, *(title for _, _, title in key)}
+    has_own_sheets = any(title not in (*tables, SOURCES, _KEY) for title in sheets)
+    if unclaimed or has_own_sheets or has_formulas or any(_has_stray_cells(sheets.get(title, [])) for title in tables):
+        yield {}
+
+
+def _is_cut(value: Any) -> bool:
+    return isinstance(value, str) and len(value) >= MAX_CELL_CHARACTERS
+
+
+def _has_stray_cells(rows: list[list[Any]]) -> bool:
+    """Whether a value stands under no heading, or under one that an earlier column has."""
+    headed = set(_columns(rows).values())
+    return any(value is not None and at not in headed for cells in rows[1:] for at, value in enumerate(cells))
 
 
 def _shown(row: Row) -> Row:
@@ -222,6 +240,7 @@ def _cell(sheet: Any, value: Any, number_format: str) -> Any:
 
 
 def _storable(text: str) -> str:
+    text = re.sub(r"_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", text)  # Excel would take scan_x1080_a for an escape.
     text = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
     if len(text) > MAX_CELL_CHARACTERS:
         notify(f"A text of {len(text):,} characters is cut short in the workbook. A .jsonl file would hold it whole.")
@@ -243,11 +262,18 @@ def _is_flat_object(value: Any) -> bool:
     )
 
 
-def _sheets_of(path: Path) -> dict[str, list[list[Any]]]:
+def _sheets_of(path: Path) -> tuple[dict[str, list[list[Any]]], bool]:
+    """Return each sheet's values, and whether any came from a formula."""
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # of features that openpyxl drops
-            book = load_workbook(file, read_only=True, data_only=True)
-            return {sheet.title: [list(map(_plain, row)) for row in sheet.values] for sheet in book.worksheets}
+            results, formulas = (load_workbook(file, read_only=True, data_only=each) for each in (True, False))
+            for sheet in (*results.worksheets, *formulas.worksheets):
+                sheet.reset_dimensions()  # Some programs record a size that is too small.
+            sheets: dict[str, list[list[Any]]] = {title: [] for title in results.sheetnames}
+            sheets |= {sheet.title: [list(map(_plain, row)) for row in sheet.values] for sheet in results.worksheets}
+            cells = (cell for sheet in formulas.worksheets for row in sheet.rows for cell in row)
+            # LibreOffice saves each truth value as a formula.
+            return sheets, any(cell.data_type == "f" and cell.value not in ("=TRUE()", "=FALSE()") for cell in cells)
     except Exception as error:  # A damaged file can make the zip and XML parsers raise almost anything.
         raise InputError("it is not a workbook") from error
 
@@ -257,12 +283,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return (value.date() if value.time() == time() else value).isoformat()
     if isinstance(value, str):
-        return unescape(value) or None
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value) or None
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
+def _columns(rows: list[list[Any]]) -> dict[str, int]:
+    """Return the place of each heading's first column."""
+    columns: dict[str, int] = {}
+    for at, heading in enumerate(rows[0] if rows else ()):
+        if heading is not None:
+            columns.setdefault(str(heading), at)
+    return columns
+
+
 def _records(rows: list[list[Any]]) -> Iterator[Row]:
+    columns = _columns(rows)
     for cells in rows[1:]:
         if any(each is not None for each in cells):
-            padded = [*cells, *[None] * len(rows[0])]
-            yield {str(heading): value for heading, value in zip(rows[0], padded, strict=False) if heading is not None}
+            yield {heading: cells[at] if at < len(cells) else None for heading, at in columns.items()}
