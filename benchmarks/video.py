@@ -8,6 +8,7 @@ flat if the long video leaves them where the short one did.
 """
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -21,6 +22,7 @@ import cv2
 import vlm_pipeline as vp
 from benchmarks.report import machine, table
 from tests.images.footage import record, with_clock, with_figure, with_noise
+from vlm_pipeline.images import scenes
 from vlm_pipeline.samples import SAMPLES
 
 LOOP_SECONDS = 10
@@ -105,6 +107,7 @@ def main():
     parser.add_argument("--model", default="smolvlm-256m")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
+    scenes._MIN_CACHED_BYTES = math.inf  # Otherwise a second run would skip the decoding of your own files.
     with tempfile.TemporaryDirectory() as folder, vp.load(arguments.model, threads=arguments.threads) as model:
         rows = [measure(model, path) for path in footage(Path(folder), 360, 10, (2, arguments.minutes))]
         rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (3,))]
