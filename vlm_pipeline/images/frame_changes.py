@@ -70,6 +70,7 @@ def changed_pixels(before: Picture, after: Picture, unrest: Picture, min_area: i
     edges = cv2.morphologyEx(_grey(before), cv2.MORPH_GRADIENT, _NEIGHBOURS)
     differs = difference > floor + np.float32(_EDGE_TOLERANCE) * edges + unrest
     joined = cv2.dilate(differs.astype(np.uint8), _NEIGHBOURS)
+    labels: Picture
     count, labels, boxes, _ = cv2.connectedComponentsWithStats(joined)
     is_thing = np.bincount(labels[differs], minlength=count) >= min_area
     is_clock = np.zeros(count, bool)
@@ -104,7 +105,7 @@ def displacement(camera: Matrix, picture: Picture) -> float:
     """Return how far the camera's motion takes a corner of the picture, as a share of its size."""
     height, width = picture.shape[:2]
     corners = np.array([[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]])
-    return float(np.abs((camera @ corners - corners)[:2] / [[width], [height]]).max())
+    return float(np.abs((camera @ corners - corners)[:2].T / (width, height)).max())
 
 
 def _difference_in_equal_light(before: Picture, after: Picture) -> Picture:
