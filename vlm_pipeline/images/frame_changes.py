@@ -70,8 +70,8 @@ def changed_pixels(before: Picture, after: Picture, unrest: Picture, min_area: i
     edges = cv2.morphologyEx(_grey(before), cv2.MORPH_GRADIENT, _NEIGHBOURS)
     differs = difference > floor + np.float32(_EDGE_TOLERANCE) * edges + unrest
     joined = cv2.dilate(differs.astype(np.uint8), _NEIGHBOURS)
-    labels: Picture
-    count, labels, boxes, _ = cv2.connectedComponentsWithStats(joined)
+    count, numbered, boxes, _ = cv2.connectedComponentsWithStats(joined)
+    labels = np.asarray(numbered, np.int32)
     is_thing = np.bincount(labels[differs], minlength=count) >= min_area
     is_clock = np.zeros(count, bool)
     for label in np.flatnonzero(is_thing):
