@@ -16,7 +16,7 @@ from tests.tasks.extract.printed import typed_pdf
 from tests.tasks.search.colours import colour_embedder
 from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.ocr.reader import TextReader
-from vlm_pipeline.tasks.search import index_file, queries
+from vlm_pipeline.tasks.search import index_file, queries, words
 from vlm_pipeline.ui.cli.commands.search import app
 
 FORMAT_1 = Path(__file__).parents[2] / "compatibility" / "released" / "index-v1" / "photos.sqlite"
@@ -150,3 +150,12 @@ def test_a_moment_has_its_start_and_end(index):
         sql.execute("UPDATE vectors SET start = 0, end = 4")
         sql.execute("INSERT INTO vectors SELECT NULL, file, page, 4, 9.5, print_state, step, codes FROM vectors")
     assert {(hit["start"], hit["end"]) for hit in index.search("red", limit=2)} == {(0, 4), (4, 9.5)}
+
+
+def test_every_word_of_a_long_query_is_looked_for():
+    with closing(sqlite3.connect(":memory:")) as sql:
+        sql.execute("CREATE VIRTUAL TABLE print USING fts5(text)")
+        sql.execute("INSERT INTO print VALUES ('Order 1999')")
+        phrases = words.phrases_of(" ".join(map(str, range(2000))))
+        assert list(words.shares(sql, "print", phrases, 1)) == [1]
+        assert words.excerpt(sql, "print", phrases, 1) == "Order 1999"

@@ -12,7 +12,6 @@ from vlm_pipeline.tasks.caption.tags import FUNCTION_WORDS
 
 Table = Literal["words", "print"]
 
-MAX_TERMS = 32
 COMMON_WORD_ROWS = 20_000  # A word in more rows than this tells too little to be worth listing them.
 EXCERPT_TOKENS = 16
 
@@ -41,7 +40,7 @@ def phrases_of(query: str) -> list[str]:
     for found in _TERM.finditer(query.lower()):
         pairs = ["".join(pair) for pair in pairwise(found[1] or "")]
         terms += pairs or [found[0]]
-    wanted = [term for term in dict.fromkeys(terms) if term not in FUNCTION_WORDS][:MAX_TERMS]
+    wanted = [term for term in dict.fromkeys(terms) if term not in FUNCTION_WORDS]
     spellings = (dict.fromkeys((term, unicodedata.normalize("NFKC", term).replace('"', ""))) for term in wanted)
     return [" OR ".join(f'"{as_stored(each)}"' for each in spelt) for spelt in spellings]
 
