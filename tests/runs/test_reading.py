@@ -69,6 +69,13 @@ def test_a_running_head_is_printed_once_for_each_document(read):
     assert read("a.pdf", "b.pdf")[0].count("Annual report") == 2
 
 
+def test_a_bundle_of_invoices_keeps_the_number_in_each_head(read):
+    heads = [f"Invoice No. {number}" for number in (101, 102)]
+    Path("a.pdf").write_bytes(pdf(*(text(head, 40, size=8) + text(PROSE, 200) for head in heads)))
+    printed = read("a.pdf")[0]
+    assert all(head in printed for head in heads)
+
+
 def test_a_second_run_reads_only_what_is_new_or_changed(read):
     book("in/a.pdf", "one", "two")
     read("in", "--output-dir", "out", "--pages", "1")

@@ -72,7 +72,10 @@ class PageReader:
         return models.options.model != READING_MODEL and not models.pipeline.decoder.writes_doctags
 
     def _read_formulas(self, blocks: list[Block]) -> None:
-        for block in [block for block in blocks if block.is_maths][:MAX_FORMULAS]:
+        formulas = [block for block in blocks if block.is_maths]
+        if len(formulas) > MAX_FORMULAS:
+            self._notes.append(f"Formulas after the first {MAX_FORMULAS} are given as plain characters.")
+        for block in formulas[:MAX_FORMULAS]:
             try:
                 read = self._model.formula(block.box)
             except ModelError as error:
