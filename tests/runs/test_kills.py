@@ -13,11 +13,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from tests.runs.test_reading import book, said
 from tests.scripted import scripted_pipeline
+from tests.tasks.read.pages import scripted_reader
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.local import LocalExecutor
+from vlm_pipeline.runs.export.documents import TranscriptFiles
 from vlm_pipeline.runs.export.sidecars import Sidecars
 from vlm_pipeline.runs.export.tables import row_file
 from vlm_pipeline.runs.inputs.pages import page_items
@@ -25,6 +28,8 @@ from vlm_pipeline.runs.run import Run
 from vlm_pipeline.runs.store import Store
 from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.caption.task import Captioning
+from vlm_pipeline.tasks.read.options import ReadOptions
+from vlm_pipeline.tasks.read.task import Reading
 
 SEEDS = int(os.environ.get("VLM_TEST_SEEDS", "4"))
 TRIES = 10
@@ -34,23 +39,7 @@ class Killed(BaseException):
     pass
 
 
-class Folder:
-    """A folder of pictures with its outputs, and what they must end up holding."""
-
-    def __init__(self, output, has_sidecars, chance):
-        self.output, self.has_sidecars, self.chance = output and Path(output), has_sidecars, chance
-        self.shades, self.row_edits, self.sidecar_edits = {}, {}, {}
-        self.prefix, self.clock = "", count(1)
-        Path("in").mkdir()
-        for _ in range(3):
-            self.add_picture()
-
-    def run(self, overwrite=False):
-        task = Captioning(CaptionOptions(prompt="{name}", prefix=self.prefix), ImageOptions(), GenerationOptions())
-        exporters = ([row_file(self.output)] if self.output else []) + ([Sidecars()] if self.has_sidecars else [])
-        executor = LocalExecutor(Models.of(scripted_pipeline()), at_once=1)
-        return list(Run(task, page_items("in", None), executor, exporters, overwrite=overwrite))
-
+class Killable:
     def run_until_killed(self, step, overwrite=False):
         """The disk is put back as it was at that step, so nothing that the run does on its way out counts."""
         steps, here, snapshot = count(), Path.cwd(), Path.cwd().with_name("snapshot")
@@ -74,6 +63,24 @@ class Folder:
             for path in snapshot.iterdir():
                 path.rename(here / path.name)
             snapshot.rmdir()
+
+
+class Folder(Killable):
+    """A folder of pictures with its outputs, and what they must end up holding."""
+
+    def __init__(self, output, has_sidecars, chance):
+        self.output, self.has_sidecars, self.chance = output and Path(output), has_sidecars, chance
+        self.shades, self.row_edits, self.sidecar_edits = {}, {}, {}
+        self.prefix, self.clock = "", count(1)
+        Path("in").mkdir()
+        for _ in range(3):
+            self.add_picture()
+
+    def run(self, overwrite=False):
+        task = Captioning(CaptionOptions(prompt="{name}", prefix=self.prefix), ImageOptions(), GenerationOptions())
+        exporters = ([row_file(self.output)] if self.output else []) + ([Sidecars()] if self.has_sidecars else [])
+        executor = LocalExecutor(Models.of(scripted_pipeline()), at_once=1)
+        return list(Run(task, page_items("in", None), executor, exporters, overwrite=overwrite))
 
     def add_picture(self):
         self.replace_picture(f"{len(self.shades):02}")
@@ -119,12 +126,50 @@ class Folder:
         return f"{self.prefix} {','.join([str(self.shades[name])] * 3)} {name}".strip()
 
 
-@pytest.fixture(params=[("out.jsonl", True), ("out.csv", False), (None, True)], ids=["jsonl", "csv", "sidecars"])
-def outputs(request, tmp_path, monkeypatch):
+class Shelf(Killable):
+    """Documents of two pages with their transcripts, and what those must end up holding."""
+
+    def __init__(self, chance):
+        self.chance, self.clock = chance, count(1)
+        self.texts, self.edits = {}, {}
+        Path("out").mkdir()
+        for _ in range(2):
+            self.add_document()
+
+    def run(self, overwrite=False):
+        executor = LocalExecutor(Models.of(scripted_reader().pipeline), at_once=1)
+        files = TranscriptFiles(Path("out"), "markdown")
+        return list(Run(Reading(ReadOptions()), page_items("in", None), executor, [files], overwrite=overwrite))
+
+    def add_document(self):
+        self.replace_document(f"{len(self.texts):02}")
+
+    def replace_document(self, name=None):
+        name, time = name or self.chance.choice(list(self.texts)), next(self.clock)
+        words = f"part {time}a", f"part {time}b"
+        self.texts[name] = said(*words)
+        book(f"in/{name}.pdf", *words)
+        os.utime(f"in/{name}.pdf", (time, time))
+
+    def edit_transcript(self):
+        name = self.chance.choice(list(self.texts))
+        self.edits[name] = f"mine {next(self.clock)}."
+        Path(f"out/{name}.md").write_text(self.edits[name])
+
+    def transcripts(self):
+        return {path.stem: path.read_text() for path in Path("out").glob("*.md")}
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("VLM_HOME", str(tmp_path / "work" / "home"))
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture(params=[("out.jsonl", True), ("out.csv", False), (None, True)], ids=["jsonl", "csv", "sidecars"])
+def outputs(request, work):
     return request.param
 
 
@@ -172,3 +217,21 @@ def test_an_overwrite_replaces_everything_and_leaves_a_copy_of_each_edit(outputs
         assert [path.read_text() for path in sorted(Path("in").glob("*.txt"))] == expected
     copies = "".join(path.read_text() for path in (*Path().glob("out.old*"), *Path().glob("in/.vlm-old/*")))
     assert all(edit in copies for edit in (*folder.row_edits.values(), *folder.sidecar_edits.values()))
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_each_transcript_ends_up_whole_and_current_or_as_it_was_edited(work, seed):
+    chance = random.Random(seed)
+    shelf = Shelf(chance)
+    for _ in range(TRIES // 2):
+        shelf.run_until_killed(chance.randrange(50))
+        chance.choice([shelf.add_document, shelf.replace_document, shelf.edit_transcript])()
+    shelf.run()
+    assert shelf.transcripts() == shelf.texts | shelf.edits
+
+    for _ in range(2):
+        shelf.run_until_killed(chance.randrange(60), overwrite=True)
+    shelf.run(overwrite=True)
+    assert shelf.transcripts() == shelf.texts
+    assert set(shelf.edits.values()) <= {path.read_text() for path in Path("out/.vlm-old").glob("*")}

@@ -13,6 +13,7 @@ import pytest
 from tests.runs.commands import read_rows, write_pictures, write_records
 from tests.scripted import echo
 from vlm_pipeline.runs.export.json_lines import JsonLinesFile
+from vlm_pipeline.runs.export.sidecars import Sidecars
 
 CAPTION = ("caption", "in", "--prompt", "é€")
 
@@ -128,6 +129,28 @@ def test_a_deleted_sidecar_is_asked_for_again_and_one_written_meanwhile_is_kept(
     Path("in/00.txt").unlink()
     assert vlm(*CAPTION, "--sidecar", script=writing).asked == 1
     assert Path("in/00.txt").read_text() == "Mine"
+
+
+def test_a_third_format_has_the_corrections_of_the_output_that_was_saved_last(vlm):
+    vlm(*CAPTION, "-o", "out.csv")
+    vlm(*CAPTION, "-o", "out.jsonl")
+    os.utime("out.csv", (1, 1))
+    correct("out.jsonl", "0,0,0 é€", "Mine")
+    vlm(*CAPTION, "-o", "out.parquet")
+    assert pq.read_table("out.parquet")["caption"][0].as_py() == "Mine"
+
+
+def test_an_overwrite_that_stops_before_a_sidecar_is_written_replaces_it_next_time(vlm, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    Path("in/00.txt").write_text("Mine")
+    Path("in/01.txt").write_text("Mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(Sidecars, "put", stop)
+        vlm(*CAPTION, "--sidecar", "--overwrite", status=130)
+    vlm(*CAPTION, "--sidecar", "--overwrite")
+    assert [Path(f"in/0{number}.txt").read_text("utf-8") for number in (0, 1)] == ["0,0,0 é€", "1,0,0 é€"]
 
 
 def test_excel_reads_a_table_as_utf_8(vlm):

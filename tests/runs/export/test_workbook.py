@@ -103,6 +103,19 @@ def test_words_typed_over_a_doubt_are_kept(vlm):
     assert row["remark"].value == "Ask the shop" and row["items"].comment
 
 
+def test_accepting_a_row_hides_no_doubt_of_a_file_that_replaces_it(vlm):
+    bill("a.pdf", "39.00")
+    vlm(*EXTRACT, "out.xlsx")
+    book = load_workbook("out.xlsx")
+    table(book["Results"])[0]["check"].value = None
+    book.save("out.xlsx")
+    vlm(*EXTRACT, "out.xlsx")
+    assert not table(load_workbook("out.xlsx")["Results"])[0]["check"].value
+    bill("a.pdf", "139.00")
+    vlm(*EXTRACT, "out.xlsx")
+    assert "items: " in table(load_workbook("out.xlsx")["Results"])[0]["check"].value
+
+
 def test_a_file_of_several_pages_is_one_row_in_every_format(vlm):
     bill("a.pdf", "30.00")
     vlm(*EXTRACT, "out.jsonl")

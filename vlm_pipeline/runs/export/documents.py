@@ -89,7 +89,8 @@ class DocumentFiles(FileExporter):
         record = {"source": source, "stamp": self._stamps[path], "content": content, "rows": len(rows)}
 
         def may_replace(before: Row | None) -> bool:
-            return (self._state.overwrite and is_new) or self._is_of(path, before)
+            is_due = self._state.overwrite and (is_new or self.predates_overwrite(target))
+            return is_due or self._is_of(path, before)
 
         if self.put(target, self.render(path, rows), record, may_replace):
             if before.get("content") == content and before["rows"] > len(rows):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import count
@@ -24,6 +25,7 @@ COPIES_FOLDER = ".vlm-old"
 MAX_NAME_BYTES = 255
 MAX_BLANK_BYTES = 64  # A larger file is taken to have text.
 _FOLDERS = "folders.json"
+_OVERWRITE_BEGAN = "overwrite began"
 
 
 def fitted(stem: str, ending: str) -> str:
@@ -98,6 +100,13 @@ class FileExporter(Exporter):
     def record_name(self, path: Path) -> str:
         """Return the name that a file's record is stored under."""
         return str(path)
+
+    def before_overwrite(self, is_fruitless: bool) -> None:
+        self.store.record(_OVERWRITE_BEGAN, time.time_ns())
+
+    def predates_overwrite(self, path: Path) -> bool:
+        """Whether the last overwrite has yet to replace a file. A kill may come after its result is stored."""
+        return bool(path.stat().st_mtime_ns < (self.store.fact(_OVERWRITE_BEGAN) or 0))
 
     def inspect(self, path: Path) -> tuple[str | None, Row | None]:
         """Return the digest of a file, or None if it is missing or blank, and its record if it is as vlm wrote it."""

@@ -15,6 +15,7 @@ from xxhash import xxh3_128
 from vlm_pipeline.errors import InputError, VlmError, notify
 from vlm_pipeline.runs.export.base import Exporter
 from vlm_pipeline.runs.export.files import keep_copy, unused_name
+from vlm_pipeline.runs.inputs.jsonl import parse_json
 from vlm_pipeline.runs.inputs.system_folders import system_folder_in
 from vlm_pipeline.runs.items import Items, Outcome, file_digest
 from vlm_pipeline.runs.migration import STATE, adopt_rows
@@ -168,6 +169,9 @@ class RowFile(Exporter):
                 f"items that are not in this input. Give the same input to resume. {_REMEDY}"
             )
         self._set_aside(outdated + gone)
+        for entry in self.store.entries(outdated):
+            if entry.edit:  # Whoever accepted the old values has not seen the new ones.
+                self.store.edit(entry.id, {"doubtful": parse_json(entry.unedited).get("doubtful")})
         edited = sum(bool(entry.edit) for entry in self.store.entries(outdated))
         if edited:
             notify(f"Edits that stay in their rows, though their files have changed: {edited:,}. Check them.")
@@ -200,10 +204,12 @@ class RowFile(Exporter):
 
     def _borrow_results(self) -> None:
         """Start from the results and edits of the same output in another format, such as out.jsonl for out.csv."""
-        for found in sorted(self.path.parent.glob(f".{glob.escape(self.path.stem)}.*.vlm/{FILE_NAME}")):
-            path = self.path.with_name(found.parent.stem[1:])
+        stores = sorted(self.path.parent.glob(f".{glob.escape(self.path.stem)}.*.vlm/{FILE_NAME}"))
+        folders = {self.path.with_name(found.parent.stem[1:]): found.parent for found in stores}
+        # The output that was saved last is the one with the latest edits.
+        for path in sorted(folders, key=lambda path: -path.stat().st_mtime_ns if path.exists() else 0):
             if path != self.path and path.stem == self.path.stem:
-                with suppress(VlmError), closing(Store(found.parent)) as store:
+                with suppress(VlmError), closing(Store(folders[path])) as store:
                     before = store.all_settings().get(store.fact("settings"))
                     if before and not before.difference(self.state.settings):
                         self._borrow(store, self._exporter_for(path))

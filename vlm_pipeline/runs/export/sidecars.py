@@ -136,7 +136,9 @@ class Sidecars(FileExporter):
     def _may_replace(self, path: Path, record: Row | None, stamp: int, is_new: bool) -> bool:
         if self._state.overwrite and is_new:
             return self._keep_since is None or path.stat().st_mtime_ns < self._keep_since
-        return record is not None and (self._state.overwrite or record["stamp"] != stamp)
+        if self._state.overwrite:
+            return record is not None or self.predates_overwrite(path)
+        return record is not None and record["stamp"] != stamp
 
     def _count_kept(self, path: Path, record: Row | None, row: Row) -> None:
         if record:
