@@ -30,7 +30,6 @@ _PLUGINS = {
     "AVIF": (rb"....ftyp(....){0,8}avi[fs]", "PIL.AvifImagePlugin", "AvifImageFile"),
     "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif.as_plugin", "HeifImageFile"),
 }
-PILLOW_FORMATS = _PLUGINS.keys()
 # Formats with readers of their own. Most RAW files are TIFF files, and the TIFF reader passes them on.
 _OTHERS = {
     "RAW": rb"....ftypcrx |FUJIFILMCCD|IIR[OS]|MMOR|IIU\0|\0MRM|II\x1a\0\0\0HEAP|II\*\0....CR|IIII",

@@ -211,7 +211,7 @@ class TableFile(RowFile):
         labels = {
             _label(entry.row, names)
             for entry in self.store.entries(candidates if len(candidates) <= _MAX_CANDIDATES else ())
-            if all(_may_stand_for(cells[name], entry.row.get(name)) for name in names)
+            if all(_may_stand_for(cells.get(name, ""), entry.row.get(name)) for name in names)
         }
         return labels.pop() if len(labels) == 1 else None
 
