@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from gradio.events import api
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import Message
@@ -89,27 +90,12 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
 
     places = {part: place for place, part in enumerate([*parts, timer])}
     controls = [control for tab in tabs.values() for control in tab.controls.values()]
-    page.load(
-        restore,
-        None,
-        [*parts, *controls, strip, open_tab, drawn, site.changed],
-        api_name="restore",
-        show_progress_on=drawn,
-        **EVENT,
-    )
+    unobtrusive = EVENT | {"show_progress_on": drawn}  # Otherwise each output would run a clock while it waits.
+    page.load(restore, None, [*parts, *controls, strip, open_tab, drawn, site.changed], **unobtrusive)
     for heading in headings:
         heading.select(None, None, open_tab, js=f"() => '{heading.label}'", **EVENT)
     triggers = [timer.tick, open_tab.change, site.changed.change]
-    gr.on(
-        triggers,
-        draw,
-        [open_tab, drawn],
-        [*places, drawn],
-        trigger_mode="always_last",
-        api_name="draw",
-        show_progress_on=drawn,
-        **EVENT,
-    )
+    gr.on(triggers, draw, [open_tab, drawn], [*places, drawn], trigger_mode="always_last", **unobtrusive)
 
 
 def _add_delete_button(site: Site) -> None:
@@ -119,9 +105,7 @@ def _add_delete_button(site: Site) -> None:
         return is_sure
 
     is_sure = gr.Checkbox(visible="hidden")
-    asked = gr.Button("Delete my work", size="sm").click(
-        delete, is_sure, is_sure, js=_CONFIRM_DELETE, api_name="delete", **EVENT
-    )
+    asked = gr.Button("Delete my work", size="sm").click(delete, is_sure, is_sure, js=_CONFIRM_DELETE, **EVENT)
     asked.success(None, is_sure, js=f"(done) => {{ if (done) {_RELOAD_ALL} }}", **EVENT)
 
 
@@ -141,4 +125,4 @@ def _add_endpoint(site: Site) -> None:
         except Exception as error:
             raise gr.Error(explain(error), print_exception=False) from None
 
-    gr.api(ask, api_name="ask", concurrency_limit=MAX_API_REQUESTS)
+    api(ask, api_name="ask", concurrency_limit=MAX_API_REQUESTS)

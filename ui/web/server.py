@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing
 from pathlib import Path
@@ -40,7 +39,7 @@ class PageServer(uvicorn.Server):
     """`serve_page` answers until `should_exit` is set, or Ctrl-C. `flags` are the options that settings start at."""
 
     def __init__(
-        self, host: ModelHost, flags: Mapping[str, Any], listener: socket.socket, auth: tuple[str, str] | None
+        self, host: ModelHost, flags: dict[str, Any], listener: socket.socket, auth: tuple[str, str] | None
     ) -> None:
         self._host, self._flags, self._listener, self._auth = host, flags, listener, auth
         self._app = FastAPI(openapi_url=None)

@@ -101,7 +101,7 @@ def test_guards(site):
     assert browser.event("draw", "Chat", "{}", **{"Sec-Fetch-Site": "same-site"}).status_code == 403
     assert browser.get("/gradio_api/deep_link?session_hash=any").status_code == 403
     assert [browser.upload("a.png", bytes(MAX_UPLOAD_BYTES + more)).status_code for more in (0, 1)] == [200, 413]
-    browser.event("search_index", "/", **{"X-Forwarded-For": "192.0.2.1"})
+    browser.event("search_add_folder", "/", **{"X-Forwarded-For": "192.0.2.1"})
     assert "only on the server&#x27;s own machine" in browser.event("draw", "Search", "{}").text
 
 

@@ -75,7 +75,7 @@ def ui(
     from vlm_pipeline.ui.web.server import PageServer
 
     log_to_stderr()
-    flags = image_options.as_keywords() | generation.as_keywords() | {"system": system}
+    flags = image_options.changed() | generation.changed() | ({"system": system} if system else {})
     with _listener(ServerOptions(host=host, port=port), None if login else "--auth user:password") as listener:
         listener.listen()
         say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")

@@ -4,10 +4,11 @@ import html
 import inspect
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args, get_origin
 from urllib.parse import quote
 
 import gradio as gr
@@ -26,11 +27,8 @@ View = dict[Any, dict[str, Any]]  # The properties of components.
 EVENT: dict[str, Any] = {"queue": False, "api_visibility": "private", "show_progress": "hidden"}
 
 _HINTS = {
-    "model": "",
+    **dict.fromkeys(("model", "style", "text_layer", "system"), ""),
     "detail": "Low is fastest. High reads small print.",
-    "style": "",
-    "text_layer": "",
-    "system": "",
     "schema": "receipt, invoice, a JSON Schema, or such as: name, total float",
     "keywords": "Add those of vlm's own list that fit each picture.",
     "choices": "Answer with one of these: between commas, or one on each line.",
@@ -45,7 +43,7 @@ class Site:
 
     host: ModelHost
     guard: UploadGuard
-    flags: Mapping[str, Any]  # The options that the page was started with.
+    flags: dict[str, Any]  # The options that were given when the page was started.
     is_local: bool  # It is served on loopback.
     changed: Any = None  # A hidden component whose value changes with every action.
 
@@ -61,6 +59,9 @@ class Tab(ABC, Generic[W]):
 
     title: str
     kind: type[W]
+    # The options that apply, by the heading that they are folded under, and any defaults of the tab's own.
+    sections: ClassVar[dict[str, Sequence[str]]] = {}
+    defaults: ClassVar[dict[str, str]] = {}
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -68,7 +69,7 @@ class Tab(ABC, Generic[W]):
         self.build()
         changes = [control.input for control in self.controls.values()]
         if changes:
-            self.on(changes, self._keep_settings, name="settings", trigger_mode="always_last")
+            self.on(changes, self._keep_settings, trigger_mode="always_last")
 
     @property
     def components(self) -> list[Any]:
@@ -99,7 +100,6 @@ class Tab(ABC, Generic[W]):
         inputs: Sequence[Any] = (),
         outputs: Sequence[Any] = (),
         *,
-        name: str,
         is_quiet: bool = False,
         **options: Any,
     ) -> Any:
@@ -125,11 +125,13 @@ class Tab(ABC, Generic[W]):
             return as_updates(updates) | {self.site.changed: secrets.token_hex(4)}
 
         given = [*inputs, *(self.controls[each] for each in names)]
-        name = f"{self.kind.name}_{name}"
-        return gr.on(triggers, handle, given, [*outputs, self.site.changed], api_name=name, **EVENT, **options)
+        handle.__name__ = (
+            f"{self.kind.name}_{getattr(action, '__name__', '').lstrip('_')}"  # Gradio names the event so.
+        )
+        return gr.on(triggers, handle, given, [*outputs, self.site.changed], **EVENT, **options)
 
     def offer_file(
-        self, button: gr.Button, make: Callable[..., Path], inputs: Sequence[Any], name: str, is_download: bool = True
+        self, button: gr.Button, make: Callable[..., Path], inputs: Sequence[Any], opens: bool = False
     ) -> None:
         """Make a file when the button is pressed, so that it is never older than what is on the screen."""
         address = gr.Textbox(visible="hidden")
@@ -137,16 +139,16 @@ class Tab(ABC, Generic[W]):
         def action(work: W, *values: Any) -> View:
             return {address: {"value": f"{url_of(make(work, *values))}?{secrets.token_hex(4)}"}}
 
-        self.on([button.click], action, inputs, [address], name=name)
-        address.change(None, address, js=_OPEN % ("download: ''" if is_download else "target: '_blank'"), **EVENT)
+        self.on([button.click], action, inputs, [address])
+        address.change(None, address, js=_OPEN % ("target: '_blank'" if opens else "download: ''"), **EVENT)
 
-    def settings(self, *names: str, **defaults: Any) -> None:
-        """Make a control for each of these options. It starts at the page's flag, or else at its default."""
-        for name in (*names, *defaults):
-            value = self.site.flags.get(name)
-            if value is None:
-                value = defaults.get(name, self.site.host.default if name == "model" else OPTIONS[name].default)
-            self.controls[name] = self._control(name, as_typed(name, value))
+    def build_settings(self) -> None:
+        """Make a control for each option. It starts at the page's flag, or else at its default."""
+        initial = self.defaults | {"model": self.site.host.default} | self.site.flags
+        for heading, names in self.sections.items():
+            with gr.Accordion(heading, open=False) if heading else nullcontext():
+                for name in (name for name in names if name not in self.controls):
+                    self.controls[name] = self._control(name, as_typed(name, initial.get(name, OPTIONS[name].default)))
 
     def _control(self, name: str, value: str | bool) -> Any:
         option = OPTIONS[name]
@@ -167,11 +169,7 @@ class Tab(ABC, Generic[W]):
     def _inherited(self) -> dict[str, str | bool]:
         """Return the page's flags that the tab has no control for. A schema is for the tabs that have one."""
         hidden = self.site.flags.keys() - {*self.controls, "schema", "extraction", "date_order"}
-        return {
-            name: as_typed(name, self.site.flags[name])
-            for name in hidden
-            if self.site.flags[name] != OPTIONS[name].default
-        }
+        return {name: as_typed(name, self.site.flags[name]) for name in hidden}
 
     def _keep_settings(self, work: W, typed: dict[str, Any]) -> None:
         """Only what was changed is kept, so that the rest follows the flags of a later start."""

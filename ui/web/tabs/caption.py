@@ -17,13 +17,12 @@ class CaptionTab(RunTab[CaptionWork]):
     invitation = "### Captions for many files\nAdd pictures or videos, correct what the model wrote, and download it."
     examples = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png")
     formats: ClassVar = {"csv": "CSV", "jsonl": "JSONL", "zip": "Text files"}
-
-    def build_settings(self) -> None:
-        self.settings("model", style="short")
-        with gr.Accordion("Wording", open=False):
-            self.settings("prompt", "prefix", "suffix", "keywords", "system", "choices", "regex", "max_new_tokens")
-        with gr.Accordion("More settings", open=False):
-            self.settings("detail", "pages", "every", "review_below", "temperature", "seed")
+    sections: ClassVar = {
+        "": ("model", "style"),
+        "Wording": ("prompt", "prefix", "suffix", "keywords", "system", "choices", "regex", "max_new_tokens"),
+        "More settings": ("detail", "pages", "every", "review_below", "temperature", "seed"),
+    }
+    defaults: ClassVar = {"style": "short"}
 
     def build_review(self) -> None:
         with gr.Row():
@@ -39,11 +38,9 @@ class CaptionTab(RunTab[CaptionWork]):
                 self.revert = gr.Button("Undo my edit", size="md")
         self.shown = gr.Textbox(visible="hidden")  # The caption that the editor began with.
         self.unsaved = [self.label, self.shown, self.editor]
-        self.on([self.table.select], self._choose, name="choose", trigger_mode="always_last")
-        self.on(
-            [self.editor.blur, self.editor.submit], self.correct, self.unsaved, name="edit", trigger_mode="multiple"
-        )
-        self.on([self.revert.click], CaptionWork.revert, [self.label], name="revert")
+        self.on([self.table.select], self._choose, trigger_mode="always_last")
+        self.on([self.editor.blur, self.editor.submit], self.correct, self.unsaved, trigger_mode="multiple")
+        self.on([self.revert.click], CaptionWork.revert, [self.label])
 
     def review(self, work: CaptionWork, items: list[ListedItem]) -> View:
         pictures = {label: work.visitor.folder / file for label, file in work.data.get("pictures", {}).copy().items()}

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gradio as gr
 
@@ -22,11 +22,17 @@ EXAMPLES = {
     "chart.png": "Which fruit sold best?",
 }
 _ANSWER = ("system", "max_new_tokens", "schema", "extraction", "date_order", "choices", "regex", "answer_start", "stop")
-_NO_CONTROL = ("logprobs", "draft")
 
 
 class ChatTab(Tab[ChatWork]):
     title, kind = "Chat", ChatWork
+    sections: ClassVar = {
+        "": ("model", "detail"),
+        "Documents and video": ("pages", "frames"),
+        "Prompt and answer format": (*_ANSWER, "enable_thinking"),
+        "Image preparation": list(declared(ImageOptions)),
+        "Sampling": [name for name in declared(GenerationOptions) if name not in ("logprobs", "draft")],
+    }
 
     def build(self) -> None:
         with gr.Row():
@@ -42,10 +48,11 @@ class ChatTab(Tab[ChatWork]):
                     elem_id="seen",
                 )
                 self.timings = panel()
-                self._build_settings()
+                self.build_settings()
         self._build_events()
 
     def _build_conversation(self) -> None:
+        examples: Any = [{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()]
         self.log = gr.Chatbot(
             show_label=False,
             label="Conversation",
@@ -57,7 +64,7 @@ class ChatTab(Tab[ChatWork]):
             feedback_options=None,
             elem_id="log",
             placeholder="Attach a picture, a PDF or a video, and ask about it. Or try one of these.",
-            examples=[{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()],
+            examples=examples,
         )
         self.notice = panel()
         self.box = gr.MultimodalTextbox(
@@ -77,37 +84,25 @@ class ChatTab(Tab[ChatWork]):
             )
         self.camera = gr.Image(sources=["webcam"], type="filepath", image_mode=None, label="Webcam", visible=False)
 
-    def _build_settings(self) -> None:
-        self.settings("model", "detail")
-        sections = {
-            "Documents and video": ("pages", "frames"),
-            "Prompt and answer format": (*_ANSWER, "enable_thinking"),
-            "Image preparation": declared(ImageOptions),
-            "Sampling": declared(GenerationOptions),
-        }
-        for title, names in sections.items():
-            with gr.Accordion(title, open=False):
-                self.settings(*(name for name in names if name not in (*self.controls, *_NO_CONTROL)))
-
     def _build_events(self) -> None:
         box, camera = self.box, self.camera
         self.is_restored = gr.Checkbox(visible="hidden")
-        self.on([box.submit], self._ask, [box], [box], name="ask")
+        self.on([box.submit], self._ask, [box], [box])
         drafting: dict[str, Any] = {"is_quiet": True, "trigger_mode": "always_last"}
-        self.on([box.change], self._keep_draft, [box, self.is_restored], name="draft", **drafting)
-        self.on([self.log.example_select], self._ask_example, name="example")
-        self.on([self.stop.click], ChatWork.stop, name="stop")
-        self.on([self.retry.click], ChatWork.retry, name="retry")
-        self.on([self.take_back.click], self._take_back, [], [box], name="take_back")
-        self.on([self.clear.click, self.log.clear], ChatWork.clear, name="clear")
-        self.on([self.restore.click], ChatWork.restore, name="restore")
+        self.on([box.change], self._keep_draft, [box, self.is_restored], **drafting)
+        self.on([self.log.example_select], self._ask_example)
+        self.on([self.stop.click], ChatWork.stop)
+        self.on([self.retry.click], ChatWork.retry)
+        self.on([self.take_back.click], self._take_back, [], [box])
+        self.on([self.clear.click, self.log.clear], ChatWork.clear)
+        self.on([self.restore.click], ChatWork.restore)
         self.show_camera.click(lambda: gr.update(visible=True), None, camera, **EVENT)
-        self.on([camera.input], self._attach_photo, [box, camera], [box, camera], name="photo")
+        self.on([camera.input], self._attach_photo, [box, camera], [box, camera])
 
     def view(self, work: ChatWork) -> View:
         turns, is_busy = list(work.turns), work.is_busy
         loading = work.job.loading if work.job else ""
-        answer = next((turn["answers"][-1] for turn in reversed(turns) if turn["answers"]), {})
+        answer: dict[str, Any] = next((turn["answers"][-1] for turn in reversed(turns) if turn["answers"]), {})
         seen = [(str(work.visitor.folder / file), label) for file, label, _ in answer.get("seen", ())]
         return {
             self.log: {"value": [each for turn in turns for each in _messages(turn, work.visitor.folder, loading)]},

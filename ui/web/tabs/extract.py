@@ -34,13 +34,9 @@ class ExtractTab(RunTab[ExtractWork]):
         "### Documents to a workbook\nEach value is shown where it is printed, and the doubtful ones come first."
     )
     examples = ("receipt.png", "invoice.pdf")
-    example_settings: ClassVar = {"schema": "receipt"}
+    defaults: ClassVar = {"schema": "receipt"}
     formats: ClassVar = {"xlsx": "Workbook", "csv": "CSV", "jsonl": "JSONL"}
-
-    def build_settings(self) -> None:
-        self.settings("model", schema="receipt")
-        with gr.Accordion("More settings", open=False):
-            self.settings("date_order", "pages", "detail")
+    sections: ClassVar = {"": ("model", "schema"), "More settings": ("date_order", "pages", "detail")}
 
     def build_review(self) -> None:
         with gr.Row():
@@ -56,9 +52,9 @@ class ExtractTab(RunTab[ExtractWork]):
                 self.picture = page_picture("The document")
         self.field, self.shown = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
         self.unsaved = [self.label, self.field, self.shown, self.editor]
-        self.on([self.table.select], self._choose, name="choose", trigger_mode="always_last")
-        self.on([self.editor.blur], self.correct, self.unsaved, name="edit", is_quiet=True, trigger_mode="multiple")
-        self.on([self.editor.submit], self._keep, [self.label, self.field, self.editor], name="keep")
+        self.on([self.table.select], self._choose, trigger_mode="always_last")
+        self.on([self.editor.blur], self.correct, self.unsaved, is_quiet=True, trigger_mode="multiple")
+        self.on([self.editor.submit], self._keep, [self.label, self.field, self.editor])
 
     def chosen(self, work: ExtractWork, items: list[ListedItem]) -> ListedItem | None:
         cell = _chosen_cell(work, _cells(items))
@@ -87,11 +83,7 @@ class ExtractTab(RunTab[ExtractWork]):
             self.table: styled(self.table, [_table_row(work, each) for each in cells]),
             self.picture: {"value": page},
             self.close_up: {"value": close_up},
-            self.editor: {
-                "value": text,
-                "label": label,
-                "interactive": bool(cell and cell.field),
-            },
+            self.editor: {"value": text, "label": label, "interactive": bool(cell and cell.field)},
             self.shown: {"value": text},
             self.field: {"value": cell.field if cell else ""},
             self.notes: status(" ".join(cell.item.row.get("notes", ())) if cell else ""),

@@ -20,9 +20,7 @@ class ReadTab(RunTab[ReadWork]):
     invitation = "### Pages to text\nEach page stands beside its text, and doubtful words are marked on both."
     examples = ("invoice.pdf", "receipt.png")
     formats: ClassVar = {"markdown": "Markdown", "html": "HTML", "json": "JSON"}
-
-    def build_settings(self) -> None:
-        self.settings("pages", "text_layer")
+    sections: ClassVar = {"": ("pages", "text_layer")}
 
     def build_review(self) -> None:
         with gr.Row(elem_classes="actions"):
@@ -35,9 +33,9 @@ class ReadTab(RunTab[ReadWork]):
             self.picture = page_picture("The page")
             with gr.Column(min_width=280):
                 self.text = panel(elem_id="page-text")
-        self.on([self.pages.input], lambda work, label: work.data.update(chosen=label), [self.pages], name="choose")
-        self.on([previous.click], lambda work: self._turn(work, -1), name="previous")
-        self.on([following.click], lambda work: self._turn(work, 1), name="next")
+        self.on([self.pages.input], lambda work, label: work.data.update(chosen=label), [self.pages])
+        self.on([previous.click], lambda work: self._turn(work, -1))
+        self.on([following.click], lambda work: self._turn(work, 1))
 
     def remark(self, items: list[ListedItem]) -> str:
         doubtful = sum(len(_doubtful_boxes(item)) for item in items)

@@ -2,7 +2,7 @@
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -27,13 +27,8 @@ class RunTab(Tab[R]):
     accepts: str  # The files that it takes, in words.
     invitation: str  # What the empty tab says.
     examples: tuple[str, ...]
-    example_settings: ClassVar[dict[str, str]] = {}
     formats: ClassVar[dict[str, str]]  # The label of each download.
     unsaved: Sequence[Any] = ()  # The components that may hold a correction which has not been sent yet.
-
-    @abstractmethod
-    def build_settings(self) -> None:
-        """Make the controls of the options that apply."""
 
     @abstractmethod
     def build_review(self) -> None:
@@ -56,7 +51,7 @@ class RunTab(Tab[R]):
     def build(self) -> None:
         with gr.Row():
             with gr.Column(scale=1, min_width=260):
-                files = gr.File(label=self.accepts, file_count="multiple", height=110, elem_classes="drop")
+                self.files = gr.File(label=self.accepts, file_count="multiple", height=110, elem_classes="drop")
                 with gr.Row(elem_classes="actions"):
                     self.start = gr.Button(self.title, variant="primary", elem_classes="wide")
                     self.stop = gr.Button("Stop")
@@ -75,38 +70,32 @@ class RunTab(Tab[R]):
                     self.label = gr.Textbox(visible="hidden")  # Of the item that this browser shows.
                     self.build_review()
         is_sure = gr.Checkbox(visible="hidden")
-        self.on([files.upload], self._add(files), [files], [files], name="add", trigger_mode="multiple")
-        self.on([self.start.click], self.kind.start, name="start")
-        self.on([self.stop.click], self.kind.stop, name="stop")
-        changed = [self.controls[name] for name in self.example_settings]
-        self.on([example.click], self._try_example, [], changed, name="example")
-        self.on([remove.click], self.kind.remove, [self.label], name="remove")
-        self.on([self.put_back.click], self.kind.put_back, name="put_back")
-        self.on(
-            [clear.click], lambda work, yes: work.clear() if yes else None, [is_sure], name="clear", js=_CONFIRM_CLEAR
-        )
+        self.on([self.files.upload], self._add, [self.files], [self.files], trigger_mode="multiple")
+        self.on([self.start.click], self.kind.start)
+        self.on([self.stop.click], self.kind.stop)
+        self.on([example.click], self._try_example)
+        self.on([remove.click], self.kind.remove, [self.label])
+        self.on([self.put_back.click], self.kind.put_back)
+        self.on([clear.click], lambda work, yes: work.clear() if yes else None, [is_sure], js=_CONFIRM_CLEAR)
         for kind, button in downloads.items():
-            self.offer_file(button, partial(self._download, kind), self.unsaved, kind)
+            self.offer_file(button, partial(self._download, kind), self.unsaved)
 
     def view(self, work: R) -> View:
         is_busy, items = work.is_busy, work.listed()
         done, waiting = sum(item.is_done for item in items), sum(item.entry is None for item in items)
-        failed, has_run = len(items) - done - waiting, bool(work.data["run"])
+        failed, is_stopped = len(items) - done - waiting, waiting and work.data["run"] and not is_busy
         counts = f"{done:,} of {len(items):,} done" + f", {failed:,} failed" * bool(failed) + "."
         if is_busy:
             text = (work.job and work.job.loading) or f"Working. {counts}"
         elif waiting:
-            text = f"{counts} “Continue” does the rest." if has_run else f"Press “{self.title}” to start."
+            text = f"{counts} “Continue” does the rest." if is_stopped else f"Press “{self.title}” to start."
         else:
             text = f"{counts} {self.remark(items)}" if items else ""
         share = 1 - waiting / len(items) if is_busy and items else None
         chosen, removed = self.chosen(work, items), len(work.data["removed"])
         return self.review(work, items) | {
             self.status: status(text, self.problem(work), work.job.error if work.job else "", share=share),
-            self.start: {
-                "value": "Continue" if has_run and waiting and not is_busy else self.title,
-                "interactive": not is_busy,
-            },
+            self.start: {"value": "Continue" if is_stopped else self.title, "interactive": not is_busy},
             self.stop: {"interactive": is_busy},
             self.empty: {"visible": not work.data["files"]},
             self.results: {"visible": bool(work.data["files"])},
@@ -114,18 +103,13 @@ class RunTab(Tab[R]):
             self.label: {"value": chosen.label if chosen else ""},
         }
 
-    def _add(self, files: gr.File) -> Callable[..., View]:
-        def add(work: R, paths: list[str] | None) -> View:
-            work.add(paths or [])
-            return {files: {"value": None}}
+    def _add(self, work: R, paths: list[str] | None) -> View:
+        work.add(paths or [])
+        return {self.files: {"value": None}}
 
-        return add
-
-    def _try_example(self, work: R, typed: Typed) -> View:
+    def _try_example(self, work: R, typed: Typed) -> None:
         work.add([shutil.copyfile(SAMPLES / name, work.visitor.new_path(name)) for name in self.examples])
-        work.data["settings"] = work.data.get("settings", {}) | self.example_settings
-        work.start({**typed, **self.example_settings})
-        return {self.controls[name]: {"value": text} for name, text in self.example_settings.items()}
+        work.start(typed)
 
     def _download(self, kind: str, work: R, *unsaved: Any) -> Path:
         self.correct(work, *unsaved)
@@ -138,14 +122,14 @@ class RunTab(Tab[R]):
         return file
 
 
-def table(headers: list[str], widths: list[str], **options: Any) -> gr.Dataframe:
+def table(headers: list[str], widths: list[str | int], **options: Any) -> gr.Dataframe:
     """Make a table in which a row is chosen. Corrections are typed beside it, where no new result can move them."""
     return gr.Dataframe(
         headers=headers, column_widths=widths, type="array", interactive=False, wrap=True, buttons=[], **options
     )
 
 
-def styled(component: gr.Dataframe, rows: list[tuple[list[str], str]]) -> dict[str, Any]:
+def styled(component: gr.Dataframe, rows: list[tuple[list[Any], str]]) -> dict[str, Any]:
     """Return a table's properties from its rows, each with its style."""
     styles = [[style] * len(cells) for cells, style in rows]
     data = [cells for cells, _ in rows]

@@ -52,15 +52,15 @@ class SearchTab(Tab[SearchWork]):
                             original = gr.Button("Open the original", size="md")
                             similar = gr.Button("More like this", size="md")
         self.shown = gr.Textbox(visible="hidden")  # Of the hit that this browser shows.
-        self.on([self.words.submit], self._find, [self.words], name="find")
-        self.on([self.like.upload], self._find_like, [self.like], [self.like, self.words], name="like")
-        self.on([example.click], self._try_example, [], [self.words], name="example")
-        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index), name="choose")
-        self.on([similar.click], self._find_similar, [self.shown], [self.words], name="similar")
-        self.offer_file(original, SearchWork.original, [self.shown], "original", is_download=False)
+        self.on([self.words.submit], self._find, [self.words])
+        self.on([self.like.upload], self._find_like, [self.like], [self.like, self.words])
+        self.on([example.click], self._try_example, [], [self.words])
+        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index))
+        self.on([similar.click], self._find_similar, [self.shown], [self.words])
+        self.offer_file(original, SearchWork.original, [self.shown], opens=True)
         if self.site.is_local:
-            self.on([self.folder.submit], self._add_folder, [self.folder], name="index")
-            self.on([self.stop.click], SearchWork.stop, name="stop")
+            self.on([self.folder.submit], self._add_folder, [self.folder])
+            self.on([self.stop.click], SearchWork.stop)
 
     def view(self, work: SearchWork) -> View:
         hits, folder = work.data.get("hits", []), work.visitor.folder

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,14 +107,14 @@ class ChatWork(Work):
     def _start(self, turn: ChatTurn, earlier: list[ChatTurn], typed: Typed) -> None:
         keywords = keywords_of(typed)
         model = self.visitor.host.options(keywords.get("model", self.visitor.host.default))
-        answer = partial(self._answer, turn, earlier, ImageOptions.of(keywords), GenerationOptions.of(keywords))
-        choice = AttachmentOptions.of(keywords)
+        # A bad setting is refused here, while the question is still in its box.
+        choice, *_ = AttachmentOptions.of(keywords), ImageOptions.of(keywords), GenerationOptions.of(keywords)
         turn |= {"writing": {"text": "", "thinking": ""}, "problem": "", "pages": choice.pages, "frames": choice.frames}
 
         def work(job: BackgroundJob) -> None:
             try:
                 with job.lease(self.visitor.host.pool, model, self.visitor.folder.name) as models:
-                    answer(models, keywords.get("system"))
+                    self._answer(turn, earlier, models, keywords)
             except CancelledError:
                 turn["problem"] = _INTERRUPTED if job.is_interrupted else CUT_SHORT["cancelled"]
             except Exception as error:
@@ -126,22 +125,16 @@ class ChatWork(Work):
 
         self.job = BackgroundJob(work, self.job)
 
-    def _answer(
-        self,
-        turn: ChatTurn,
-        earlier: list[ChatTurn],
-        options: ImageOptions,
-        generation: GenerationOptions,
-        models: Models,
-        system: str | None,
-    ) -> None:
+    def _answer(self, turn: ChatTurn, earlier: list[ChatTurn], models: Models, keywords: dict[str, Any]) -> None:
+        options, generation = ImageOptions.of(keywords), GenerationOptions.of(keywords)
+
         def message(each: ChatTurn) -> Message:
             parts = (part for file in each["files"] for part in self._parts(models, each, file, options))
             return Message("user", (*parts, each["question"]))
 
         answered = [each for each in earlier if each["answers"]]
         history = [Turn(message(each), each["answers"][-1]["text"]) for each in answered]
-        prompt = chat_prompt(system, history, message(turn))
+        prompt = chat_prompt(keywords.get("system"), history, message(turn))
         latest = next((each for each in reversed([*answered, turn]) if each["files"]), turn)
         try:
             stream = stream_answer(models, prompt, generation)
