@@ -9,7 +9,8 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageOps
 
 from vlm_pipeline.encoders.base import Views
-from vlm_pipeline.images.readers.video import is_video, read_frame, read_frames
+from vlm_pipeline.errors import VlmError
+from vlm_pipeline.images.readers.video import is_video, read_frame, read_frames_at
 from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
@@ -30,21 +31,24 @@ def thumbnail(file: Path, row: Mapping[str, Any], folder: Path | None = None) ->
 
 
 def picture_of(file: Path, row: Mapping[str, Any]) -> Image.Image:
-    if "start" in row:  # A search hit does not say which frame stood for its scene.
-        return Image.fromarray(read_frame(file, row.get("time", (row["start"] + row["end"]) / 2)))
+    if "time" in row:
+        return Image.fromarray(read_frame(file, row["time"]))
     if is_video(file):
-        with closing(read_frames(file, 1)) as frames:
+        with closing(read_frames_at(file, [(row.get("start", 0) + row.get("end", 0)) / 2])) as frames:
             return Image.fromarray(next(frames).rgb)
     return Image.fromarray(read_page(file, row.get("page", 1), SMALL**2).rgb)
 
 
-def marked(file: Path, page: int, marks: Iterable[Mark], around: Sequence[float] | None = None) -> Path:
-    """Return a large picture of a page with boxes on it, or only its part `around` one box."""
+def marked(file: Path, page: int, marks: Iterable[Mark], around: Sequence[float] | None = None) -> Path | None:
+    """Return a large picture of a page with boxes on it, or its part `around` one box, if the file can be read."""
     marks = list(marks)
     target = file.with_name(f"{digest((page, marks, around))}.jpg")
     if target.exists():
         return target
-    clean, scale = _large_page(file, page)
+    try:
+        clean, scale = _large_page(file, page)
+    except VlmError:
+        return None
     picture = clean.copy()
     drawing = ImageDraw.Draw(picture, "RGBA")
     width = max(2, max(picture.size) // 500)

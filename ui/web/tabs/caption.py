@@ -42,28 +42,23 @@ class CaptionTab(RunTab[CaptionWork]):
         self.on([self.editor.blur, self.editor.submit], self.correct, self.unsaved, trigger_mode="multiple")
         self.on([self.revert.click], CaptionWork.revert, [self.label])
 
-    def review(self, work: CaptionWork, items: list[ListedItem]) -> View:
+    def review(self, work: CaptionWork, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
         pictures = {label: work.visitor.folder / file for label, file in work.data.get("pictures", {}).copy().items()}
         rows = []
         for item in items:
             cover = f'<img src="{url_of(pictures[item.label])}" alt="">' if item.label in pictures else ""
             style = FAILED_ROW if "error" in item.row else DOUBTFUL_ROW if _warnings(item) else ""
             rows.append(([cover, item.label, item.row.get("error", item.row.get("caption", "Waiting"))], style))
-        chosen = self.chosen(work, items)
-        row = chosen.row if chosen else {}
-        picture = pictures.get(chosen.label) if chosen else None
-        facts = ["Edited by you."] * ("edited" in row) + [
-            f"Confidence {row['confidence']:.2f}." for _ in row.keys() & {"confidence"}
-        ]
-        facts += [f"Keywords: {', '.join(row['keywords'])}."] if row.get("keywords") else []
-        editor = {"label": chosen.label if chosen else "Caption", "interactive": bool(chosen and chosen.is_done)}
+        row = chosen.row
+        facts = f"Confidence {row['confidence']:.2f}." if "confidence" in row else "Edited by you." * chosen.is_edited
+        facts += f" Keywords: {', '.join(row['keywords'])}." if row.get("keywords") else ""
         return {
             self.table: styled(self.table, rows),
-            self.picture: {"value": picture and str(picture), "visible": bool(picture)},
-            self.editor: {"value": row.get("caption", ""), **editor},
+            self.picture: {"value": pictures.get(chosen.label)},
+            self.editor: {"value": row.get("caption", ""), "label": chosen.label, "interactive": chosen.is_done},
             self.shown: {"value": row.get("caption", "")},
-            self.notes: status(" ".join(facts), *(_warnings(chosen) if chosen else ())),
-            self.revert: {"visible": "edited" in row},
+            self.notes: status(facts, *_warnings(chosen)),
+            self.revert: {"visible": chosen.is_edited},
         }
 
     def correct(self, work: CaptionWork, *unsaved: Any) -> None:
@@ -73,7 +68,7 @@ class CaptionTab(RunTab[CaptionWork]):
             work.correct(label, text)
 
     def _choose(self, work: CaptionWork, event: Any) -> None:
-        work.data["chosen"] = event.row_value[1]
+        work.data["chosen"] = event.row_value[1:2]
 
 
 def _warnings(item: ListedItem) -> list[str]:

@@ -1,11 +1,9 @@
 """Fields in a table with the doubtful ones first, beside the place where the chosen one is printed."""
 
-from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import gradio as gr
 
-from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runs.rows import cell_text
 from vlm_pipeline.ui.web import pictures
 from vlm_pipeline.ui.web.tabs.base import View, panel, status
@@ -53,12 +51,12 @@ class ExtractTab(RunTab[ExtractWork]):
         self.field, self.shown = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
         self.unsaved = [self.label, self.field, self.shown, self.editor]
         self.on([self.table.select], self._choose, trigger_mode="always_last")
+        self.on([self.editor.focus], self._stay, [self.label, self.field], is_quiet=True)
         self.on([self.editor.blur], self.correct, self.unsaved, is_quiet=True, trigger_mode="multiple")
         self.on([self.editor.submit], self._keep, [self.label, self.field, self.editor])
 
-    def chosen(self, work: ExtractWork, items: list[ListedItem]) -> ListedItem | None:
-        cell = _chosen_cell(work, _cells(items))
-        return cell.item if cell else None
+    def places(self, items: list[ListedItem]) -> list[list[str]]:
+        return [[cell.item.label, cell.field] for cell in _cells(items)]
 
     def remark(self, items: list[ListedItem]) -> str:
         doubtful = sum(len(item.row.get("doubts", ())) for item in items)
@@ -68,53 +66,48 @@ class ExtractTab(RunTab[ExtractWork]):
             else "No value is in doubt." * any(each.is_done for each in items)
         )
 
-    def review(self, work: ExtractWork, items: list[ListedItem]) -> View:
-        cells = _cells(items)
-        cell = _chosen_cell(work, cells)
-        text = "" if cell is None or cell.value is None else cell_text(cell.value)
-        text = (
-            text.replace('}, {"', '},\n{"') if cell and isinstance(cell.value, list) else text
-        )  # An item on each line.
-        page, close_up = _pictures(cell) if cell else (None, None)
-        source = cell.item.row.get("sources", {}).get(cell.field) if cell else None
-        place = f"Printed on page {source['page']}." if source else "It has no place in the print."
-        label = f"{cell.field} of {cell.item.label}. {cell.doubt or place}" if cell and cell.field else "Value"
+    def review(self, work: ExtractWork, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
+        cell = _Cell(chosen, *rest)
+        text = "" if cell.value is None else cell_text(cell.value)
+        if isinstance(cell.value, list):
+            text = text.replace('}, {"', '},\n{"')  # An item on each line.
+        source = chosen.row.get("sources", {}).get(cell.field, {})
+        page, colour = source.get("page", 1), pictures.DOUBTFUL if cell.doubt else pictures.SURE
+        marks = [(part["box"], colour) for part in source.get("parts", [source]) if part.get("page") == page]
+        place = f"Printed on page {page}." if source else "It has no place in the print."
+        label = f"{cell.field} of {chosen.label}. {cell.doubt or place}" if cell.field else chosen.label
         return {
-            self.table: styled(self.table, [_table_row(work, each) for each in cells]),
-            self.picture: {"value": page},
-            self.close_up: {"value": close_up},
-            self.editor: {"value": text, "label": label, "interactive": bool(cell and cell.field)},
+            self.table: styled(self.table, [_table_row(work, each) for each in _cells(items)]),
+            self.picture: {"value": pictures.marked(chosen.file, page, marks)},
+            self.close_up: {"value": pictures.marked(chosen.file, page, marks, source["box"]) if source else None},
+            self.editor: {"value": text, "label": label, "interactive": bool(cell.field)},
             self.shown: {"value": text},
-            self.field: {"value": cell.field if cell else ""},
-            self.notes: status(" ".join(cell.item.row.get("notes", ())) if cell else ""),
+            self.field: {"value": cell.field},
+            self.notes: status(" ".join(chosen.row.get("notes", ()))),
         }
 
     def correct(self, work: ExtractWork, *unsaved: Any) -> None:
         label, field, shown, text = unsaved
         if text.splitlines() != shown.splitlines():
-            work.data |= {"chosen": label, "field": field} if "chosen" not in work.data else {}
             work.correct(label, field, text)
+
+    def _stay(self, work: ExtractWork, label: str, field: str) -> None:
+        """Until something is chosen the first row is shown, and a new result could take its place."""
+        work.data.setdefault("chosen", [label, field])
 
     def _keep(self, work: ExtractWork, label: str, field: str, text: str) -> None:
         """Go on to the next doubtful value, if there is one."""
         work.correct(label, field, text)
-        following = next((cell for cell in _cells(work.listed()) if cell.doubt), None)
-        work.data["chosen"], work.data["field"] = (
-            (following.item.label, following.field) if following else (label, field)
-        )
+        doubtful = ([cell.item.label, cell.field] for cell in _cells(work.listed()) if cell.doubt)
+        work.data["chosen"] = next(doubtful, [label, field])
 
     def _choose(self, work: ExtractWork, event: Any) -> None:
-        work.data["chosen"], work.data["field"] = event.row_value[:2]
+        work.data["chosen"] = event.row_value[:2]
 
 
 def _cells(items: list[ListedItem]) -> list[_Cell]:
     cells = [_Cell(item, field) for item in items for field in (item.row["fields"] if item.is_done else [""])]
     return sorted(cells, key=lambda cell: (not cell.doubt, "error" not in cell.item.row))
-
-
-def _chosen_cell(work: ExtractWork, cells: list[_Cell]) -> _Cell | None:
-    wanted = work.data.get("chosen"), work.data.get("field")
-    return next((cell for cell in cells if (cell.item.label, cell.field) == wanted), cells[0] if cells else None)
 
 
 def _table_row(work: ExtractWork, cell: _Cell) -> tuple[list[str], str]:
@@ -132,16 +125,3 @@ def _brief(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(_brief(each) for each in value.values() if each is not None)
     return "–" if value is None else cell_text(value)
-
-
-def _pictures(cell: _Cell) -> tuple[str | None, str | None]:
-    """Return the page with the value's place marked, and that place close up."""
-    source = cell.item.row.get("sources", {}).get(cell.field)
-    with suppress(VlmError):  # The table says why the file cannot be read.
-        if not source:
-            return str(pictures.marked(cell.item.file, 1, [])), None
-        parts = [part for part in source.get("parts", [source]) if part["page"] == source["page"]]
-        marks = [(part["box"], pictures.DOUBTFUL if cell.doubt else pictures.SURE) for part in parts]
-        page = pictures.marked(cell.item.file, source["page"], marks)
-        return str(page), str(pictures.marked(cell.item.file, source["page"], marks, source["box"]))
-    return None, None

@@ -1,11 +1,9 @@
 """Each page beside its text, with the doubtful words marked on both."""
 
-from contextlib import suppress
 from typing import ClassVar
 
 import gradio as gr
 
-from vlm_pipeline.errors import VlmError
 from vlm_pipeline.tasks.read.transcript import page_html, page_of
 from vlm_pipeline.ui.web import pictures
 from vlm_pipeline.ui.web.tabs.base import View, panel, status
@@ -23,45 +21,27 @@ class ReadTab(RunTab[ReadWork]):
     sections: ClassVar = {"": ("pages", "text_layer")}
 
     def build_review(self) -> None:
-        with gr.Row(elem_classes="actions"):
-            self.pages = gr.Dropdown(
-                label="Page", container=False, interactive=True, allow_custom_value=True, elem_classes="wide"
-            )
-            previous, following = gr.Button("Previous", size="md"), gr.Button("Next", size="md")
+        self.pages = gr.Dropdown(label="Page", container=False, interactive=True, allow_custom_value=True)
         self.notes = panel()
         with gr.Row():
             self.picture = page_picture("The page")
             with gr.Column(min_width=280):
                 self.text = panel(elem_id="page-text")
-        self.on([self.pages.input], lambda work, label: work.data.update(chosen=label), [self.pages])
-        self.on([previous.click], lambda work: self._turn(work, -1))
-        self.on([following.click], lambda work: self._turn(work, 1))
+        self.on([self.pages.input], lambda work, label: work.data.update(chosen=[label]), [self.pages])
 
     def remark(self, items: list[ListedItem]) -> str:
         doubtful = sum(len(_doubtful_boxes(item)) for item in items)
         return f"Words to check: {doubtful:,}." if doubtful else ""
 
-    def review(self, work: ReadWork, items: list[ListedItem]) -> View:
-        chosen = self.chosen(work, items)
-        picture, text = None, ""
-        if chosen:
-            marks = [(box, pictures.DOUBTFUL) for box in _doubtful_boxes(chosen)]
-            with suppress(VlmError):  # The text says why the file cannot be read.
-                picture = str(pictures.marked(chosen.file, chosen.row.get("page", 1), marks))
-            text = page_html(page_of(chosen.row)) if chosen.entry else "<p>This page has not been read yet.</p>"
-        choices = [(item.label + _state(item), item.label) for item in items]
+    def review(self, work: ReadWork, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
+        marks = [(box, pictures.DOUBTFUL) for box in _doubtful_boxes(chosen)]
+        text = page_html(page_of(chosen.row)) if chosen.entry else "<p>This page has not been read yet.</p>"
         return {
-            self.pages: {"choices": choices, "value": chosen.label if chosen else None},
-            self.picture: {"value": picture},
+            self.pages: {"choices": [(item.label + _state(item), item.label) for item in items], "value": chosen.label},
+            self.picture: {"value": pictures.marked(chosen.file, chosen.row.get("page", 1), marks)},
             self.text: {"value": text.replace("@", "&#64;")},
-            self.notes: status(" ".join(chosen.row.get("notes", ())) if chosen else ""),
+            self.notes: status(" ".join(chosen.row.get("notes", ()))),
         }
-
-    def _turn(self, work: ReadWork, step: int) -> None:
-        items = work.listed()
-        chosen = self.chosen(work, items)
-        if chosen:
-            work.data["chosen"] = items[(items.index(chosen) + step) % len(items)].label
 
 
 def _doubtful_boxes(item: ListedItem) -> list[list[float]]:

@@ -22,7 +22,7 @@ _CONFIRM_CLEAR = "() => confirm('Delete the files of this tab, with their result
 
 
 class RunTab(Tab[R]):
-    """`work.data["chosen"]` holds the label of the item under review."""
+    """`work.data["chosen"]` holds the place that is under review."""
 
     accepts: str  # The files that it takes, in words.
     invitation: str  # What the empty tab says.
@@ -35,11 +35,12 @@ class RunTab(Tab[R]):
         """Make the components that show and correct results."""
 
     @abstractmethod
-    def review(self, work: R, items: list[ListedItem]) -> View:
-        """Return what those components show."""
+    def review(self, work: R, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
+        """Return what those components show. `rest` is what follows the label in the chosen place."""
 
-    def chosen(self, work: R, items: list[ListedItem]) -> ListedItem | None:
-        return next((item for item in items if item.label == work.data.get("chosen")), items[0] if items else None)
+    def places(self, items: list[ListedItem]) -> list[list[str]]:
+        """Return what can be chosen, in the order shown. Each begins with its item's label."""
+        return [[item.label] for item in items]
 
     def remark(self, items: list[ListedItem]) -> str:
         """Return what the status says beside the counts."""
@@ -64,17 +65,22 @@ class RunTab(Tab[R]):
                 with gr.Column(visible=False) as self.results:
                     with gr.Row(elem_classes="actions"):
                         downloads = {kind: gr.Button(f"↓ {text}", size="md") for kind, text in self.formats.items()}
-                        remove = gr.Button("Remove this one", size="md", elem_classes="apart")
+                        # A table tells of a click, but not of its arrow keys.
+                        previous = gr.Button("Previous", size="md", elem_classes="apart")
+                        following, remove = gr.Button("Next", size="md"), gr.Button("Remove this one", size="md")
                         self.put_back = gr.Button("Put back", size="md")
                         clear = gr.Button("Clear", size="md")
                     self.label = gr.Textbox(visible="hidden")  # Of the item that this browser shows.
-                    self.build_review()
+                    with gr.Column() as self.reviewed:
+                        self.build_review()
         is_sure = gr.Checkbox(visible="hidden")
         self.on([self.files.upload], self._add, [self.files], [self.files], trigger_mode="multiple")
         self.on([self.start.click], self.kind.start)
         self.on([self.stop.click], self.kind.stop)
         self.on([example.click], self._try_example)
         self.on([remove.click], self.kind.remove, [self.label])
+        self.on([previous.click], partial(self._step, -1))
+        self.on([following.click], partial(self._step, 1))
         self.on([self.put_back.click], self.kind.put_back)
         self.on([clear.click], lambda work, yes: work.clear() if yes else None, [is_sure], js=_CONFIRM_CLEAR)
         for kind, button in downloads.items():
@@ -92,16 +98,27 @@ class RunTab(Tab[R]):
         else:
             text = f"{counts} {self.remark(items)}" if items else ""
         share = 1 - waiting / len(items) if is_busy and items else None
-        chosen, removed = self.chosen(work, items), len(work.data["removed"])
-        return self.review(work, items) | {
+        label, *rest = self._chosen(work, items)
+        chosen, removed = next((item for item in items if item.label == label), None), len(work.data["removed"])
+        return (self.review(work, items, chosen, *rest) if chosen else {}) | {
+            self.reviewed: {"visible": bool(items)},
             self.status: status(text, self.problem(work), work.job.error if work.job else "", share=share),
             self.start: {"value": "Continue" if is_stopped else self.title, "interactive": not is_busy},
             self.stop: {"interactive": is_busy},
             self.empty: {"visible": not work.data["files"]},
             self.results: {"visible": bool(work.data["files"])},
             self.put_back: {"value": f"Put back {removed}", "visible": bool(removed)},
-            self.label: {"value": chosen.label if chosen else ""},
+            self.label: {"value": label},
         }
+
+    def _chosen(self, work: R, items: list[ListedItem]) -> list[str]:
+        places = self.places(items) or [[""]]
+        return next((place for place in places if place == work.data.get("chosen")), places[0])
+
+    def _step(self, step: int, work: R) -> None:
+        items = work.listed()
+        places = self.places(items) or [[""]]
+        work.data["chosen"] = places[(places.index(self._chosen(work, items)) + step) % len(places)]
 
     def _add(self, work: R, paths: list[str] | None) -> View:
         work.add(paths or [])

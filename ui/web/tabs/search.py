@@ -23,11 +23,11 @@ class SearchTab(Tab[SearchWork]):
         with gr.Row():
             with gr.Column(scale=1, min_width=260):
                 self.words = gr.Textbox(
-                    label="Words", placeholder="What it shows, or says", submit_btn="Find", elem_id="query"
+                    label="Words", placeholder="a red bus", max_lines=1, submit_btn="Find", elem_id="query"
                 )
                 self.like = gr.File(label="Or a picture like it", height=110, elem_classes="drop")
                 with gr.Accordion("Add a folder to the index", open=True, visible=self.site.is_local):
-                    self.folder = gr.Textbox(label="Folder", placeholder="~/Pictures", submit_btn="Index")
+                    self.folder = gr.Textbox(label="Folder", placeholder="~/Pictures", max_lines=1, submit_btn="Index")
                     self.indexed = panel()
                     self.stop = gr.Button("Stop", size="md", visible=False)
             with gr.Column(scale=4, min_width=320):
@@ -55,7 +55,7 @@ class SearchTab(Tab[SearchWork]):
         self.on([self.words.submit], self._find, [self.words])
         self.on([self.like.upload], self._find_like, [self.like], [self.like, self.words])
         self.on([example.click], self._try_example, [], [self.words])
-        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index))
+        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index), is_quiet=True)
         self.on([similar.click], self._find_similar, [self.shown], [self.words])
         self.offer_file(original, SearchWork.original, [self.shown], opens=True)
         if self.site.is_local:
@@ -65,14 +65,16 @@ class SearchTab(Tab[SearchWork]):
     def view(self, work: SearchWork) -> View:
         hits, folder = work.data.get("hits", []), work.visitor.folder
         chosen = hits[work.data["chosen"] % len(hits)] if hits else None
+        shown = [(str(folder / hit["picture"]), _reason(hit).capitalize()) for hit in hits]
         matches = sum(bool(hit["matched"]) for hit in hits)
         text = ""
         if work.job and work.job.is_running:
             text = work.job.loading or "Searching…"
         elif "for" in work.data:
             subject = work.data["for"] + " among the samples" * work.data["in_samples"]
-            text = f"Matches for {subject}: {matches}." if matches else f"Nothing matches {subject}."
-            text += " The others are only the closest." * (matches < len(hits))
+            text = f"Matches for {subject}: {matches or 'none'}." + " What is only close is marked." * (
+                matches < len(hits)
+            )
         progress, indexed = (
             work.progress,
             status(work.data.get("indexed", ""), work.indexing.error if work.indexing else ""),
@@ -90,7 +92,7 @@ class SearchTab(Tab[SearchWork]):
             self.status: status(text, self.problem(work), work.job.error if work.job else ""),
             self.empty: {"visible": not hits},
             self.results: {"visible": bool(hits)},
-            self.hits: {"value": [(str(folder / hit["picture"]), _reason(hit).capitalize()) for hit in hits]},
+            self.hits: {"value": shown, "selected_index": hits.index(chosen) if hits else None},
             self.picture: {"value": chosen and str(folder / chosen["picture"])},
             self.about: {"value": _about(chosen) if chosen else ""},
             self.shown: {"value": chosen["id"] if chosen else ""},
