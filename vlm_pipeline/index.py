@@ -155,14 +155,14 @@ class IndexReader:
     def _open(self) -> Searcher:
         file = IndexFile(self._path)
         try:
-            check_weights(file, search_model(file, self._model, self._placement))
+            _check_weights(file, search_model(file, self._model, self._placement))
         except VlmError:
             file.close()
             raise
         return Searcher(file, self._accepts)
 
 
-def check_weights(file: IndexFile, options: ModelOptions) -> None:
+def _check_weights(file: IndexFile, options: ModelOptions) -> None:
     """Refuse to search an index that other weights made."""
     with terminal_progress() as progress:
         weights = model_settings(options, progress).values["model"]

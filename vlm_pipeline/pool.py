@@ -120,17 +120,11 @@ class ModelPool:
         """Begin a job. Setting `cancel` ends its wait for a model with `CancelledError`, and the loading goes on."""
         return Models(options, self, cancel)
 
-    def status(self, options: ModelOptions) -> Status | None:
-        """Say what a pipeline is waiting for, or return None once it is loaded."""
-        with self._changed:
-            entry = self._entries.get(("pipeline", options))
-            if entry is None:
-                return Status("Loading the model" if self._fits(0, 1) else "Waiting for room for this model")
-            return None if entry.model.done() else entry.status
-
     def loading_for(self, lease: "Models") -> Status | None:
         """Say how far the model of any kind that a job waits for has got, or return None if it waits for none."""
         with self._changed:
+            if any(wish.lease is lease for wish in self._queue):
+                return Status("Waiting for room for this model")
             loading = (entry for entry in self._entries.values() if not entry.model.done())
             return next((entry.status for entry in loading if lease in entry.leases), None)
 

@@ -37,9 +37,12 @@ class BackgroundJob:
 
     @property
     def loading(self) -> str:
-        """How far a model that the job waits for has got, in words. It is empty if there is none."""
-        if self._after:
-            return self._after.loading
+        """What holds the job up, such as a download, in words. It is empty if nothing does."""
+        if self.cancel.is_set():
+            return "Stopping…"
+        after = self._after
+        if after:
+            return after.loading
         status = self._loading()
         if status is None:
             return ""

@@ -1,22 +1,17 @@
 """The models that the page offers to its visitors."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
-from vlm_pipeline.errors import InputError, ModelError
+from vlm_pipeline.errors import InputError
+from vlm_pipeline.models.cards import stored_names
 from vlm_pipeline.models.catalogue import CATALOGUE
-from vlm_pipeline.models.resolver import alias_of
-from vlm_pipeline.models.store import checkpoints
-from vlm_pipeline.models.store.combinations import saved_names
-from vlm_pipeline.models.store.manifest import Manifest
-from vlm_pipeline.options.model import PLACEMENT, READING_MODEL, SEARCH_MODEL, ModelOptions
+from vlm_pipeline.options.model import READING_MODEL, SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pool import Loader, ModelPool
 
 MAX_LOADED_MODELS = 2
-# These describe the machine, so they hold for every model. The rest describe the start-up model alone.
-_MACHINE_OPTIONS = (*PLACEMENT, "max_context_len")
 
 
 class ModelHost:
@@ -24,9 +19,9 @@ class ModelHost:
 
     def __init__(self, startup: ModelOptions, load: Loader | None = None, index: Path | None = None) -> None:
         self.default, self.index = startup.model, index
-        machine = {name: value for name, value in startup.changed().items() if name in _MACHINE_OPTIONS}
         self._options = {
-            name: ModelOptions(model=name, **machine) for name in (self.default, *_known_names(), READING_MODEL)
+            name: replace(startup.for_another(name), max_context_len=startup.max_context_len)
+            for name in (self.default, *_known_names(), READING_MODEL)
         }
         self._options[self.default] = startup
         self.pool = ModelPool(max_models=MAX_LOADED_MODELS, load=load)
@@ -50,8 +45,4 @@ class ModelHost:
 def _known_names() -> Iterator[str]:
     # A visitor may start a download, but only of a small model.
     yield from (alias for alias, listing in CATALOGUE.items() if alias.startswith("smolvlm") and listing.has_run)
-    yield from saved_names()
-    for folder in checkpoints.stored():
-        with suppress(ModelError):  # `vlm list` reports damaged ones
-            if (name := alias_of(Manifest.read(folder).source)) != SEARCH_MODEL:
-                yield name
+    yield from (name for name in stored_names() if name != SEARCH_MODEL)

@@ -25,7 +25,7 @@ from vlm_pipeline.ui.web.visitors import KEPT_DAYS
 from vlm_pipeline.ui.web.wording import explain
 from vlm_pipeline.ui.web.work.chat import read_file
 
-BUSY_SECONDS, IDLE_SECONDS = 0.25, 2.0  # Between two looks at the work.
+IDLE_SECONDS = 2.0  # Between two looks at work that is not going on here. Another tab may change it.
 MAX_API_REQUESTS = 16  # At once. Further ones wait.
 
 _RELOAD_ALL = "new BroadcastChannel('vlm').postMessage('')"  # page.js listens.
@@ -81,7 +81,7 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
         if visitor.record.get("tab", ChatTab.title) != title:
             visitor.record["tab"] = title
             visitor.save()
-        pace = BUSY_SECONDS if work.is_busy else IDLE_SECONDS
+        pace = tabs[title].busy_seconds if work.is_busy else IDLE_SECONDS
         view = tabs[title].view(work) | {timer: {"value": pace}}
         digests = json.loads(before)
         now = {part: (str(places[part]), digest(properties)) for part, properties in view.items()}

@@ -188,6 +188,9 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     editor.fill("41.5")
     editor.press("Enter")
     expect(text(page, "By you")).to_be_visible()
+    button(page, "Next").click()
+    expect(page.locator("#field-editor")).to_contain_text("tax of")
+    expect(page.get_by_label("Textbox").filter(visible=True)).to_have_count(0)
     page.reload()
     with download(page, "Workbook").path().open("rb") as file:
         assert 41.5 in next(load_workbook(file)["Results"].iter_rows(min_row=2, values_only=True))

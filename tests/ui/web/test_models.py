@@ -46,10 +46,11 @@ def test_a_model_waits_for_room_and_never_closes_one_in_use():
             assert answering.enter_context(host.pool.lease(host.options(name))).pipeline
         with host.pool.lease(host.options(last)) as lease:
             assert lease.pipeline
-            waiting = pool.submit(host.load, extra, Event())
+            job = answering.enter_context(host.pool.lease(host.options(extra)))
+            waiting = pool.submit(lambda: job.pipeline)
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)
-            assert "Waiting" in host.pool.status(host.options(extra)).stage
+            wait_until(lambda: "Waiting" in str(host.pool.loading_for(job)))
             assert models.closed == []
         waiting.result(30)
         assert models.closed == [last]
@@ -61,12 +62,13 @@ def test_loading_reports_progress_and_outlives_a_cancelled_wait():
     host, cancel = (models := Models()).host(), Event()
     models.gate.clear()
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(host.load, "scripted", cancel)
-        wait_until(lambda: host.pool.status(host.options("scripted")) == Status("Downloading", 0.4))
+        job = host.pool.lease(host.options("scripted"), cancel)
+        waiting = pool.submit(lambda: job.pipeline)
+        wait_until(lambda: host.pool.loading_for(job) == Status("Downloading", 0.4))
         cancel.set()
         assert isinstance(waiting.exception(30), CancelledError)
     models.gate.set()
-    wait_until(lambda: host.pool.status(host.options("scripted")) is None)
+    wait_until(lambda: host.pool.loading_for(job) is None)
 
 
 def test_a_failed_load_is_tried_again():

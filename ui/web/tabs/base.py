@@ -59,6 +59,7 @@ class Tab(ABC, Generic[W]):
 
     title: str
     kind: type[W]
+    busy_seconds = 1.0  # Between two looks at running work. Each takes a little from the model.
     # The options that apply, by the heading that they are folded under, and any defaults of the tab's own.
     sections: ClassVar[dict[str, Sequence[str]]] = {}
     defaults: ClassVar[dict[str, str]] = {}

@@ -36,7 +36,6 @@ class CaptionTab(RunTab[CaptionWork]):
                 self.editor = gr.Textbox(label="Caption", lines=3, interactive=True, elem_id="caption-editor")
                 self.notes = panel()
                 self.revert = gr.Button("Undo my edit", size="md")
-        self.shown = gr.Textbox(visible="hidden")  # The caption that the editor began with.
         self.unsaved = [self.label, self.shown, self.editor]
         self.on([self.table.select], self._choose, trigger_mode="always_last")
         self.on([self.editor.blur, self.editor.submit], self.correct, self.unsaved, trigger_mode="multiple")

@@ -26,6 +26,7 @@ _ANSWER = ("system", "max_new_tokens", "schema", "extraction", "date_order", "ch
 
 class ChatTab(Tab[ChatWork]):
     title, kind = "Chat", ChatWork
+    busy_seconds = 0.25
     sections: ClassVar = {
         "": ("model", "detail"),
         "Documents and video": ("pages", "frames"),

@@ -48,7 +48,6 @@ class ExtractTab(RunTab[ExtractWork]):
                 self.notes = panel()
             with gr.Column(scale=4, min_width=280):
                 self.picture = page_picture("The document")
-        self.field, self.shown = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
         self.unsaved = [self.label, self.field, self.shown, self.editor]
         self.on([self.table.select], self._choose, trigger_mode="always_last")
         self.on([self.editor.focus], self._stay, [self.label, self.field], is_quiet=True)

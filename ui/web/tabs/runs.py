@@ -50,6 +50,9 @@ class RunTab(Tab[R]):
         """Keep a correction."""
 
     def build(self) -> None:
+        # The item and field that this browser shows, and the text that their editor began with.
+        # They stand outside the columns, since showing a column would show them too.
+        self.label, self.field, self.shown = (gr.Textbox(visible="hidden") for _ in range(3))
         with gr.Row():
             with gr.Column(scale=1, min_width=260):
                 self.files = gr.File(label=self.accepts, file_count="multiple", height=110, elem_classes="drop")
@@ -70,7 +73,6 @@ class RunTab(Tab[R]):
                         following, remove = gr.Button("Next", size="md"), gr.Button("Remove this one", size="md")
                         self.put_back = gr.Button("Put back", size="md")
                         clear = gr.Button("Clear", size="md")
-                    self.label = gr.Textbox(visible="hidden")  # Of the item that this browser shows.
                     with gr.Column() as self.reviewed:
                         self.build_review()
         is_sure = gr.Checkbox(visible="hidden")

@@ -7,8 +7,7 @@ from pathlib import Path
 from secrets import token_hex
 
 from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.index import check_weights, search_model
-from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.index import IndexReader, search_model
 from vlm_pipeline.pool import Models
 from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.index import update_index
@@ -18,7 +17,6 @@ from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.paths import as_path, expand_home
 from vlm_pipeline.tasks.base import Row
 from vlm_pipeline.tasks.search.index_file import IndexFile
-from vlm_pipeline.tasks.search.queries import Searcher
 from vlm_pipeline.ui.web import pictures
 from vlm_pipeline.ui.web.jobs import BackgroundJob
 from vlm_pipeline.ui.web.visitors import CLOSING_SECONDS, Visitor, Work
@@ -107,8 +105,7 @@ class SearchWork(Work):
     def _models(self, file: IndexFile, job: BackgroundJob) -> Iterator[Models]:
         """Load the index's model before anything else needs it, so that its download is shown and can be stopped."""
         host = self.visitor.host
-        startup = host.options(host.default)
-        options = search_model(file, None, ModelOptions(threads=startup.threads, device=startup.device))
+        options = search_model(file, None, host.options(host.default).for_search())
         with job.lease(host.pool, options, "") as models:
             models.embedder(options.model)
             yield models
@@ -134,10 +131,9 @@ class SearchWork(Work):
                 self._update(index, [SAMPLES / name for name in SAMPLE_NAMES], job)
             picture = pictures.picture_of(Path(as_path(like["path"])), like) if like else None
             # It is opened for each search, because the file may have been replaced.
-            with closing(IndexFile(index)) as file, self._models(file, job) as models:
-                check_weights(file, models.options)
-                embedder = models.embedder(models.options.model)
-                hits: list[Row] = [dict(hit) for hit in Searcher(file).search(embedder, text, picture, HITS)]
+            reader = IndexReader(index, self.visitor.host.options(self.visitor.host.default))
+            with closing(IndexFile(index)) as file, self._models(file, job) as models, closing(reader):
+                hits: list[Row] = [dict(hit) for hit in reader.search(models, text, picture, HITS)]
             blank = self.visitor.new_path("missing.jpg")
             pictures.save(pictures.placeholder(), blank, pictures.SMALL)
             for hit in hits:
