@@ -49,9 +49,10 @@ class ExtractTab(RunTab[ExtractWork]):
             with gr.Column(scale=4, min_width=280):
                 self.picture = page_picture("The document")
         self.unsaved = [self.label, self.field, self.shown, self.editor]
-        self.on([self.table.select], self._choose, trigger_mode="always_last")
+        # Choosing another row must not hide why a correction was refused.
+        self.on([self.table.select], self._choose, is_quiet=True, trigger_mode="always_last")
         self.on([self.editor.focus], self._stay, [self.label, self.field], is_quiet=True)
-        self.on([self.editor.blur], self.correct, self.unsaved, is_quiet=True, trigger_mode="multiple")
+        self.on([self.editor.blur], self.correct, self.unsaved, trigger_mode="multiple")
         self.on([self.editor.submit], self._keep, [self.label, self.field, self.editor])
 
     def places(self, items: list[ListedItem]) -> list[list[str]]:

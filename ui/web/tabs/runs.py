@@ -81,8 +81,8 @@ class RunTab(Tab[R]):
         self.on([self.stop.click], self.kind.stop)
         self.on([example.click], self._try_example)
         self.on([remove.click], self.kind.remove, [self.label])
-        self.on([previous.click], partial(self._step, -1))
-        self.on([following.click], partial(self._step, 1))
+        self.on([previous.click], partial(self._step, -1), is_quiet=True)
+        self.on([following.click], partial(self._step, 1), is_quiet=True)
         self.on([self.put_back.click], self.kind.put_back)
         self.on([clear.click], lambda work, yes: work.clear() if yes else None, [is_sure], js=_CONFIRM_CLEAR)
         for kind, button in downloads.items():
