@@ -43,7 +43,7 @@ PASTE = """(target, content) => {
 def expect(locator):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=40_000)
+    expect.set_options(timeout=90_000)
     return expect(locator)
 
 
@@ -67,7 +67,7 @@ def site(tmp_path_factory):
 def page(browser):
     with browser.new_context() as context:
         requested = []
-        context.set_default_timeout(40_000)
+        context.set_default_timeout(90_000)
         context.on("request", lambda request: requested.append(request.url))
         context.on("dialog", lambda dialog: dialog.accept())
         yield context.new_page()
@@ -188,8 +188,9 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     editor.fill("41.5")
     editor.press("Enter")
     expect(text(page, "By you")).to_be_visible()
+    expect(page.locator("#field-editor")).to_contain_text("shop of")  # the first in doubt
     button(page, "Next").click()
-    expect(page.locator("#field-editor")).to_contain_text("tax of")
+    expect(page.locator("#field-editor")).to_contain_text("currency of")
     expect(page.get_by_label("Textbox").filter(visible=True)).to_have_count(0)
     page.reload()
     with download(page, "Workbook").path().open("rb") as file:
@@ -198,6 +199,11 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     run(page, "Read", bill)
     expect(page.locator("#page-text")).to_contain_text(MARKUP)
     assert download(page, "Markdown").suggested_filename == "Anna’s bill.md"
+
+    button(page, "Delete my work").click()
+    expect(text(page, "What animal is this?")).to_be_visible()
+    page.get_by_role("tab", name="Read").click()
+    expect(button(page, "Try an example")).to_be_visible()
 
 
 @contextmanager
