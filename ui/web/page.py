@@ -90,7 +90,8 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
 
     places = {part: place for place, part in enumerate([*parts, timer])}
     controls = [control for tab in tabs.values() for control in tab.controls.values()]
-    unobtrusive = EVENT | {"show_progress_on": drawn}  # Otherwise each output would run a clock while it waits.
+    # Otherwise each output would run a clock while it waits.
+    unobtrusive: dict[str, Any] = EVENT | {"show_progress_on": drawn}
     page.load(restore, None, [*parts, *controls, strip, open_tab, drawn, site.changed], **unobtrusive)
     for heading in headings:
         heading.select(None, None, open_tab, js=f"() => '{heading.label}'", **EVENT)

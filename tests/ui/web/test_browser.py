@@ -180,7 +180,9 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     assert [row["caption"] == MARKUP for row in rows] == [False, True]
     expect(text(page, MARKUP)).to_be_visible()
 
-    (bill := tmp_path / "Anna’s bill.pdf").write_bytes(typed_pdf(f"Corner Shop\nTax  6.00\nTotal  $40.00\n\n{MARKUP}"))
+    (bill := tmp_path / "Anna’s $5 bill!.pdf").write_bytes(
+        typed_pdf(f"Corner Shop\nTax  6.00\nTotal  $40.00\n\n{MARKUP}")
+    )
     run(page, "Extract", bill)
     page.get_by_text("total", exact=True).filter(visible=True).last.click()
     editor = page.locator("#field-editor textarea")
@@ -198,7 +200,7 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
 
     run(page, "Read", bill)
     expect(page.locator("#page-text")).to_contain_text(MARKUP)
-    assert download(page, "Markdown").suggested_filename == "Anna’s bill.md"
+    assert download(page, "Markdown").suggested_filename == "Anna’s $5 bill!.md"
 
     button(page, "Delete my work").click()
     expect(text(page, "What animal is this?")).to_be_visible()

@@ -68,13 +68,15 @@ def test_a_visitor_neither_gets_nor_uses_anothers_file(site, tmp_path):
     ann, bob, content = Browser(site), Browser(site), picture(tmp_path / "red.png", RED).read_bytes()
     (hers,), (his,) = ann.upload("red.png", content).json(), bob.upload("red.png", content).json()
     assert ann.file(hers).content == bob.file(his).content == content
-    assert ann.event("caption_add", [as_file(hers)]).status_code == 200
-    assert "red.png" in ann.event("draw", "Caption", "{}").text
+    assert ann.event("caption_add", [as_file(hers) | {"orig_name": "../A $5 red.png"}]).status_code == 200
+    assert '"A $5 red.png"' in ann.event("draw", "Caption", "{}").text
     assert "red.png" not in bob.event("draw", "Caption", "{}").text
     own_record = his.rsplit("/", 3)[0] + "/work.json"
     for path in (hers, tmp_path / "red.png", own_record):
         assert bob.file(path).status_code == bob.event("caption_add", [as_file(path)]).status_code == 403
         assert bob.post("/gradio_api/call/ask", json={"data": [{"path": str(path)}, "What?"]}).status_code == 403
+    bob.event("caption_add", [hers])
+    assert "red.png" not in bob.event("draw", "Caption", "{}").text
     ann.get("/logout?all_session=false")
     ann.post("/login", data={"username": LOGIN[0], "password": LOGIN[1]})
     ann.get("/")

@@ -76,6 +76,11 @@ def settled(work):
     return work
 
 
+def add(work, *files):
+    for file in files:
+        work.add(file)
+
+
 def replies(chat):
     return [turn["answers"][-1]["text"] for turn in settled(chat).turns if turn["answers"]]
 
@@ -155,7 +160,7 @@ def test_visitors_share_no_cached_image(server):
 
 def test_a_run_goes_on_after_a_restart_and_keeps_edits(server):
     work, server.models.held = server.visitor.work(CaptionWork), "0,255,0"
-    work.add([server.picture("a.png", RED), server.picture("a.png", GREEN)])
+    add(work, server.picture("a.png", RED), server.picture("a.png", GREEN))
     work.start({"prompt": "first"})
     wait_until(lambda: work.listed()[0].is_done)
     work.correct("a.png", "mine")
@@ -171,7 +176,7 @@ def test_a_run_goes_on_after_a_restart_and_keeps_edits(server):
 
 def test_results_of_two_settings_never_mix(server):
     work = server.visitor.work(CaptionWork)
-    work.add([server.picture("a.png", RED), server.picture("b.png", GREEN)])
+    add(work, server.picture("a.png", RED), server.picture("b.png", GREEN))
     work.start({"prompt": "first"})
     settled(work)
     server.models.held = "0,255,0"
@@ -189,7 +194,7 @@ def test_results_of_two_settings_never_mix(server):
 
 def test_one_page_is_removed_and_put_back_with_its_edit(server):
     work = server.visitor.work(CaptionWork)
-    work.add([document(server.visitor.new_path("d.pdf"), 40, 90), server.picture("d-page1.png", RED)])
+    add(work, document(server.visitor.new_path("d.pdf"), 40, 90), server.picture("d-page1.png", RED))
     work.start({"prompt": "x"})
     settled(work).correct("d.pdf, page 2", "mine")
     work.remove("d.pdf, page 2")
@@ -202,7 +207,7 @@ def test_one_page_is_removed_and_put_back_with_its_edit(server):
 
 def test_a_video_has_a_row_for_each_span_and_downloads_as_subtitles(server):
     work = server.visitor.work(CaptionWork)
-    work.add([film(server.visitor.new_path("clip.mp4"), 40)])
+    add(work, film(server.visitor.new_path("clip.mp4"), 40))
     for every, count in (("1", 4), ("2", 2)):
         work.start({"prompt": "x", "every": every})
         assert [item.is_done for item in settled(work).listed()] == [True] * count
@@ -213,7 +218,7 @@ def test_a_video_has_a_row_for_each_span_and_downloads_as_subtitles(server):
 
 def test_an_upload_is_never_read_as_a_list_of_the_servers_files(server, tmp_path):
     work = server.visitor.work(CaptionWork)
-    work.add([server.file("list.csv", f"path\n{picture(tmp_path / 'secret.png', RED)}\n".encode())])
+    add(work, server.file("list.csv", f"path\n{picture(tmp_path / 'secret.png', RED)}\n".encode()))
     work.start({})
     (row,) = settled(work).rows()
     assert row["path"] == "list.csv" and row["error"].startswith("Cannot read list.csv: it is not an image")
@@ -221,7 +226,7 @@ def test_an_upload_is_never_read_as_a_list_of_the_servers_files(server, tmp_path
 
 def test_fields_are_confirmed_corrected_and_shown_in_their_place(server):
     work, file = server.visitor.work(ExtractWork), server.file("pay.pdf", typed_pdf("Tax  6.00\nTotal  $40.00"))
-    work.add([file])
+    add(work, file)
     work.start({"schema": "total float, tax float, currency"})
     (row,) = settled(work).rows()
     assert (row["fields"]["total"], row["doubtful"]) == (40, ["currency"])
@@ -245,7 +250,7 @@ def test_fields_are_confirmed_corrected_and_shown_in_their_place(server):
 
 def test_a_document_downloads_under_any_name_and_says_what_it_lacks(server):
     work = server.visitor.work(ReadWork)
-    work.add([server.file("Anna’s report.pdf", typed_pdf("Pears keep well.", "Plums do not."))])
+    add(work, server.file("Anna’s report.pdf", typed_pdf("Pears keep well.", "Plums do not.")))
     work.start({})
     name, text = settled(work).export("markdown")
     assert name == "Anna’s report.md" and b"Pears keep well." in text and b"Plums do not." in text

@@ -76,7 +76,7 @@ class RunTab(Tab[R]):
                     with gr.Column() as self.reviewed:
                         self.build_review()
         is_sure = gr.Checkbox(visible="hidden")
-        self.on([self.files.upload], self._add, [self.files], [self.files], trigger_mode="multiple")
+        self.on([self.files.upload], self._add, [self.files], [self.files], preprocess=False, trigger_mode="multiple")
         self.on([self.start.click], self.kind.start)
         self.on([self.stop.click], self.kind.stop)
         self.on([example.click], self._try_example)
@@ -122,12 +122,15 @@ class RunTab(Tab[R]):
         places = self.places(items) or [[""]]
         work.data["chosen"] = places[(places.index(self._chosen(work, items)) + step) % len(places)]
 
-    def _add(self, work: R, paths: list[str] | None) -> View:
-        work.add(paths or [])
+    def _add(self, work: R, files: list[dict[str, str]] | None) -> View:
+        """Gradio drops characters such as ! from a path, and a text file must be named as its picture is."""
+        for file in files or ():
+            work.add(file["path"], file.get("orig_name"))
         return {self.files: {"value": None}}
 
     def _try_example(self, work: R, typed: Typed) -> None:
-        work.add([shutil.copyfile(SAMPLES / name, work.visitor.new_path(name)) for name in self.examples])
+        for name in self.examples:
+            work.add(shutil.copyfile(SAMPLES / name, work.visitor.new_path(name)))
         work.start(typed)
 
     def _download(self, kind: str, work: R, *unsaved: Any) -> Path:

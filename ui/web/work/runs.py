@@ -2,12 +2,12 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from vlm_pipeline.errors import InputError, VlmError
@@ -69,15 +69,14 @@ class RunWork(Work, ABC):
     def store(self) -> Store:
         return Store(self.visitor.folder / self.name)
 
-    def add(self, paths: Sequence[str | Path]) -> None:
+    def add(self, file: str | Path, name: str | None = None) -> None:
         """A name that is taken gets a number, so that each row has its own."""
-        files = self.data["files"]
-        if len(files) + len(paths) > MAX_FILES:
-            raise InputError(f"A tab takes up to {MAX_FILES:,} files. Use `vlm {self.name}` for more.")
+        files, given = self.data["files"], PureWindowsPath(name or file)  # It knows both kinds of slash.
         with self.visitor.lock:
-            for path in map(Path, paths):
-                names = (f"{path.stem} ({number}){path.suffix}" if number > 1 else path.name for number in count(1))
-                files[next(name for name in names if name not in files)] = self.visitor.stored_name(path)
+            if len(files) >= MAX_FILES:
+                raise InputError(f"A tab takes {MAX_FILES:,} files, so {given.name} and the rest were left out.")
+            names = (f"{given.stem} ({number}){given.suffix}" if number > 1 else given.name for number in count(1))
+            files[next(each for each in names if each not in files)] = self.visitor.stored_name(file)
 
     def start(self, typed: Typed) -> None:
         """Do whatever has no result under these settings. Results of other settings are hidden from now on."""
