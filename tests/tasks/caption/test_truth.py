@@ -14,7 +14,7 @@ import vlm_pipeline as vp
 from tests.scripted import ScriptedDecoder, scripted_pipeline, texts_in
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.pool import Models
-from vlm_pipeline.tasks.caption.lettering import with_true_quotations
+from vlm_pipeline.tasks.caption.lettering import signs_sentence, with_true_quotations
 from vlm_pipeline.tasks.caption.sentences import is_looping, within_words
 from vlm_pipeline.tasks.caption.styles import STYLES
 from vlm_pipeline.tasks.caption.things import things_in
@@ -160,6 +160,13 @@ def test_quotations_come_from_the_print_or_are_left_out(said, kept):
     box = Box(0, 0, 9, 9)
     words = Word("MAIN", box), Word("STREET", box), Word("Blurred", box, confidence=0.5)
     assert with_true_quotations(said, TextLayer(Levelling(box), (Line(words),))) == kept
+
+
+@pytest.mark.parametrize(("confidence", "sentence"), [(1, 'The visible text includes "NO PARKING".'), (0.5, "")])
+def test_a_sign_is_quoted_whole_or_not_at_all(confidence, sentence):
+    words = Word("NO", Box(20, 0, 40, 10), confidence, size=10), Word("PARKING", Box(0, 12, 60, 22), size=10)
+    layer = TextLayer(Levelling(Box(0, 0, 99, 99)), tuple(Line((word,)) for word in words))
+    assert signs_sentence(layer, "A sign.") == sentence
 
 
 def test_a_photo_without_print_does_not_load_the_reader(monkeypatch, samples):

@@ -1,7 +1,8 @@
 """Words on signs and labels. A model makes them up, so they come from the text reader or are left out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
 
 MIN_LIKENESS = 0.75  # from which a quotation is taken for a misreading of some print
 MIN_CONFIDENCE = 0.9  # of each word in a line that is quoted unasked
-MAX_SIGNS, MAX_SIGN_WORDS = 2, 8
+MIN_SIGN_SIZE = 0.02  # of the longer side. Smaller print is incidental, and often misread.
+MAX_SIGNS, MAX_SIGN_WORDS = 2, 12
 
 _LEAD_IN = (
     r"(?:,? (?:that|which|and|and it) (?:says?|reads?)"
@@ -46,8 +48,10 @@ def with_true_quotations(text: str, layer: "TextLayer | None") -> str:
 
 def signs_sentence(layer: "TextLayer | None", said: str) -> str:
     """Quote the largest print that has not been quoted yet. Without any, the sentence is empty."""
-    lines = sorted(filter(is_legible, layer.lines), key=lambda line: -line.size) if layer else []
-    texts = dict.fromkeys(line.text for line in lines if len(line.words) <= MAX_SIGN_WORDS and line.text[-1:] != "-")
+    signs = sorted(_signs_in(layer.lines), key=lambda lines: -lines[0].size) if layer else []
+    whole = (replace(lines[0], words=tuple(word for line in lines for word in line.words)) for lines in signs)
+    large = (sign for sign in whole if layer and sign.size >= MIN_SIGN_SIZE * max(layer.width, layer.height))
+    texts = dict.fromkeys(sign.text for sign in large if is_legible(sign) and len(sign.words) <= MAX_SIGN_WORDS)
     new = [quoted(text) for text in list(texts)[:MAX_SIGNS] if _letters(text) not in _letters(said)]
     return f"The visible text includes {listed(new)}." if new else ""
 
@@ -59,6 +63,23 @@ def is_legible(line: "Line") -> bool:
 
 def quoted(text: str) -> str:
     return '"' + text.replace('"', "'").strip(" ,;:") + '"'
+
+
+def _signs_in(lines: "Sequence[Line]") -> "list[list[Line]]":
+    """Group stacked lines of like size. "NO" above "PARKING" is quoted with it, or neither is."""
+    signs: list[list[Line]] = []
+    for line in sorted(lines, key=lambda line: line.box.top):
+        sign = next((sign for sign in signs if _runs_on(sign[-1], line)), None)
+        if sign:
+            sign.append(line)
+        else:
+            signs.append([line])
+    return signs
+
+
+def _runs_on(upper: "Line", lower: "Line") -> bool:
+    is_stacked = lower.box.left < upper.box.right and upper.box.left < lower.box.right
+    return is_stacked and lower.box.top - upper.box.bottom < upper.size and 0.6 < lower.size / upper.size < 1.7
 
 
 def _corrected(sentence: str, printed: list[str]) -> str:

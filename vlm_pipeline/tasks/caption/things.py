@@ -31,9 +31,12 @@ _BREAKS = FUNCTION_WORDS | _words(
 # These name no thing, or a part of the picture.
 _VAGUE = _words(
     "object thing item stuff left right center centre middle bottom corner edge end view scene area color colour "
-    "type kind part place surface camera distance air day time text word letter cloth board side"
+    "type kind part place surface camera distance air day time text word letter cloth board side room hand head"
 )
-_MASSES = _words("water snow sand grass food paper furniture luggage equipment fruit bread meat smoke")
+_MASSES = _words(
+    "water snow sand grass food paper furniture luggage equipment fruit bread meat smoke trash cheese rice broccoli "
+    "lettuce sauce coffee tea milk wine juice soup ice dirt mud hay wood soap toothpaste clothing fog traffic graffiti"
+)
 _SURROUNDINGS = _words("sky sea ocean ground floor sun")
 _COLOURLESS = _words("mirror window glass room bedroom bathroom kitchen street city beach station field park")
 _CATEGORIES = _words("vehicle animal fruit vegetable appliance device gadget utensil")
@@ -41,6 +44,7 @@ _SIZES = _words("large larger small smaller big bigger little tall long")
 _NOUNS_LIKE_VERBS = _words("building ceiling painting railing clothing ring wing swing string awning bed shed sled")
 _QUALIFIERS_LIKE_VERBS = _words("living dining parking potted stuffed cutting framed tiled sliced")
 _IRREGULAR_PLURALS = {"people": "person", "men": "man", "women": "woman", "children": "child", "shelves": "shelf"}
+_SYNONYMS = {"television": "tv", "sofa": "couch", "plane": "airplane", "bike": "bicycle", "ocean": "sea"}
 _WORD_OR_MARK = re.compile(r"[a-z]+(?:-[a-z]+)*(?:['’]s)?|[^\sa-z]+")
 
 
@@ -78,7 +82,7 @@ class Thing:
     def __str__(self) -> str:
         if self.stem in _SURROUNDINGS:
             return f"the {self.name}"
-        if self.is_plural or self.stem in _MASSES or (len(self.words) == 1 and not self.is_counted):
+        if self.is_plural or self.stem in _MASSES:
             return self.name
         return with_article(self.name)
 
@@ -89,7 +93,7 @@ def stem_of(word: str) -> str:
         word = _IRREGULAR_PLURALS.get(word) or re.sub(
             r"(?:(?<=ss|sh|ch|us)e|(?<=x)e)?s$", "", re.sub("ies$", "y", word)
         )
-    return "person" if word in PEOPLE else word
+    return "person" if word in PEOPLE else _SYNONYMS.get(word, word)
 
 
 def things_in(text: str) -> list[Thing]:
