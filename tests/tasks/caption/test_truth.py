@@ -182,9 +182,11 @@ def test_alt_text_of_a_document_gives_its_kind_and_heading(text_reader):
     draw.text((20, 45), "Garden Club News", "black", ImageFont.load_default(36))
     for row, line in enumerate(["The roses are in bloom again", "We meet on Monday at noon", "Bring your own tools"]):
         draw.text((20, 130 + 45 * row), line, "black", ImageFont.load_default(18))
-    replies = {"Is this a photo": "screenshot", "": 'A page that says "Gordon".'}
+    replies = {"Is this a photo": "document", "": 'A page that says "Gordon".'}
     assert caption(replies, page, style="alt-text") == 'A screenshot with the heading "Garden Club News".'
     assert '"We meet on Monday at noon"' in caption(replies, page, style="detailed")
+    draw.text((400, 10), "Invoice", "black", ImageFont.load_default(18))
+    assert caption(replies, page, style="alt-text").startswith("An invoice with the heading")
 
 
 @pytest.mark.parametrize("opening", ["Man", "Snow", "The beach", "A", "Ice", "Wet", "Item"])

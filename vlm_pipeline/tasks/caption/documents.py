@@ -14,7 +14,7 @@ from vlm_pipeline.tasks.caption.sentences import with_article
 from vlm_pipeline.tasks.caption.viewer import Viewer
 
 if TYPE_CHECKING:
-    from vlm_pipeline.text_layer.layer import Line
+    from vlm_pipeline.text_layer.layer import Line, TextLayer
 
 MIN_WORDS = 8  # Fewer are a sign or a label in a scene.
 PAGE_WORDS = 60  # So many make a document, whatever the model takes it for.
@@ -22,10 +22,12 @@ MIN_PAPER = 0.5  # the share of a picture that is of about one colour, if it is 
 HEADING_ZONE = 0.4  # of the print's height, from the top
 HEADING_SIZE = 1.15  # times that of most lines
 MAX_HEADING_WORDS = 16
+TITLE_LINES = 8  # among which a document may say what it is
+PAPER_SHAPES = (11 / 8.5, 2**0.5)
 
 _KINDS = ("photo", "screenshot", "document", "receipt", "chart", "poster")
 _QUESTION = f"Is this a {', a '.join(_KINDS[:-1])} or a {_KINDS[-1]}? Give a very brief answer."
-_NAMES_ITSELF = re.compile(r"(?:tax |sales )?(invoice|receipt|certificate|menu)\b", re.IGNORECASE)
+_NAMES_ITSELF = re.compile(r"(?:tax |sales )?(invoice|receipt|certificate)\b", re.IGNORECASE)
 
 
 def describe_document(viewer: Viewer, description: str, excerpt_words: int = 0) -> str | None:
@@ -43,8 +45,12 @@ def describe_document(viewer: Viewer, description: str, excerpt_words: int = 0) 
     lines = [line for row in layer.rows() for line in row]
     heading = _heading(lines)
     title = " ".join(line.text for line in heading)
-    if kind != "screenshot" and (named := _NAMES_ITSELF.match(title)):
+    titles = (_NAMES_ITSELF.match(line.text) for line in lines[:TITLE_LINES] if len(line.words) <= 4)
+    named = next(filter(None, titles), None)
+    if named and kind != "screenshot":
         kind = named[1].lower()
+    elif kind in ("photo", "document") and _is_screen(layer, viewer.image.views.pixels[-1]):
+        kind = "screenshot"
     subject = with_article("document" if kind == "photo" else kind).capitalize()
     if heading:
         sentence = f"{subject} with the heading {quoted(title)}."
@@ -61,6 +67,14 @@ def describe_document(viewer: Viewer, description: str, excerpt_words: int = 0) 
 def _paper_share(rgb: Rgb) -> float:
     sample = rgb[::8, ::8].astype(np.int16)
     return float((np.abs(sample - np.median(sample, axis=(0, 1))).max(axis=2) < 24).mean())
+
+
+def _is_screen(layer: "TextLayer", rgb: Rgb) -> bool:
+    """Whether it has no noise, and is neither a PDF nor of a page's shape. The model takes screens for documents."""
+    shape = max(layer.width, layer.height) / min(layer.width, layer.height)
+    is_paper = layer.unit == "pt" or any(abs(shape - paper) < 0.03 for paper in PAPER_SHAPES)
+    is_scan = layer.height > layer.width and shape < 1.7  # A phone's screen is taller.
+    return not (is_paper or is_scan) and float((rgb[1:, 1:] == rgb[:-1, :-1]).all(axis=2).mean()) > MIN_PAPER
 
 
 def _heading(lines: "list[Line]") -> "list[Line]":
