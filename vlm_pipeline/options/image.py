@@ -13,6 +13,8 @@ Detail = Literal["auto", "low", "high"]
 Fit = Literal["letterbox", "stretch"]
 NormName = Literal["imagenet", "clip", "siglip", "divide_255", "divide_128_sub_1"]
 
+GREY = (128, 128, 128)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions(Options):
