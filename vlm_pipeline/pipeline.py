@@ -139,7 +139,10 @@ def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:
     if (options.schema is not None or options.choices) and answer.finish_reason in ("length", "repetition"):
         is_full = answer.finish_reason == "length" and answer.completion_tokens < options.max_new_tokens
         limit = "[[max_context_len]]" if is_full else "[[max_new_tokens]]"
+        remedy = f"Raise {limit}, or bound the schema's strings and lists."
+        if answer.finish_reason == "repetition":
+            remedy = "Reword the prompt, or give the schema's numbers a minimum and a maximum."
         raise IncompleteAnswerError(
             f"The structured answer was cut off after {answer.completion_tokens} tokens "
-            f"({answer.finish_reason}). Raise {limit}, or bound the schema's strings and lists."
+            f"({answer.finish_reason}). {remedy}"
         )

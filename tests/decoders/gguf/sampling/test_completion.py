@@ -147,6 +147,12 @@ def test_a_loop_under_a_schema_is_ended_and_marked():
     assert (completion.answer().confidences, "repeating" in completion.answer().notes[0]) == ({"a": 0}, True)
 
 
+def test_an_endless_number_is_cut_off_and_not_passed_off_as_a_value():
+    completion = start(schema="a int")
+    text = finish(completion, saying('{"a": ' + "1234567890" * 30))
+    assert completion.finish_reason == "repetition" and len(text) < 100
+
+
 def test_a_string_holds_quotation_marks():
     completion, text = start(schema="a"), ""
     wishes = iter('{"a": "Says "Stop" here"}')

@@ -158,6 +158,8 @@ class Completion:
             self._constraint.advance(token)
         if self._constraint and self._constraint.complete:
             self.finish_reason = "stop"
+        elif self._constraint and self._constraint.is_in_endless_number:
+            self.finish_reason = "repetition"  # Closing it would pass nonsense off as a value.
         elif not self._loops.push(piece):
             return
         elif self._options.schema is None:

@@ -14,6 +14,7 @@ from vlm_pipeline.decoders.gguf.sampling.sampler import Logits, likeliest
 from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
 from vlm_pipeline.errors import IncompleteAnswerError, InputError
 
+_MAX_DIGITS = 80  # A 256-bit integer has 78.
 _QUOTE = ord('"')
 _CLOSERS = '"]},'  # in the order in which they are tried
 _MAX_QUOTED_CHARACTERS = 300
@@ -50,6 +51,11 @@ class Constraint:
         if self._matcher.is_error():
             cause = _quote(self._matcher.get_error())
             raise IncompleteAnswerError(f"The {self._name} could not be followed ({cause}). Simplify it.")
+
+    @property
+    def is_in_endless_number(self) -> bool:
+        """Whether a JSON number has grown longer than any that is meant."""
+        return False
 
     def end_loop(self) -> bool:
         """Close what repeats itself, if the grammar lets it. Says whether it will."""
@@ -101,6 +107,11 @@ class JsonConstraint(Constraint):
         self._string: bytes | None = None  # the open string so far
         self._forced: list[int] = []
         self._is_looping = False
+        self._digits = 0  # in a row, outside strings
+
+    @property
+    def is_in_endless_number(self) -> bool:
+        return self._digits > _MAX_DIGITS
 
     def end_loop(self) -> bool:
         self._is_looping = bool(self._allowed[self._closers[self._string is None]])
@@ -127,6 +138,7 @@ class JsonConstraint(Constraint):
         for byte in self._tokenizer.piece(token):
             if self._string is None:
                 self._string = b"" if byte == _QUOTE else None
+                self._digits = self._digits + 1 if byte in b"0123456789" else 0
             else:
                 self._string = None if byte == _QUOTE and not _in_escape(self._string) else self._string + bytes([byte])
 
