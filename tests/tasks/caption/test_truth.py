@@ -53,12 +53,15 @@ def caption(replies, picture=PHOTO, **options):
 
 BEACH = {
     "one short sentence": 'A man and a dog near a sign that says "Beware".',
-    "What objects": " a boat, a kite~, a pair~ of socks, and a bench~.",
+    "What objects": " a kite~, a boat, a fork, a wall~, and a bench~.",
     "three short": " a person and a dog. In the background there are vehicles and trees.",
     "What kind of vehicles": " cars.",
     "a kite in": 0.95,
     "a bench in": 0.6,
-    "socks in": 0.1,
+    "a boat in": 0.9,
+    "cars in": 0.9,
+    "a fork in": 0.1,
+    "a wall in": 0.1,
     "man wearing": " a blue jacket and red~ boots.",
     "color is the dog": " black and white~.",
 }
@@ -66,7 +69,7 @@ BEACH = {
 
 def test_a_detailed_caption_has_only_what_the_model_is_sure_of():
     assert caption(BEACH, style="detailed") == (
-        "A man and a dog near a sign. The man is wearing a blue jacket. The scene includes a boat and a kite. "
+        "A man and a dog near a sign. The man is wearing a blue jacket. The scene includes a kite and a boat. "
         "The background has cars and trees. The picture is bright, with mostly blue tones."
     )
 
@@ -167,6 +170,8 @@ def test_a_sign_is_quoted_whole_or_not_at_all(confidence, sentence):
     words = Word("NO", Box(20, 0, 40, 10), confidence, size=10), Word("PARKING", Box(0, 12, 60, 22), size=10)
     layer = TextLayer(Levelling(Box(0, 0, 99, 99)), tuple(Line((word,)) for word in words))
     assert signs_sentence(layer, "A sign.") == sentence
+    if sentence:
+        assert with_true_quotations('A sign that says "Parking".', layer) == 'A sign that says "NO PARKING".'
 
 
 def test_a_photo_without_print_does_not_load_the_reader(monkeypatch, samples):
@@ -186,6 +191,7 @@ def test_alt_text_of_a_document_gives_its_kind_and_heading(text_reader):
     assert caption(replies, page, style="alt-text") == 'A screenshot with the heading "Garden Club News".'
     assert '"We meet on Monday at noon"' in caption(replies, page, style="detailed")
     draw.text((400, 10), "Invoice", "black", ImageFont.load_default(18))
+    replies["Is this a photo"] = "receipt"
     assert caption(replies, page, style="alt-text").startswith("An invoice with the heading")
 
 

@@ -18,11 +18,12 @@ from vlm_pipeline.tasks.caption.tones import is_greyscale, tones_sentence
 from vlm_pipeline.tasks.caption.viewer import Viewer
 
 ENOUGH_WORDS = 30  # Below this, further questions are asked.
-MAX_CHECKS = 6
+MAX_CHECKS = 9
 # The probabilities from which the model is believed.
-SURE_THING = 0.35  # of a thing's name. A less likely one is checked by a question.
+SURE_SCENERY = 0.3  # of its name. Other things are always checked: a plate makes a fork likely, seen or not.
 SURE_YES = 0.8  # The model leans to yes.
-SURE_COLOUR = 0.7
+SURE_COLOUR = 0.8
+SURE_GARMENT = 0.7
 SURE_PLACE = 0.7
 
 _YES_OR_NO = GenerationOptions(choices=("yes", "no"))
@@ -68,6 +69,7 @@ class _Details:
         qualifiers = {word for thing in things for word in thing.words[:-1]}
         self._met = {stem_of(word) for word in re.findall(r"[a-z]+", plain) if word not in qualifiers}
         self._met |= {thing.stem for thing in things}
+        self._met |= {"bike"} if self._met & {"bicycle", "motorcycle"} else set()
         self._checks = 0
         self._pixels = viewer.image.views.pixels[-1] if viewer.image else np.zeros((1, 1, 3), np.uint8)
 
@@ -107,13 +109,13 @@ class _Details:
         thing = self._undescribed.pop(0)
         verb = "are" if thing.is_plural else "is"
         if thing.stem == "person":
-            start, pattern = f"The {thing.name} {verb} wearing", _GARMENT
+            start, pattern, sure = f"The {thing.name} {verb} wearing", _GARMENT, SURE_GARMENT
             answer = self._go_on(f"What {verb} the {thing.name} wearing?", start, 14, ".")
         else:
-            start, pattern = f"The {thing.name} {verb}", _NEXT_COLOUR
+            start, pattern, sure = f"The {thing.name} {verb}", _NEXT_COLOUR, SURE_COLOUR
             answer = self._go_on(f"What color {verb} the {thing.name}?", start, 8, ".", " in")
         end = len(start)
-        while (part := pattern.match(answer.text, end)) and _chance(answer, part.span("colour")) >= SURE_COLOUR:
+        while (part := pattern.match(answer.text, end)) and _chance(answer, part.span("colour")) >= sure:
             end = part.end()
         # Half of "black and white" would be wrong, where half of someone's clothes is not.
         is_whole = thing.stem == "person" or end == len(answer.text.rstrip())
@@ -130,7 +132,8 @@ class _Details:
             self._add(self._remarks, f"The setting is {places[0]}.")
 
     def add_tones(self) -> None:
-        self._add(self._remarks, tones_sentence(self._pixels))
+        if not (is_greyscale(self._pixels) and "black and white" in self._lead):
+            self._add(self._remarks, tones_sentence(self._pixels))
 
     def add_format(self) -> None:
         across, down = self._viewer.image.scale if self._viewer.image else (1, 1)
@@ -158,7 +161,7 @@ class _Details:
             is_behind = is_background or thing.is_background
             if thing.is_category and thing.is_plural and self._add_kinds(thing, is_behind):
                 continue
-            if _chance(answer, thing.span) >= SURE_THING or self._is_confirmed(thing):
+            if (thing.is_scenery and _chance(answer, thing.span) >= SURE_SCENERY) or self._is_confirmed(thing):
                 self._add(self._background if is_behind else self._objects, str(thing))
 
     def _add_kinds(self, category: Thing, is_background: bool) -> bool:

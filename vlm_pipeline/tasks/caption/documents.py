@@ -47,10 +47,10 @@ def describe_document(viewer: Viewer, description: str, excerpt_words: int = 0) 
     title = " ".join(line.text for line in heading)
     titles = (_NAMES_ITSELF.match(line.text) for line in lines[:TITLE_LINES] if len(line.words) <= 4)
     named = next(filter(None, titles), None)
-    if named and kind != "screenshot":
-        kind = named[1].lower()
-    elif kind in ("photo", "document") and _is_screen(layer, viewer.image.views.pixels[-1]):
+    if kind in ("photo", "document") and _is_screen(layer, viewer.image.views.pixels[-1]):
         kind = "screenshot"
+    elif named and kind != "screenshot":
+        kind = named[1].lower()
     subject = with_article("document" if kind == "photo" else kind).capitalize()
     if heading:
         sentence = f"{subject} with the heading {quoted(title)}."

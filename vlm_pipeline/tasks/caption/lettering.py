@@ -40,9 +40,8 @@ def has_quotation(text: str) -> bool:
 
 def with_true_quotations(text: str, layer: "TextLayer | None") -> str:
     """Spell each quotation as it is printed, and remove those that are not in the print."""
-    printed = [word.text for line in (*layer.lines, *layer.stamps) for word in line.words] if layer else []
-    doubtful = {word.text for word in layer.words if word.is_doubtful} if layer else set()
-    sure = ["" if word in doubtful else word for word in printed]
+    signs = _signs_in((*layer.lines, *layer.stamps)) if layer else []
+    sure = ["" if word.is_doubtful else word.text for sign in signs for line in sign for word in line.words]
     return " ".join(filter(None, (_corrected(sentence, sure) for sentence in sentences_in(text))))
 
 
@@ -52,7 +51,7 @@ def signs_sentence(layer: "TextLayer | None", said: str) -> str:
     whole = (replace(lines[0], words=tuple(word for line in lines for word in line.words)) for lines in signs)
     large = (sign for sign in whole if layer and sign.size >= MIN_SIGN_SIZE * max(layer.width, layer.height))
     texts = dict.fromkeys(sign.text for sign in large if is_legible(sign) and len(sign.words) <= MAX_SIGN_WORDS)
-    new = [quoted(text) for text in list(texts)[:MAX_SIGNS] if _letters(text) not in _letters(said)]
+    new = [quoted(text) for text in list(texts)[:MAX_SIGNS] if not _is_in(text, said)]
     return f"The visible text includes {listed(new)}." if new else ""
 
 
@@ -63,6 +62,12 @@ def is_legible(line: "Line") -> bool:
 
 def quoted(text: str) -> str:
     return '"' + text.replace('"', "'").strip(" ,;:") + '"'
+
+
+def _is_in(text: str, said: str) -> bool:
+    """Whether most of a text stands in what was said."""
+    wanted = _letters(text)
+    return SequenceMatcher(None, wanted, _letters(said), autojunk=False).find_longest_match().size > 0.7 * len(wanted)
 
 
 def _signs_in(lines: "Sequence[Line]") -> "list[list[Line]]":
@@ -114,7 +119,8 @@ def _as_printed(quotation: str, printed: list[str]) -> str | None:
         matcher.set_seq1(_letters(run))
         if wanted and matcher.quick_ratio() > likeness and matcher.ratio() > likeness:
             best, likeness = run, matcher.ratio()
-    return best
+    negated = best and re.search(rf"\b(?i:no|not|do not|don't|never) {re.escape(best)}", " ".join(printed))
+    return negated[0] if negated else best
 
 
 def _runs(words: list[str], longest: int) -> Iterator[str]:

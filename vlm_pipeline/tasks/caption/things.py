@@ -38,13 +38,14 @@ _MASSES = _words(
     "lettuce sauce coffee tea milk wine juice soup ice dirt mud hay wood soap toothpaste clothing fog traffic graffiti"
 )
 _SURROUNDINGS = _words("sky sea ocean ground floor sun")
+_SCENERY = _words("wall road tree plant grass water snow sand cloud building mountain hill rock sidewalk")
 _COLOURLESS = _words("mirror window glass room bedroom bathroom kitchen street city beach station field park")
 _CATEGORIES = _words("vehicle animal fruit vegetable appliance device gadget utensil")
 _SIZES = _words("large larger small smaller big bigger little tall long")
 _NOUNS_LIKE_VERBS = _words("building ceiling painting railing clothing ring wing swing string awning bed shed sled")
 _QUALIFIERS_LIKE_VERBS = _words("living dining parking potted stuffed cutting framed tiled sliced")
 _IRREGULAR_PLURALS = {"people": "person", "men": "man", "women": "woman", "children": "child", "shelves": "shelf"}
-_SYNONYMS = {"television": "tv", "sofa": "couch", "plane": "airplane", "bike": "bicycle", "ocean": "sea"}
+_SYNONYMS = {"television": "tv", "sofa": "couch", "plane": "airplane", "ocean": "sea"}
 _WORD_OR_MARK = re.compile(r"[a-z]+(?:-[a-z]+)*(?:['’]s)?|[^\sa-z]+")
 
 
@@ -73,6 +74,10 @@ class Thing:
     @property
     def is_category(self) -> bool:
         return self.stem in _CATEGORIES
+
+    @property
+    def is_scenery(self) -> bool:
+        return self.stem in _SURROUNDINGS | _SCENERY
 
     @property
     def has_looks(self) -> bool:
