@@ -70,7 +70,8 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
         visitor = site.visitor(request)
         title = visitor.record.get("tab", ChatTab.title)
         typed = {part: value for tab in tabs.values() for part, value in tab.restored(visitor.work(tab.kind)).items()}
-        return as_updates(typed | {strip: {"selected": title}}) | {open_tab: title, drawn: "{}", site.changed: "load"}
+        hidden = {open_tab: title, drawn: json.dumps({"tab": title}), site.changed: "load"}
+        return as_updates(typed | {strip: {"selected": title}}) | hidden
 
     def draw(request: gr.Request, title: str, before: str) -> dict[Any, Any]:
         """Send only what has changed, so that nothing else loses its focus or its scroll position."""
@@ -78,15 +79,15 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
             return {drawn: gr.skip()}
         visitor = site.visitor(request)
         work = visitor.work(tabs[title].kind)
-        if visitor.record.get("tab", ChatTab.title) != title:
+        digests = json.loads(before)
+        if digests.get("tab", title) != title:  # The visitor has just come here.
             visitor.record["tab"] = title
             visitor.save()
         pace = tabs[title].busy_seconds if work.is_busy else IDLE_SECONDS
         view = tabs[title].view(work) | {timer: {"value": pace}}
-        digests = json.loads(before)
         now = {part: (str(places[part]), digest(properties)) for part, properties in view.items()}
         changed = {part: view[part] for part, (place, latest) in now.items() if digests.get(place) != latest}
-        return as_updates(changed) | {drawn: json.dumps(digests | dict(now.values()))}
+        return as_updates(changed) | {drawn: json.dumps(digests | dict(now.values()) | {"tab": title})}
 
     places = {part: place for place, part in enumerate([*parts, timer])}
     controls = [control for tab in tabs.values() for control in tab.controls.values()]
