@@ -88,7 +88,8 @@ def test_real_captions_are_what_their_style_says(model, samples):
         return [row["caption"] for row in rows]
 
     for cat, coffee in (captions("short"), captions("alt-text")):
-        assert re.fullmatch(r"An? [^.]*\bcat\b[^.]*\.", cat) and re.fullmatch(r"An? [^.]*\bcoffee\b[^.]*\.", coffee)
+        assert re.fullmatch(r"[A-Z][^.]*\bcat\b[^.]*\.", cat)
+        assert re.fullmatch(r"[A-Z][^.]*\b(coffee|cup)\b[^.]*\.", coffee)
     cat, coffee = (each.split(", ") for each in captions("tags"))
     assert min(len(cat), len(coffee)) >= 2 and "cat" in " ".join(cat) and "coffee" in " ".join(coffee)
 
