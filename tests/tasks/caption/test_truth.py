@@ -125,6 +125,17 @@ def test_tags_and_own_prompts_hold_no_loop_or_evasion():
     assert next(vp.Model(pipeline).caption([PHOTO], prompt="Well?"))["caption"] == "A desk."
 
 
+@pytest.mark.parametrize(
+    "said", ["A bar graph shows the number of apples sold.", "A man with a name tag.", "A desk has a number of books."]
+)
+def test_prose_about_numbers_and_names_is_no_quotation(said):
+    assert caption({"one short sentence": said}) == said
+
+
+def test_words_about_the_provided_image_are_left_out():
+    assert caption({"one short sentence": "The provided image is a receipt."}) == "A receipt."
+
+
 def test_ordinary_repetition_is_no_loop():
     assert not is_looping("A red bus, a red car and a red van, side by side on a very, very wet road.", 2)
 

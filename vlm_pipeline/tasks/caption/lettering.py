@@ -19,8 +19,9 @@ MAX_SIGNS, MAX_SIGN_WORDS = 2, 12
 _LEAD_IN = (
     r"(?:,? (?:that|which|and|and it) (?:says?|reads?)"
     r"|,? (?:says|reads(?=:|,| [\"“'A-Z])|saying|titled|entitled|labell?ed|named|called)"
-    r"|,? (?:with|has|have|shows|showing|displays|displaying|bearing) (?:the|a) "
-    r"(?:word|letter|number|name|text|title)s?"
+    r"|,? (?:with|has|have|shows|showing|displays|displaying|bearing) "
+    # "The number of apples" and "a name tag" quote nothing.
+    r"(?:the|a(?= \w+(?::| that | [\"“'A-Z0-9]))) (?:word|letter|number|name|text|title)s?\b(?! of [a-z])"
     r"(?: (?:of|that says|that reads))?):?,?"
 )
 _PLACE = r" (?:(?:written|printed|painted|displayed) )?(?:on|in|at|across) (?:it\b|(?:the|its|his|her) \w+)"

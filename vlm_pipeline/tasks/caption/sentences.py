@@ -15,7 +15,7 @@ _PICTURE = r"(?:image|picture|photo|photograph)"
 _SHOWING = r"(?:shows|showing|depicts|depicting|features|featuring|captures|contains|displays|presents)"
 _FILLER = re.compile(
     rf"(?:alt(?:[ -]text)?|caption):\s*|in (?:this|the) {_PICTURE},? (?:(?:we|I|you) can see|there (?:is|are)) "
-    rf"|in (?:this|the) {_PICTURE},? |(?:this|the) {_PICTURE} (?:{_SHOWING}|is of) "
+    rf"|in (?:this|the) {_PICTURE},? |(?:this|the) (?:provided |given )?{_PICTURE} (?:{_SHOWING}|is of|is(?= an? )) "
     rf"|(?:this is )?an? {_PICTURE} (?:of|{_SHOWING}) |(?:this is|there (?:is|are)) (?=an? |two |three )",
     re.IGNORECASE,
 )
