@@ -35,9 +35,11 @@ def listens(server, port):
 
 def run_examples(examples, tmp_path, samples):
     """In order, in one folder. Each is its language and its text. A server stays up for those that follow it."""
+    (tmp_path / "samples").mkdir()
     for sample in samples.glob("*.*"):
-        (tmp_path / "samples").mkdir(exist_ok=True)
-        (tmp_path / "samples" / sample.name).write_bytes(sample.read_bytes())
+        # An example that takes the whole folder would spend minutes on samples that nothing names.
+        if sample.name in ("chart.png", "coffee.png") or any(sample.name in text for _, text in examples):
+            (tmp_path / "samples" / sample.name).write_bytes(sample.read_bytes())
     path, port = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", free_port()
     place = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"}}
     with ExitStack() as servers:

@@ -20,10 +20,22 @@ def examples_by_page():
         for section in read(manual).split("\n=== ")[1:]:
             released.setdefault(section.split()[0], {}).update(dict.fromkeys(EXAMPLE.findall(section)))
     return {
-        page: [example for example in examples if example not in current or prepares_others(example[1])]
+        page: without_repeats(example for example in examples if example not in current or prepares_others(example[1]))
         for page, examples in released.items()
         if not current.issuperset(examples)
     }
+
+
+def without_repeats(examples):
+    """Both releases show many of the same commands, and each needs to run only once."""
+    seen, kept = set(), []
+    for language, text in examples:
+        if language == "sh" and not SERVER.match(text):
+            lines = [line for line in text.splitlines(keepends=True) if line not in seen]
+            seen.update(lines)
+            text = "".join(lines)
+        kept.append((language, text))
+    return kept
 
 
 def prepares_others(text):
