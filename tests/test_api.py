@@ -18,7 +18,7 @@ QUICK = {"detail": "low", "max_new_tokens": 12}
 def test_public_names_are_deliberate():
     assert set(vp.__all__) == {
         "Answer", "Chunk", "ContextOverflowError", "ImageError", "InputError", "Model", "ModelError", "VlmError",
-        "Index", "load", "read_image", "read_video",
+        "Extraction", "Index", "WrongDocumentError", "load", "read_image", "read_video",
     }  # fmt: skip
     assert all(getattr(vp, name) for name in vp.__all__)
     assert set(dir(vp)) == {*vp.__all__, "__version__"}
