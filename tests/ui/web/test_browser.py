@@ -127,8 +127,13 @@ def test_a_conversation(page, site, tmp_path):
     expect(last_reply(page)).to_contain_text("on on")
     with page.expect_response(lambda reply: "a draft" in (reply.request.post_data or "")):
         box.fill("a draft")
+    page.get_by_role("button", name="Documents and video").click()
+    with page.expect_response(lambda reply: "2-9" in (reply.request.post_data or "")):
+        page.get_by_label("Pages").fill("2-9")
     page.reload()
     expect(box).to_have_value("a draft")
+    page.get_by_role("button", name="Documents and video").click()
+    expect(page.get_by_label("Pages")).to_have_value("2-9")
     button(page, "Stop").click()
     expect(text(page, "Stopped.")).to_be_visible()
     button(page, "Clear").last.click()
@@ -172,6 +177,8 @@ def test_send_stop_and_reload_during_a_slow_upload(page, site, tmp_path):
 def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     visit(page, site)
     run(page, "Caption", picture(tmp_path / "a.png", GREEN), picture(tmp_path / "b.png", BLUE))
+    page.get_by_role("button", name="Wording").click()
+    page.get_by_label("Prefix").fill("kept")
     text(page, "b.png").click()
     editor = page.locator("#caption-editor textarea")
     expect(page.locator("#caption-editor")).to_contain_text("b.png")
@@ -197,6 +204,10 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     page.reload()
     with download(page, "Workbook").path().open("rb") as file:
         assert 41.5 in next(load_workbook(file)["Results"].iter_rows(min_row=2, values_only=True))
+
+    page.get_by_role("tab", name="Caption").click()
+    page.get_by_role("button", name="Wording").click()
+    expect(page.get_by_label("Prefix")).to_have_value("kept")
 
     run(page, "Read", bill)
     expect(page.locator("#page-text")).to_contain_text(MARKUP)

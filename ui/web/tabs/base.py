@@ -67,10 +67,11 @@ class Tab(ABC, Generic[W]):
     def __init__(self, site: Site) -> None:
         self.site = site
         self.controls: dict[str, Any] = {}  # The settings, by the name of their option.
+        self.is_restored = gr.Checkbox(visible="hidden")  # Until then, what the controls hold must not be kept.
         self.build()
-        changes = [control.input for control in self.controls.values()]
+        changes = [control.change for control in self.controls.values()]
         if changes:
-            self.on(changes, self._keep_settings, trigger_mode="always_last")
+            self.on(changes, self._keep_settings, [self.is_restored], is_quiet=True, trigger_mode="always_last")
 
     @property
     def components(self) -> list[Any]:
@@ -89,7 +90,8 @@ class Tab(ABC, Generic[W]):
         """Return what the visitor had typed. It is set only when the page loads, so it never meets their typing."""
         kept = work.data.get("settings", {})
         offered = {name: text for name, text in kept.items() if name != "model" or text in self.site.host.names}
-        return {self.controls[name]: {"value": text} for name, text in offered.items() if name in self.controls}
+        typed = {self.controls[name]: {"value": text} for name, text in offered.items() if name in self.controls}
+        return typed | {self.is_restored: {"value": True}}
 
     def problem(self, work: W) -> str:
         return work.problem or "A file did not arrive. Add it again." * work.visitor.lost_upload
@@ -172,9 +174,11 @@ class Tab(ABC, Generic[W]):
         hidden = self.site.flags.keys() - {*self.controls, "schema", "extraction", "date_order"}
         return {name: as_typed(name, self.site.flags[name]) for name in hidden}
 
-    def _keep_settings(self, work: W, typed: dict[str, Any]) -> None:
+    def _keep_settings(self, work: W, is_restored: bool, typed: dict[str, Any]) -> None:
         """Only what was changed is kept, so that the rest follows the flags of a later start."""
-        work.data["settings"] = {name: typed[name] for name, each in self.controls.items() if typed[name] != each.value}
+        if is_restored:
+            changed = (name for name, control in self.controls.items() if typed[name] != control.value)
+            work.data["settings"] = {name: typed[name] for name in changed}
 
 
 def as_updates(view: View) -> dict[Any, Any]:

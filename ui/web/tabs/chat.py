@@ -87,7 +87,6 @@ class ChatTab(Tab[ChatWork]):
 
     def _build_events(self) -> None:
         box, camera = self.box, self.camera
-        self.is_restored = gr.Checkbox(visible="hidden")
         self.on([box.submit], self._ask, [box], [box])
         drafting: dict[str, Any] = {"is_quiet": True, "trigger_mode": "always_last"}
         self.on([box.change], self._keep_draft, [box, self.is_restored], **drafting)
@@ -118,7 +117,7 @@ class ChatTab(Tab[ChatWork]):
         }
 
     def restored(self, work: ChatWork) -> View:
-        return super().restored(work) | self._draft(work) | {self.is_restored: {"value": True}}
+        return super().restored(work) | self._draft(work)
 
     def _draft(self, work: ChatWork) -> View:
         draft = work.data.get("draft", {})
