@@ -29,7 +29,11 @@ _ABOUT_PICTURE = re.compile(rf"\b{_PICTURE}\b|\b(?:is|are) there\b|\bsee\b")
 _SENTENCE_START = r"(?:^|[\n.?!]\s*)"
 _ASKS = re.compile(rf"{_SENTENCE_START}(?:what|who|where|which|how many|describe|caption|list|read)\b")
 _YES_OR_NO = re.compile(rf"{_SENTENCE_START}(?:is|are|was|were|does|did|has|do you|can you see|any\w*)\b")
-_ABSENCE = re.compile(r"\b(?:empty|blank|dark|nobody|nothing|no one|deserted)\W*(?:answer.*)?$", re.DOTALL)
+_ABSENCE = re.compile(
+    r"^(?:is|are) (?:there )?(?:nobody|nothing|no one)\b"
+    r"|(?<!in the )(?<!after )\b(?:empty|blank|dark|nobody|nothing|no one|deserted)"
+    rf"(?: (?:{_PICTURE}|scan|sheet)| (?:of people|to see\b.*))?\W*(?:answer.*|yes or no\W*)?$"
+)
 _PRINT = re.compile(r"\b(?:text|read|says?|written|time|timestamp|date|clock|words?|numbers?)\b")
 _NOTHING = re.compile(r"(?:no|not|none|nothing|nobody|neither|false|0|zero|empty|absent|other|unknown)\b")
 
@@ -99,9 +103,17 @@ def whole_answer(text: str) -> Chunks:
     yield Chunk(text, Answer(text=text, finish_reason="stop", prompt_tokens=0, completion_tokens=0, confidence=1.0))
 
 
+def _asks_if_empty(question: str, blank: Blank) -> bool:
+    """Only the sentence that asks counts, and not one such as "Say no if the room is empty"."""
+    sentences = re.split(r"[\n.?!]\s*", question)
+    asking = next(filter(_YES_OR_NO.match, sentences), question)
+    calls_dark = re.search(r"\bdark\b", asking) and blank.colour != "black"
+    return bool(_ABSENCE.search(asking)) and not calls_dark
+
+
 def _reply(question: str, blank: Blank) -> str:
     if _YES_OR_NO.search(question):
-        word = "Yes." if _ABSENCE.search(question) else "No."
+        word = "Yes." if _asks_if_empty(question, blank) else "No."
     else:
         word = "0." if "how many" in question else ""
     if "brief answer" in question or re.search(r"\b(?:one|single) word\b|\byes or no\b", question):
@@ -112,8 +124,7 @@ def _reply(question: str, blank: Blank) -> str:
 def _choice(question: str, choices: Sequence[str], blank: Blank) -> str:
     by_name = {choice.lower().strip(): choice for choice in choices}
     names_colour = _ABOUT_LOOKS.fullmatch(question) and re.search(rf"\b{blank.colour}\b", question)
-    calls_dark = re.search(r"\bdark\b", question) and blank.colour != "black"
-    is_so = names_colour or (_ABSENCE.search(question) and not calls_dark)
+    is_so = names_colour or _asks_if_empty(question, blank)
     fitting = ["yes", "true"] if is_so else []
     fitting += ["blank", blank.colour, *(("dark", "night") if blank.colour == "black" else ())]
     fitting += filter(_NOTHING.match, by_name)

@@ -132,8 +132,27 @@ def test_prose_about_numbers_and_names_is_no_quotation(said):
     assert caption({"one short sentence": said}) == said
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        *("A girl sits and reads a book in the park.", "A woman who reads, sitting on a bench."),
+        *("A man saying goodbye to his family.", "A bar chart with labeled axes.", "A labeled X-ray of a hand."),
+        *("A small fruit called a kumquat.", "A chart shows the numbers for each month."),
+        *("A keyboard with the letters worn off.", 'A 27" monitor and a 13" laptop.', "Fish 'n' chips on a plate."),
+        "A picture of a cat hangs on the wall.",
+    ],
+)
+def test_ordinary_sentences_stay_whole(said):
+    assert caption({"one short sentence": said}) == said
+
+
 def test_words_about_the_provided_image_are_left_out():
     assert caption({"one short sentence": "The provided image is a receipt."}) == "A receipt."
+
+
+def test_a_table_with_equal_cells_is_no_loop():
+    table = "| Mon | Tue |" + "\n| yes | yes |" * 6
+    assert caption({"": table}, prompt="Copy the table.").count("yes") == 12
 
 
 def test_ordinary_repetition_is_no_loop():
@@ -166,6 +185,10 @@ def test_things_are_found_in_sentences(text, things):
         ('A bus near a "Welcome" banner.', "A bus near a banner."),
         ('A sign that says "Blurred".', "A sign."),
         ('The sign reads "Exit".', ""),
+        ("A jersey with the number 23 on it.", "A jersey."),
+        ("A mug with the name john on it.", "A mug."),
+        ("A jar labeled Honey.", "A jar."),
+        ("A sign saying keep out.", "A sign."),
         ("A woman reads a book.", "A woman reads a book."),
         ("A boy's dog and the girls' cat.", "A boy's dog and the girls' cat."),
     ],

@@ -202,3 +202,14 @@ def test_a_business_card():
         "website": (None, False),
         "fax": (None, False),
     }
+
+
+@pytest.mark.parametrize(("sign", "code"), [("AU$", "AUD"), ("MX$", "MXN"), ("SG$", "SGD"), ("E£", "EGP")])
+def test_letters_before_a_sign_say_whose_it_is(sign, code):
+    typed = f"Acme\nWork    {sign}100.00\nTotal   {sign}100.00"
+    assert values(typed, "receipt", shop="Acme", total="100.00")["currency"] == (code, False)
+
+
+def test_a_comma_before_three_digits_is_doubted_where_money_has_three_decimals():
+    typed = "Acme\nService    12,500 TND\nTotal    12,500 TND"
+    assert found_in(typed, "receipt", shop="Acme", total="12,500")["total"].doubt

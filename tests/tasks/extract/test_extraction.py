@@ -157,6 +157,9 @@ def test_json_that_the_model_writes_itself_is_compared_with_the_print():
         (["It is ", "782.", "15", " or ", "12"], "It is 782.15 or 12", None),
         (["782.16"], "782.16", "not in the print, which has 782.15"),
         (["In 2024, about 30"], "In 2024, about 30", None),
+        (["It is", " about", " $", "782", "."], "It is about $782.", None),
+        (["Call 555", "-", "782", "."], "Call 555-782.", None),
+        (["782", "-", "900"], "782-900", None),
         (["782", " people"], "782 people", None),
     ],
 )

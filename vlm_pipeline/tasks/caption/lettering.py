@@ -16,16 +16,21 @@ MIN_CONFIDENCE = 0.9  # of each word in a line that is quoted unasked
 MIN_SIGN_SIZE = 0.02  # of the longer side. Smaller print is incidental, and often misread.
 MAX_SIGNS, MAX_SIGN_WORDS = 2, 12
 
+# Most lead-ins are also ordinary prose, as in "sits and reads a book", "labeled jars" and "the number of apples".
+# They count only before something that looks quoted.
+_LOOKS_QUOTED = r"(?=:|,? [\"“'A-Z0-9])"
+_SHOWS = r",? (?:with|has|have|shows|showing|displays|displaying|bearing)"
 _LEAD_IN = (
-    r"(?:,? (?:that|which|and|and it) (?:says?|reads?)"
-    r"|,? (?:says|reads(?=:|,| [\"“'A-Z])|saying|titled|entitled|labell?ed|named|called)"
-    r"|,? (?:with|has|have|shows|showing|displays|displaying|bearing) "
-    # "The number of apples" and "a name tag" quote nothing.
-    r"(?:the|a(?= \w+(?::| that | [\"“'A-Z0-9]))) (?:word|letter|number|name|text|title)s?\b(?! of [a-z])"
-    r"(?: (?:of|that says|that reads))?):?,?"
+    r"(?:,? (?:that|which|and it) (?:says?|reads?)"
+    r"|,? (?:(?:and )?says|titled|entitled|saying(?! (?:good-?bye|hello|grace|something|a|their|his|her)\b))"
+    rf"|(?<!\b[Aa])(?<!\bwith),? (?:and (?:say|reads?)|reads|labell?ed|named|called){_LOOKS_QUOTED}"
+    rf"|{_SHOWS} (?:the|a) (?:word|letter|number|name|text|title)s?(?: that (?:says|reads)|(?: of)?{_LOOKS_QUOTED})"
+    rf"|{_SHOWS} the (?:words?\b|(?:letter|number|name|text|title)s?(?=(?: \w+){{1,2}} (?:on|written|printed)\b))"
+    r"(?! of [a-z])):?,?"
 )
 _PLACE = r" (?:(?:written|printed|painted|displayed) )?(?:on|in|at|across) (?:it\b|(?:the|its|his|her) \w+)"
-_QUOTED = r"\"[^\"]+(?:\"|\Z)|“[^”]+(?:”|\Z)|(?<!\w)'[^']+'(?!\w)"
+# The marks in 12" and in rock 'n' roll open no quotation.
+_QUOTED = r"(?<!\d)\"[^\"]+(?:\"|\Z)|“[^”]+(?:”|\Z)|(?<!\w)'(?!n')[^']+'(?!\w)"
 _BARE = (
     r"(?!(?:on|in|and|written|printed)\b)[^\s\"“].*?"
     r"(?=,|\.?\Z| (?:on|in|is|are|sits|stands|hangs|next|written|printed)\b)"

@@ -15,8 +15,11 @@ _PICTURE = r"(?:image|picture|photo|photograph)"
 _SHOWING = r"(?:shows|showing|depicts|depicting|features|featuring|captures|contains|displays|presents)"
 _FILLER = re.compile(
     rf"(?:alt(?:[ -]text)?|caption):\s*|in (?:this|the) {_PICTURE},? (?:(?:we|I|you) can see|there (?:is|are)) "
-    rf"|in (?:this|the) {_PICTURE},? |(?:this|the) (?:provided |given )?{_PICTURE} (?:{_SHOWING}|is of|is(?= an? )) "
-    rf"|(?:this is )?an? {_PICTURE} (?:of|{_SHOWING}) |(?:this is|there (?:is|are)) (?=an? |two |three )",
+    rf"|in (?:this|the) {_PICTURE},? (?!frame)"
+    rf"|(?:this|the) (?:provided |given )?{_PICTURE} (?:{_SHOWING}|is of|is(?= an? )) "
+    # In "a picture of a cat hangs on the wall", the picture is the subject.
+    rf"|(?:this is )?an? {_PICTURE} (?:of|{_SHOWING}) (?![^.]*\b(?:hangs|sits|stands|is (?:hanging|hung|pinned))\b)"
+    r"|(?:this is|there (?:is|are)) (?=an? |two |three )",
     re.IGNORECASE,
 )
 _MARKDOWN = re.compile(r"\*\*|__|`|^#+ +|^[-*•] +", re.MULTILINE)

@@ -55,7 +55,9 @@ def own_caption(ask: Callable[[GenerationOptions], Answer], prompt: str, options
     for each in (options, _against_loops(options)):
         answer = ask(each)
         is_evasion = NON_ANSWER.search(answer.text) and not NON_ANSWER.search(prompt)
-        if not (is_evasion or answer.finish_reason == "repetition" or is_looping(answer.text, 5)):
+        # The cells of a finished table, or the values in JSON, may well be alike.
+        is_data = answer.finish_reason == "stop" and answer.text.rstrip("`\n ").endswith(("|", "]", "}"))
+        if not (is_evasion or answer.finish_reason == "repetition" or (is_looping(answer.text, 5) and not is_data)):
             return answer
     raise VlmError(_NO_CAPTION)
 

@@ -128,7 +128,7 @@ class Conventions:
             from babel.numbers import get_currency_precision
 
             if get_currency_precision(self.currency.code) == 3:
-                return ".", True
+                return ".", "," not in number.digits  # Tunisia writes twelve and a half dinars as 12,500.
             return self.decimal_mark, True
         if self.decimal_mark:
             return self.decimal_mark, True

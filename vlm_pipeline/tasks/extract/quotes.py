@@ -12,6 +12,10 @@ from vlm_pipeline.answers import Chunk, Chunks
 
 _NUMBER = re.compile(r"(?<![\w.,])\d+(?:[.,]\d+)*")
 _OPEN_NUMBER = re.compile(r"\w*\d[\d.,]*$")
+_ROUNDED_OR_YEAR = re.compile(
+    r"\b(?:(?:about|around|roughly|approximately|nearly|almost|over|under|than) \W?|(?:in|since) )$", re.IGNORECASE
+)
+_CONTEXT = 20  # characters before a number that show how it is meant
 _MIN_DIGITS = 2  # of a number that is worth reading the print for
 _MIN_TELLING_DIGITS = 4  # from which being nearly the same is no accident
 
@@ -28,7 +32,7 @@ def with_printed_numbers(chunks: Chunks, read_print: Callable[[], str]) -> Chunk
             is_open = not chunk.answer or chunk.answer.finish_reason != "stop"
             unfinished = _OPEN_NUMBER.search(text) if is_open else None
             text, held = (text[: unfinished.start()], unfinished[0]) if unfinished else (text, "")
-            text = checker.corrected(text, before=sent[-2:]) + (held if chunk.answer else "")
+            text = checker.corrected(text, before=sent[-_CONTEXT:]) + (held if chunk.answer else "")
             sent += text
             if chunk.answer and checker.notes:
                 notes = (*chunk.answer.notes, *checker.notes)
@@ -54,7 +58,7 @@ class _NumberChecker:
         if len(digits) < _MIN_DIGITS or any(digits in _spellings(each) for each in self._printed):
             return number
         longer = [each for each in self._printed if _is_cut_from(number, each)]
-        if len(longer) == 1 and not _may_be_count(found):
+        if len(longer) == 1 and not _may_be_count(found) and not _is_meant_so(found):
             self.notes.append(f"The model wrote {number}, which was completed from the print to {longer[0]}.")
             return longer[0]
         near = [each for each in self._printed if _is_one_digit_off(digits, _digits(each))]
@@ -84,6 +88,12 @@ def _may_be_count(found: re.Match[str]) -> bool:
     has_sign = any(unicodedata.category(each) == "Sc" for each in found.string[: found.start()][-2:])
     has_noun = re.match(r" [^\W\d]", found.string[found.end() :])
     return not has_sign and (len(found[0]) <= _MIN_DIGITS or bool(has_noun))
+
+
+def _is_meant_so(found: re.Match[str]) -> bool:
+    """Whether it is rounded, a year, or part of a date, a range or a telephone number."""
+    before, after = found.string[: found.start()][-_CONTEXT:], found.string[found.end() :]
+    return bool(_ROUNDED_OR_YEAR.search(before) or re.search(r"\d[-–/:]$", before) or re.match("[-–/:]", after))
 
 
 def _is_cut_from(number: str, printed: str) -> bool:
