@@ -11,6 +11,8 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from jsonschema import Draft202012Validator
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
@@ -108,14 +110,20 @@ class ExtractWork(RunWork):
     def _value(self, field: str, text: str) -> Any:
         """Return the first reading of the text that the field's schema accepts."""
         schema = ExtractOptions.of(keywords_of(self.data["run"]["typed"])).schema
-        validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
+        # Without an empty registry, a visitor's $ref would be downloaded.
+        validator = Draft202012Validator(
+            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+        )
         check = validator.evolve(schema=schema.get("properties", {}).get(field, {}))
         readings: list[Any] = [text or None]
         with suppress(ValueError, RecursionError):
             readings.append(json.loads(text, parse_constant=str))
-        for reading in readings:
-            if reading is None or check.is_valid(reading):
-                return reading
+        try:
+            for reading in readings:
+                if reading is None or check.is_valid(reading):
+                    return reading
+        except Unresolvable:
+            raise InputError(f"“{field}” refers to a definition that the schema lacks. Put it under $defs.") from None
         raise InputError(
             f"“{field}” cannot be {text[:80]!r}. Write a number as 1234.50, a date as 2024-03-14, and a list as JSON."
         )
