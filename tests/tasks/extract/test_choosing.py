@@ -47,6 +47,19 @@ def test_the_arithmetic_outweighs_the_model(name, said):
     assert values(TILL, f"{name} float", **{name: said}) == {name: (8.6, False)}
 
 
+def test_a_space_that_may_set_off_thousands_is_doubted():
+    assert values("Total  1 250.00", "total float", total="250.00")["total"][1]
+
+
+def test_a_two_digit_year_that_would_lie_far_ahead_is_doubted():
+    assert values("Date  23/04/67", "date date", date="23/04/67")["date"][1]
+    assert values("Date  23/04/24", "date date", date="23/04/24") == {"date": ("2024-04-23", False)}
+
+
+def test_a_south_african_company_is_not_australian():
+    assert values("Karoo Feeds (Pty) Ltd\nTotal  R 450.00", "currency")["currency"][0] == "ZAR"
+
+
 def test_the_rate_is_not_the_tax():
     assert values(TILL, "tax float", tax="7.25%") == {"tax": (0.58, False)}
 

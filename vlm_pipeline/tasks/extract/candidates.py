@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from decimal import Decimal
 from functools import cache
 from typing import Any
@@ -21,6 +22,7 @@ _UNIT = re.compile(r" ?(?:kg|g|ml|l|lb|oz|cm|mm|x|pcs?)\b", re.IGNORECASE)
 _MAX_LABEL_WORDS = 8  # more is a sentence
 _MAX_NUMBER_LENGTH = 18
 _MAX_PLAIN_DIGITS = 8  # of an amount with no mark or sign
+_MAX_YEARS_AHEAD = 10  # of a two-digit year that is believed
 _END_OF_LABEL = 1.5  # the worth of "Message to:" for a field `to`
 _HINT = 0.25  # the worth of a word that a longer label has outweighed
 PRICE = re.compile(r"\d[.,]\d\d")
@@ -65,8 +67,17 @@ def find_amounts(document: PrintedDocument, terms: Sequence[Term], conventions: 
             if label:
                 labels[label.term] = label.worth - 1 if is_alone else WEAK_LABEL
             value, doubt = read_amount(number, conventions, is_money=True)
+            doubt = doubt or _spaced_thousands_doubt(number, row.text)
             amounts.append(Candidate(value, excerpt, labels, doubt, is_money, number, named_in_row))
     return amounts
+
+
+def _spaced_thousands_doubt(number: Number, text: str) -> str:
+    """Doubt the 250.00 of "1 250.00", which was taken for a quantity and a price."""
+    count = re.search(r"(?<![\w.,])\d{1,3} $", text[: number.start])
+    if count and re.fullmatch(r"\d{3}\.\d+", number.digits):
+        return f"{count[0]}{number.digits} may be one number, with a space after its thousands."
+    return ""
 
 
 def _bare_label(amount: Excerpt, document: PrintedDocument) -> str:
@@ -126,8 +137,12 @@ def find_printed_dates(document: PrintedDocument, terms: Sequence[Term], convent
             excerpt = row.span(printed.start, printed.end)
             order, is_certain = conventions.order_for(printed)
             doubt = "" if is_certain else f"Nothing shows whether {excerpt.text} has the day or the month first."
+            value = printed.value(order)
+            # It may be a birth in the last century, or a year of another calendar.
+            if str(value.year) not in excerpt.text and value.year > date.today().year + _MAX_YEARS_AHEAD:
+                doubt = f"The year of {excerpt.text} has two digits, and {value.year} is far ahead."
             labels = _labels_of(excerpt, row.text[start : printed.start], document, terms)
-            dates.append(Candidate(printed.value(order), excerpt, labels, doubt))
+            dates.append(Candidate(value, excerpt, labels, doubt))
             start = printed.end
     return dates
 
