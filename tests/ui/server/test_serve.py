@@ -18,11 +18,9 @@ from tests.ui.server.review import REVIEW_FORMAT, REVIEW_SCHEMA
 from tests.ui.server.serving import (
     CHAT,
     PATIENCE,
-    RED,
     b64,
     error_of,
     image,
-    picture,
     question,
     text_of,
     vlm_serve,
@@ -158,7 +156,7 @@ def test_frigate_review_with_frames_that_need_less_detail(real, cat):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_on_rkllm(tmp_path, monkeypatch, how, status):
+def test_on_rkllm(tmp_path, monkeypatch, samples, how, status):
     board = StandIn("1.3.1", tmp_path, monkeypatch)
     board.set_width(32)
     install_rknnlite(tmp_path, monkeypatch)
@@ -168,9 +166,8 @@ def test_on_rkllm(tmp_path, monkeypatch, how, status):
         error_of(server.chat("Hi"), 401)
         server.http.headers["Authorization"] = "Bearer sesame"
         with ThreadPoolExecutor(3) as pool:
-            replies = list(
-                pool.map(lambda n: server.chat(f"{n}?", image(picture(RED), detail="high"), seed=1), range(3))
-            )
+            photo = image((samples / "rocket.jpg").read_bytes(), detail="high")
+            replies = list(pool.map(lambda n: server.chat(f"{n}?", photo, seed=1), range(3)))
         assert [text_of(reply) for reply in replies] == ["A fine day."] * 3
         assert [note.split(" was")[0] for note in replies[0].json()["notes"]] == ["High detail", "`seed`"]
         assert "crashed" in error_of(server.chat("@segfault"), 500)
