@@ -24,6 +24,18 @@ def caption(vlm, text, *flags, **keywords):
     return vlm("caption", "in", "--xmp", *flags, script=lambda *_: [text], **keywords)
 
 
+@pytest.mark.parametrize("more", [(), ("--report", "sheet.html"), ("--sidecar",)])
+@pytest.mark.parametrize("output", [None, "-", "out.jsonl", "out.csv"])
+def test_sidecars_are_written_beside_any_other_output(vlm, output, more):
+    write_pictures("in", 2)
+    flags = (*more, *(("-o", output) if output else ()))
+    assert caption(vlm, "A cat.", *flags).asked == 2
+    assert caption(vlm, "A dog.", *flags).asked == 0
+    assert said("in/01.png.xmp") == ["A cat."]
+    caption(vlm, "A dog.", *flags, "--overwrite")
+    assert said("in/01.png.xmp") == ["A dog."]
+
+
 def test_only_vlms_own_text_is_ever_replaced(vlm):
     write_pictures("in", 3)
     Path("in/00.png.xmp").write_text(OWNERS, "utf-16")

@@ -80,7 +80,7 @@ def caption(
     exporters = row_exporters(run) if run.output_file or not (sidecar or xmp) else []
     exporters += [Report(expand_home(report), run.overwrite)] if report else []
     exporters += [Sidecars(is_all_wanted=not (xmp or captions.keywords))] if sidecar else []
-    exporters += [XmpSidecars(run.overwrite, is_alone=not exporters, naming=xmp_name)] if xmp else []
+    exporters += [XmpSidecars(run.overwrite, exporters, xmp_name)] if xmp else []
     if xmp_name != "auto" and not xmp:
         raise InputError("[[xmp_name]] names the sidecars of [[xmp]]. Add that, or drop it.")
     if captions.keywords and sidecar and not (run.output_file or xmp):

@@ -37,10 +37,11 @@ class XmpSidecars(Exporter):
 
     identity = staticmethod(absolute_identity)
 
-    def __init__(self, overwrite: bool, is_alone: bool, naming: Naming = "auto") -> None:
-        """If it `is_alone`, it also says what is done. Otherwise another output needs every row."""
-        self._overwrite, self._is_alone = overwrite, is_alone
-        self._naming, self.has_store = naming, is_alone
+    def __init__(self, overwrite: bool, others: Sequence[Exporter], naming: Naming = "auto") -> None:
+        """Without `others`, it also says what is done. Otherwise they need every row."""
+        self._overwrite, self._naming = overwrite, naming
+        self._is_alone = not others
+        self.has_store = not any(each.has_store for each in others)
         self._first_pages: dict[str, int] = {}
         self._unwritten = self._spared = 0
         self._videos: set[str] = set()
