@@ -130,7 +130,7 @@ class _Actor:
                 raise ModelError(f"the run began with {changed}. Give all machines the same files and [[precision]].")
             self._loaded = Models(replace(model, threads=model.threads or min(cpus, core_count()) or None))
         except VlmError as error:
-            self._loaded = ModelError(f"A Ray worker cannot load the model: {error.template}")
+            self._loaded = _load_failure(error)
 
     def __call__(self, block: Any) -> Any:
         import pyarrow as pa
@@ -143,5 +143,11 @@ class _Actor:
             return self._loaded
         try:
             return list(LocalExecutor(self._loaded).run(self._task, items))
+        except ModelError as error:  # A model is loaded only when an item needs it.
+            return _load_failure(error)
         except VlmError as error:
             return error
+
+
+def _load_failure(error: VlmError) -> ModelError:
+    return ModelError(f"A Ray worker cannot load the model: {error.template}")
