@@ -1,23 +1,28 @@
 """Both commands against the C stand-in for the RKLLM runtime."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tests.decoders.rkllm.stand_in import StandIn
 from tests.encoders.exported import install_rknnlite
-from tests.runs.commands import read_rows, write_pictures, write_records
+from tests.runs.commands import read_rows, write_records
 
 pytestmark = pytest.mark.full
 
 
 @pytest.fixture
-def board(tmp_path, monkeypatch):
+def board(tmp_path, monkeypatch, samples):
     stand_in = StandIn("1.3.1", tmp_path, monkeypatch)
     stand_in.set_width(32)
     install_rknnlite(tmp_path, monkeypatch)
     monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
-    write_pictures("in", 3)
+    Path("in").mkdir()
+    for number, name in enumerate(("chelsea.png", "coffee.png", "astronaut.png")):
+        shutil.copyfile(samples / name, f"in/{number:02}.png")
     return stand_in
 
 

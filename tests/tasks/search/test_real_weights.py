@@ -38,9 +38,9 @@ def test_vectors_match_transformers(samples):
     assert (ours * theirs.text_embeds.numpy()).sum(axis=1).min() > 0.998
 
 
-def test_the_commands_and_the_page(run_vlm, samples, tmp_path):
+def test_the_commands(run_vlm, samples, tmp_path):
     flag = ("--index", tmp_path / "index.sqlite")
-    assert "7 indexed" in run_vlm("index", samples, *flag).stderr
+    assert "8 indexed" in run_vlm("index", samples, *flag).stderr
     for text, name in QUERIES.items():
         (hit,) = map(json.loads, run_vlm("search", text, *flag, "--limit", 1, "--json").stdout.splitlines())
         assert hit["path"].endswith(name) and 0 < hit["score"] < 1
