@@ -39,19 +39,8 @@ def download(
     repo: str, patterns: list[str], progress: Progress, revision: str | None = None, *, online: bool = True
 ) -> Path:
     """The folder that holds the repository's matching files. Any that is damaged is downloaded again."""
-    if not online:
-        with hub_errors(repo):
-            folder = _cached(repo, patterns, revision)
-    else:
-        try:
-            commit = str(_describe(repo, revision).sha)
-        except VlmError as error:
-            try:
-                folder = _cached(repo, patterns, revision)
-            except FileNotFoundError:
-                raise error from error.__cause__
-        else:
-            folder = _transfer(repo, patterns, progress, revision, commit)
+    with hub_errors(repo):
+        folder = _newest(repo, patterns, progress, revision) if online else _cached(repo, patterns, revision)
     _mend(repo, folder, _matching(_names(folder), patterns), progress, online)
     return folder
 
@@ -72,15 +61,25 @@ def _cached(repo: str, patterns: list[str], revision: str | None) -> Path:
     return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True))
 
 
+def _newest(repo: str, patterns: list[str], progress: Progress, revision: str | None) -> Path:
+    """Fetch the files. If the hub does not answer, those in the cache will do."""
+    try:
+        commit = str(_describe(repo, revision).sha)
+    except VlmError:
+        with suppress(FileNotFoundError):
+            return _cached(repo, patterns, revision)
+        raise
+    return _transfer(repo, patterns, progress, revision, commit)
+
+
 def _transfer(repo: str, patterns: list[str], progress: Progress, revision: str | None, commit: str) -> Path:
     """Large files are fetched on this thread, because Ctrl-C would wait for those on the client's threads."""
     hashes = _published_hashes(repo, commit, online=True)
     large = [name for name in _matching(hashes, patterns) if len(hashes[name]) == SHA256_DIGITS]
-    with hub_errors(repo):
-        for done, name in enumerate(large):
-            hf_hub_download(repo, name, revision=commit, tqdm_class=_reporter(repo, progress, done, len(large)))
-        bar = _reporter(repo, silent if large else progress)
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+    for done, name in enumerate(large):
+        hf_hub_download(repo, name, revision=commit, tqdm_class=_reporter(repo, progress, done, len(large)))
+    bar = _reporter(repo, silent if large else progress)
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
 
 
 def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
