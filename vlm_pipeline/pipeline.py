@@ -1,6 +1,5 @@
 """The one path from images and text to an answer: read, fit, encode, decode."""
 
-from collections.abc import Generator
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from vlm_pipeline.answers import Answer, Chunk, Stream
+from vlm_pipeline.answers import Answer, Chunk, Chunks, Stream
 from vlm_pipeline.decoders.asker import Asker, Strategy
 from vlm_pipeline.decoders.base import Decoder
 from vlm_pipeline.encoders.base import Embeddings
@@ -18,7 +17,7 @@ from vlm_pipeline.encoders.normalise import choose_preset
 from vlm_pipeline.encoders.orientation import quarter_turns
 from vlm_pipeline.encoders.strips import in_strips
 from vlm_pipeline.encoders.vision import Vision, fingerprint
-from vlm_pipeline.errors import IncompleteAnswerError, InputError, Notice
+from vlm_pipeline.errors import InputError, Notice
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.reading import ImageSource, Page, read_image
 from vlm_pipeline.messages import Prompt, PromptImage, images_in
@@ -33,15 +32,15 @@ from vlm_pipeline.runtime.progress import Progress, silent
 class Pipeline:
     """Safe to share between threads: concurrent requests are decoded together."""
 
-    def __init__(self, name: str, decoder: Decoder, vision: Vision | None, threads: int | None = None) -> None:
-        self.name, self.threads = name, threads
+    def __init__(self, name: str, decoder: Decoder, vision: Vision | None) -> None:
+        self.name = name
         self.decoder = decoder
         self.vision = vision
         self.embeddings: WeakKeyDictionary[PromptImage, Embeddings] = WeakKeyDictionary()
 
     @classmethod
     def load(cls, options: ModelOptions, progress: Progress = silent) -> "Pipeline":
-        return cls(display_name(options.model), *load_parts(options, progress), options.threads)
+        return cls(display_name(options.model), *load_parts(options, progress))
 
     def prepare(self, source: ImageSource | Page, options: ImageOptions, started: float | None = None) -> PromptImage:
         """Read and fit an image. Cheap beside encoding, which waits until a prompt needs it.
@@ -76,16 +75,14 @@ class Pipeline:
         chunks = strategy(Asker(self.decoder, cancel, self.embed), prompt, options)
         # A prompt that fits can hold an image without its pixels only in a turn that the decoder leaves out.
         images = [image for image in images_in(prompt) if image.views.pixels]
-        return Stream(self._run(images, chunks, options, cancel), cancel)
+        return Stream(self._run(images, chunks, cancel), cancel)
 
     def close(self) -> None:
         self.decoder.close()
         if self.vision:
             self.vision.encoder.close()
 
-    def _run(
-        self, images: list[PromptImage], chunks: Generator[Chunk, None, None], options: GenerationOptions, cancel: Event
-    ) -> Generator[Chunk, None, None]:
+    def _run(self, images: list[PromptImage], chunks: Chunks, cancel: Event) -> Chunks:
         with closing(chunks):
             read = sum(image.read_seconds for image in images if image not in self.embeddings)
             started = perf_counter()
@@ -100,16 +97,13 @@ class Pipeline:
                 if (answer := chunk.answer) is None:
                     yield chunk
                     continue
-                _refuse_cut_off(answer, options)
-                timings = replace(answer.timings, read=read, encode=encode)
+                notes = dict.fromkeys((*(note for image in images for note in image.notes), *answer.notes))
                 answer = replace(
                     answer,
-                    timings=timings,
+                    timings=replace(answer.timings, read=read, encode=encode),
                     images=tuple(str(image.views) for image in images),
                     scales=tuple(image.scale for image in images),
-                    notes=tuple(
-                        map(Notice, dict.fromkeys((*(note for each in images for note in each.notes), *answer.notes)))
-                    ),
+                    notes=tuple(map(Notice, notes)),
                 )
                 yield replace(chunk, answer=answer)
 
@@ -133,16 +127,3 @@ def _make_readable(rgb: Rgb) -> tuple[Rgb, tuple[str, ...]]:
         arranged = f"in {strips} strips side by side, " if strips > 1 else ""
         notes.append(f"A very tall image was shown {arranged}with its empty stretches shortened.")
     return rgb, tuple(notes)
-
-
-def _refuse_cut_off(answer: Answer, options: GenerationOptions) -> None:
-    if (options.schema is not None or options.choices) and answer.finish_reason in ("length", "repetition"):
-        is_full = answer.finish_reason == "length" and answer.completion_tokens < options.max_new_tokens
-        limit = "[[max_context_len]]" if is_full else "[[max_new_tokens]]"
-        remedy = f"Raise {limit}, or bound the schema's strings and lists."
-        if answer.finish_reason == "repetition":
-            remedy = "Reword the prompt, or give the schema's numbers a minimum and a maximum."
-        raise IncompleteAnswerError(
-            f"The structured answer was cut off after {answer.completion_tokens} tokens "
-            f"({answer.finish_reason}). {remedy}"
-        )

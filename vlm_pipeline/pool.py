@@ -290,13 +290,13 @@ class Models:
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
         """Take over a pipeline that is already loaded."""
-        models = cls(ModelOptions(model=pipeline.name, threads=pipeline.threads))
+        models = cls(ModelOptions(model=pipeline.name))
         models._get(("pipeline", models.options), lambda _: pipeline, lambda: 0)
         return models
 
     @property
     def pipeline(self) -> Pipeline:
-        """The model that writes answers. Set it to give this job alone a wrapper around the shared one."""
+        """The model that writes answers."""
         if self._failure:  # or each item of a run would wait for the same download to fail
             raise self._failure.with_traceback(None)
         options = self.options
@@ -309,10 +309,6 @@ class Models:
         except VlmError as error:
             self._failure = error
             raise
-
-    @pipeline.setter
-    def pipeline(self, wrapper: Pipeline) -> None:
-        self._held["pipeline", self.options] = wrapper
 
     def embedder(self, name: str = SEARCH_MODEL) -> Embedder:
         """Return a search model, which runs on the same threads and device as the job's own model."""

@@ -83,7 +83,7 @@ class _PrivateModels(Models):
         super().__init__(options, pool, job.cancel)
         self._job, self._salt = job, salt.encode()
 
-    @property  # type: ignore[misc]
+    @property
     def pipeline(self) -> Pipeline:
         return _PrivatePipeline(super().pipeline, self._job, self._salt)
 
