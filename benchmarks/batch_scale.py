@@ -80,7 +80,9 @@ def measure_job(folder, count):
                 print(json.dumps(record | more), file=file)
 
     def start():
-        arguments, environment = ("--input-file", "in.jsonl", "-o", "out.jsonl"), os.environ | {"PYTHONPATH": str(ROOT)}
+        arguments = "--input-file", "in.jsonl", "-o", "out.jsonl"
+        # The answers repeat their row's number, which the text reader would look for in the picture.
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "VLM_TEXT_READER": "off"}
         return time.perf_counter(), subprocess.Popen(command("batch", *arguments), cwd=folder, env=environment)
 
     write("in.jsonl", range(count))

@@ -137,3 +137,13 @@ def test_file_names_are_utf_8_under_an_ascii_locale(vlm):
     [row] = parse_rows(run("caption", "猫", "--prompt", "é {folder}", "--suffix", "ü"))
     assert (row["path"], row["caption"]) == ("猫/00.png", "0,0,0 é 猫 ü")
     assert parse_rows(run(*BATCH))[0]["output"] == "0,0,0 x"
+
+
+def test_a_run_without_the_text_reader_loads_none_of_the_slow_libraries(vlm):
+    """They take a fifth of a long run's memory at its start."""
+    write_pictures("in", 1)
+    write_records("in.jsonl", [{"query": "Is it number 1234?", "image": "in/00.png"}])
+    python, *arguments = command("batch", "--input-file", "in.jsonl", "-o", "out.jsonl")
+    done = subprocess.run([python, "-X", "importtime", *arguments], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "sqlite3" in imported and not imported & {"cv2", "rapidfuzz", "rich.progress", "openpyxl", "babel"}

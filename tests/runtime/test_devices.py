@@ -106,7 +106,7 @@ def test_an_apu_has_its_gtt_too_and_a_card_only_its_own_memory(machine, tmp_path
 
 def test_a_new_vulkan_driver_is_another_device(machine, monkeypatch):
     machine()
-    monkeypatch.setattr(devices.metadata, "version", lambda _: "0.4")
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.4")
     identities = set()
     for version in (1, 2, 2):
         monkeypatch.setattr(

@@ -4,15 +4,16 @@ import sys
 from collections import Counter
 from datetime import timedelta
 from time import monotonic
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from typing import TYPE_CHECKING
 
 from vlm_pipeline.errors import as_flag
 from vlm_pipeline.runs.items import Outcome
 from vlm_pipeline.runs.rows import place_of
 from vlm_pipeline.runs.run import Run, RunProgress
 from vlm_pipeline.ui.cli.console import say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 MAX_SHOWN_ERRORS = 20
 MAX_SHOWN_NOTES = 20
@@ -28,9 +29,7 @@ class BatchProgress:
         self._notes: Counter[str] = Counter()
         self._started = self._logged = monotonic()
         self._draws = sys.stderr.isatty() and not (prints_rows and sys.stdout.isatty())
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._bar_task = self._bar.add_task("")
+        self._bar: Progress | None = None
 
     def follow(self, run: Run) -> None:
         """Iterate over the run to its end, and sum it up even if it is stopped."""
@@ -48,8 +47,13 @@ class BatchProgress:
         self.counts, self._started = counts, monotonic()
         if counts.earlier:
             say(f"Resuming: {counts.earlier:,} of {counts.total:,} are already done.")
-        self._bar.update(self._bar_task, total=counts.total, completed=counts.earlier)
         if self._draws:
+            from rich.console import Console  # It is slow to import, and a log does without.
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+            columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._bar_task = self._bar.add_task("", total=counts.total, completed=counts.earlier)
             self._bar.start()
 
     def _advance(self, outcome: Outcome) -> None:
@@ -69,14 +73,14 @@ class BatchProgress:
                 _say_of(outcome, f": {note}")
             if is_new or note in self._notes:
                 self._notes[note] += 1
-        if self._draws:
+        if self._bar:
             self._bar.update(self._bar_task, completed=counts.total - counts.left, description=self._pace())
         elif monotonic() - self._logged > LOG_SECONDS:
             self._logged = monotonic()
             say(f"{counts.total - counts.left:,}/{counts.total:,} {self._pace()}")
 
     def _sum_up(self) -> None:
-        if self._draws:
+        if self._bar:
             self._bar.stop()
         for note, count in self._notes.items():
             if count > 1:

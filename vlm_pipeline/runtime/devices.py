@@ -5,7 +5,6 @@ import platform
 import subprocess
 import sys
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -94,6 +93,8 @@ def device_identity(provider: str) -> str | None:
         return nvidia_description()
     if provider != VULKAN or sys.platform not in ("linux", "darwin"):
         return None
+    from importlib import metadata  # It is slow to import, and the CPU does without.
+
     # Metal's driver is part of macOS.
     gpus = vulkan.adapters() if sys.platform == "linux" else (platform.node(), platform.version())
     return f"{gpus}, plug-in {metadata.version('onnxruntime-ep-webgpu')}"
