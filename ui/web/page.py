@@ -46,7 +46,7 @@ def build_page(site: Site, has_login: bool) -> gr.Blocks:
         site.changed = gr.Textbox(visible="hidden")
         kinds: list[type[Tab[Any]]] = [ChatTab, CaptionTab, ExtractTab, ReadTab, SearchTab]
         tabs, headings = {}, []
-        with gr.Tabs() as strip:
+        with gr.Tabs(elem_id="tabs") as strip:
             for kind in kinds:
                 with gr.Tab(kind.title, id=kind.title) as heading:
                     tabs[kind.title] = kind(site)
@@ -93,7 +93,9 @@ def _show_work(page: gr.Blocks, site: Site, tabs: dict[str, Tab[Any]], strip: gr
     controls = [control for tab in tabs.values() for control in tab.controls.values()]
     # Otherwise each output would run a clock while it waits.
     unobtrusive: dict[str, Any] = EVENT | {"show_progress_on": drawn}
-    page.load(restore, None, [*parts, *controls, strip, open_tab, drawn, site.changed], **unobtrusive)
+    loaded = page.load(restore, None, [*parts, *controls, strip, open_tab, drawn, site.changed], **unobtrusive)
+    # page.css hides the tabs until then, because restoring would undo whatever had been chosen or typed.
+    loaded.success(None, js="() => { document.body.classList.add('restored') }", **EVENT)
     for heading in headings:
         heading.select(None, None, open_tab, js=f"() => '{heading.label}'", **EVENT)
     triggers = [timer.tick, open_tab.change, site.changed.change]

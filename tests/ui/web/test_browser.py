@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -70,7 +72,13 @@ def page(browser):
         context.set_default_timeout(90_000)
         context.on("request", lambda request: requested.append(request.url))
         context.on("dialog", lambda dialog: dialog.accept())
-        yield context.new_page()
+        page = context.new_page()
+        if latency := int(os.environ.get("VLM_TEST_LATENCY_MS", "0")):  # It brings races to light.
+            conditions = {"offline": False, "latency": latency, "downloadThroughput": -1, "uploadThroughput": -1}
+            session = context.new_cdp_session(page)
+            session.send("Network.enable")
+            session.send("Network.emulateNetworkConditions", conditions)
+        yield page
     assert [url for url in requested if not url.startswith(("http://127.0.0.1:", "blob:", "data:"))] == []
 
 
@@ -91,9 +99,25 @@ def attach(page, path):
     page.locator("#question input[type=file]").set_input_files(path)
 
 
-def send(page, question):
+def enter(page, question):
     page.locator("#question textarea").fill(question)
     page.locator("#question textarea").press("Enter")
+
+
+def send(page, question):
+    """The box is emptied by a reply of its own, which may come after the answer."""
+    enter(page, question)
+    expect(page.locator("#question textarea")).to_have_value("")
+
+
+def saving(page, typed):
+    """Wait, after the block, until the server has kept what was typed in it."""
+    return page.expect_response(lambda reply: typed in (reply.request.post_data or ""))
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name).click()
+    expect(button(page, name)).to_be_visible()
 
 
 def last_reply(page):
@@ -101,11 +125,11 @@ def last_reply(page):
 
 
 def run(page, tab, *paths):
-    page.get_by_role("tab", name=tab).click()
+    open_tab(page, tab)
     page.locator(".drop:visible input[type=file]").set_input_files(paths)
     expect(text(page, f"Press “{tab}”")).to_be_visible()
     button(page, tab).click()
-    expect(text(page, f"{len(paths)} of {len(paths)} done")).to_be_visible()
+    expect(text(page, re.compile(f"^{len(paths)} of {len(paths)} done"))).to_be_visible()
 
 
 def download(page, label):
@@ -125,10 +149,10 @@ def test_a_conversation(page, site, tmp_path):
     expect(text(page, "2x1 tiles")).to_be_visible()
     send(page, "forever")
     expect(last_reply(page)).to_contain_text("on on")
-    with page.expect_response(lambda reply: "a draft" in (reply.request.post_data or "")):
+    with saving(page, "a draft"):
         box.fill("a draft")
     page.get_by_role("button", name="Documents and video").click()
-    with page.expect_response(lambda reply: "2-9" in (reply.request.post_data or "")):
+    with saving(page, "2-9"):
         page.get_by_label("Pages").fill("2-9")
     page.reload()
     expect(box).to_have_value("a draft")
@@ -137,6 +161,7 @@ def test_a_conversation(page, site, tmp_path):
     button(page, "Stop").click()
     expect(text(page, "Stopped.")).to_be_visible()
     button(page, "Clear").last.click()
+    expect(page.locator("#log .said")).to_have_count(0)
     button(page, "Webcam").click()
     text(page, "Access Webcam").click()
     page.wait_for_function("[...document.querySelectorAll('video')].some(each => each.readyState > 2)")
@@ -158,8 +183,8 @@ def test_send_stop_and_reload_during_a_slow_upload(page, site, tmp_path):
         expect(last_reply(page)).to_contain_text("on ")
         attach(page, picture(tmp_path / "red.png", RED))
         wait_until(lambda: holds(True))
-        send(page, "What?")
         expect(text(page, "still uploading")).to_be_visible()
+        enter(page, "What?")
         button(page, "Stop").click()
         expect(text(page, "Stopped.")).to_be_visible()
         page.reload()
@@ -169,7 +194,8 @@ def test_send_stop_and_reload_during_a_slow_upload(page, site, tmp_path):
         attach(page, tmp_path / "bad.png")
         expect(text(page, "A file did not arrive")).to_be_hidden()
         expect(button(page, "Remove file")).to_have_count(1)
-        send(page, "What?")
+        expect(text(page, "still uploading")).to_be_hidden()
+        enter(page, "What?")
         expect(text(page, "Cannot read bad.png")).to_be_visible()
         expect(page.locator("#log .user .said")).to_have_text(["forever"])
 
@@ -178,7 +204,8 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     visit(page, site)
     run(page, "Caption", picture(tmp_path / "a.png", GREEN), picture(tmp_path / "b.png", BLUE))
     page.get_by_role("button", name="Wording").click()
-    page.get_by_label("Prefix").fill("kept")
+    with saving(page, "kept"):
+        page.get_by_label("Prefix").fill("kept")
     text(page, "b.png").click()
     editor = page.locator("#caption-editor textarea")
     expect(page.locator("#caption-editor")).to_contain_text("b.png")
@@ -205,7 +232,7 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     with download(page, "Workbook").path().open("rb") as file:
         assert 41.5 in next(load_workbook(file)["Results"].iter_rows(min_row=2, values_only=True))
 
-    page.get_by_role("tab", name="Caption").click()
+    open_tab(page, "Caption")
     page.get_by_role("button", name="Wording").click()
     expect(page.get_by_label("Prefix")).to_have_value("kept")
 
@@ -213,10 +240,23 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     expect(page.locator("#page-text")).to_contain_text(MARKUP)
     assert download(page, "Markdown").suggested_filename == "Anna’s $5 bill!.md"
 
-    button(page, "Delete my work").click()
-    expect(text(page, "What animal is this?")).to_be_visible()
-    page.get_by_role("tab", name="Read").click()
+    with page.expect_event("domcontentloaded"):
+        button(page, "Delete my work").click()
+    open_tab(page, "Read")
     expect(button(page, "Try an example")).to_be_visible()
+    expect(button(page, "Stop")).to_be_disabled()  # The work has been drawn.
+    expect(page.locator("#page-text")).to_be_hidden()
+
+
+def test_nothing_can_be_chosen_or_typed_before_the_work_is_restored(page, site):
+    held = []
+    page.route("**/run/predict*", lambda route: held.append(route))
+    page.goto(site)
+    wait_until(lambda: page.wait_for_timeout(20) or held)
+    expect(page.locator("#question textarea")).to_be_attached()
+    expect(page.locator("#tabs :is(button, textarea, input):visible")).to_have_count(0)
+    page.unroute_all()  # This lets the requests go on.
+    open_tab(page, "Read")
 
 
 @contextmanager
@@ -241,9 +281,10 @@ def log_in(page):
 
 
 def test_a_failed_download_a_restart_and_logging_out(page, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with serving_hub() as hub:
+    with serving_hub() as hub, socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))  # It never listens, but keeps other programs off the port.
+        port = reserved.getsockname()[1]
         hub.refusals = {"/": 429}
         with process_serving(port, hub.environment(tmp_path)):
             page.goto(f"http://127.0.0.1:{port}")
@@ -251,9 +292,11 @@ def test_a_failed_download_a_restart_and_logging_out(page, tmp_path):
             text(page, "What animal is this?").click()
             expect(last_reply(page)).to_contain_text("What animal")
             page.get_by_role("combobox", name="Model").click()
-            page.get_by_role("option", name="smolvlm-256m").click()
+            with saving(page, "smolvlm-256m"):
+                page.get_by_role("option", name="smolvlm-256m").click()
             button(page, "Retry").click()
             expect(text(page, "Retry gave no new answer.")).to_contain_text("HTTP 429")
+        page.wait_for_event("requestfailed")  # The page has noticed that the server is gone.
         with process_serving(port, hub.environment(tmp_path)):
             log_in(page)  # The page has come back by itself.
             expect(last_reply(page)).to_contain_text("What animal")
