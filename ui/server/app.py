@@ -19,6 +19,7 @@ from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.search.index_file import default_index
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.guard import OPEN_PATHS, Guard
+from vlm_pipeline.ui.server.lifecycle import ModelResponse, ModelRoute
 from vlm_pipeline.ui.server.openapi import openapi_document
 from vlm_pipeline.ui.server.protocols import (
     documents,
@@ -35,6 +36,9 @@ from vlm_pipeline.ui.server.settings import ServerOptions
 
 SHUTDOWN_SECONDS = 5  # for running answers to finish; `docker stop` waits 10
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none reuses a connection as it closes
+
+_OPENAI_ROUTES = [openai_chat.ROUTE, openai_completions.ROUTE, openai_responses.ROUTE]
+_MODEL_ROUTES = [*_OPENAI_ROUTES, *ollama.ROUTES, *embeddings.ROUTES, *documents.ROUTES, search.ROUTE]
 
 
 def bind(options: ServerOptions) -> socket.socket:
@@ -92,14 +96,14 @@ def make_server(service: Service, on_loopback: bool) -> uvicorn.Server:
 def _make_app(service: Service, on_loopback: bool) -> FastAPI:
     # FastAPI's documentation pages load their scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route, VlmError: _refusal})
-    for prefix in ("/v1", ""):  # a base URL is as often given without /v1 as with it
-        for api in (openai_chat, openai_completions, openai_responses):
-            app.include_router(api.routes(service), prefix=prefix, include_in_schema=bool(prefix))
-    app.include_router(embeddings.routes(service))
-    app.include_router(documents.routes(service))
-    app.include_router(search.routes(service))
+    app.include_router(openai_chat.routes(service), prefix="/v1")
+    app.include_router(openai_chat.routes(service), include_in_schema=False)
     app.include_router(ollama.routes(service), prefix="/api")
     app.include_router(llama_cpp.routes(service))
+    for route in _MODEL_ROUTES:
+        _add_model_route(app, service, route)
+    for route in _OPENAI_ROUTES:  # A base URL is as often given without /v1 as with it.
+        _add_model_route(app, service, route._replace(path=route.path.removeprefix("/v1")), is_listed=False)
 
     async def health() -> Json:
         return {"status": "ok"}
@@ -111,7 +115,8 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
     @app.get("/openapi.json", include_in_schema=False)
     @cache
     def openapi() -> Json:
-        return openapi_document(app, needs_key=service.options.api_key is not None)
+        bodies = {route.path: route.body for route in _MODEL_ROUTES} | {"/api/show": ollama.ShowRequest}
+        return openapi_document(app, bodies, needs_key=service.options.api_key is not None)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -127,6 +132,14 @@ def _make_app(service: Service, on_loopback: bool) -> FastAPI:
             expose_headers=["Retry-After"],
         )
     return app
+
+
+def _add_model_route(app: FastAPI, service: Service, route: ModelRoute, is_listed: bool = True) -> None:
+    name, description = route.handler.__name__.lstrip("_"), route.handler.__doc__
+
+    @app.post(route.path, name=name, description=description, response_model=route.reply, include_in_schema=is_listed)
+    async def respond() -> Response:
+        return ModelResponse(service, route.handler)
 
 
 async def _refusal(request: Request, error: VlmError) -> Response:

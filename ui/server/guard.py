@@ -1,7 +1,6 @@
 """Who may call the server, and which addresses the links in requests may lead to."""
 
 import asyncio
-import ipaddress
 import secrets
 import socket
 from ipaddress import IPv6Address, ip_address
@@ -62,7 +61,7 @@ class Guard:
 
 def _is_address(name: str) -> bool:
     try:
-        ipaddress.ip_address(name)
+        ip_address(name)
     except ValueError:
         return False
     return True

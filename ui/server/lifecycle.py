@@ -4,7 +4,9 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from time import perf_counter
+from typing import NamedTuple
 
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -19,6 +21,15 @@ MAX_JSON_VALUES = 500_000  # a small value takes some 30 times its size once it 
 MAX_SHORT_BYTES = 1 << 16
 
 Handler = Callable[[AdmittedRequest, Json], Awaitable[Response]]
+
+
+class ModelRoute(NamedTuple):
+    """A POST route whose requests wait in the queue. The types, and the handler's docstring, go into /openapi.json."""
+
+    path: str
+    handler: Handler
+    body: type[BaseModel]
+    reply: type | None = None  # Only vlm's own routes describe theirs.
 
 
 class ModelResponse(Response):

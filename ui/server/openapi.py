@@ -1,5 +1,6 @@
 """The OpenAPI document. Routes read their own bodies, so FastAPI must be told what those are."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from fastapi import FastAPI
@@ -10,31 +11,7 @@ from pydantic.json_schema import models_json_schema
 from vlm_pipeline import __version__
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.guard import OPEN_PATHS
-from vlm_pipeline.ui.server.protocols import (
-    documents,
-    embeddings,
-    ollama,
-    openai_chat,
-    openai_completions,
-    openai_responses,
-    search,
-)
 
-_BODIES: dict[str, type[BaseModel]] = {
-    documents.READ_PATH: documents.ReadRequest,
-    documents.EXTRACT_PATH: documents.ExtractRequest,
-    search.SEARCH_PATH: search.SearchRequest,
-    "/v1/chat/completions": openai_chat.ChatRequest,
-    "/v1/completions": openai_completions.CompletionRequest,
-    "/v1/responses": openai_responses.ResponseRequest,
-    "/v1/embeddings": embeddings.InputRequest,
-    "/embeddings": embeddings.LlamaCppRequest,
-    "/api/embed": embeddings.InputRequest,
-    "/api/embeddings": embeddings.PromptRequest,
-    "/api/chat": ollama.OllamaChatRequest,
-    "/api/generate": ollama.GenerateRequest,
-    "/api/show": ollama.ShowRequest,
-}
 _SCHEMAS = "#/components/schemas/{model}"
 _DESCRIPTION = (
     "Answers about images, with the text and fields of documents, embeddings and search. "
@@ -57,11 +34,11 @@ class OllamaErrorReply(BaseModel):
     error: str
 
 
-def openapi_document(app: FastAPI, needs_key: bool) -> Json:
-    """Describe the application's routes."""
+def openapi_document(app: FastAPI, bodies: Mapping[str, type[BaseModel]], needs_key: bool) -> Json:
+    """Describe the application's routes. `bodies` has what each POST route takes, by its path."""
     document = get_openapi(title="vlm", version=__version__, description=_DESCRIPTION, routes=app.routes)
     mode: Literal["validation"] = "validation"
-    models: list[type[BaseModel]] = [*_BODIES.values(), ErrorReply, OllamaErrorReply]
+    models: list[type[BaseModel]] = [*bodies.values(), ErrorReply, OllamaErrorReply]
     references, schemas = models_json_schema([(model, mode) for model in models], ref_template=_SCHEMAS)
     components = document["components"]
     components["schemas"] |= schemas["$defs"]
@@ -74,7 +51,7 @@ def openapi_document(app: FastAPI, needs_key: bool) -> Json:
         for method, operation in operations.items():
             operation["responses"]["default"] = {"description": "An error, with its cause and remedy."} | failure
             if method == "post":
-                operation["requestBody"] = {"required": True} | content(_BODIES[path])
+                operation["requestBody"] = {"required": True} | content(bodies[path])
             if needs_key and path not in OPEN_PATHS:
                 operation["security"] = [{"key": []}]
     if needs_key:

@@ -21,9 +21,7 @@ class ServerOptions(Options):
     max_queue: int = option(64, "Requests that may wait; further ones get 429.", low=0)
     memory_limit: float | None = option(None, MEMORY_HELP, low=0, metavar="GIB")
     index: Path | None = option(None, "The index to search. Default: that of `vlm index`, for this machine alone.")
-    allow_remote_images: bool = option(
-        False, "Download images from public http(s) addresses.", flags=("--allow-remote-images",)
-    )
+    allow_remote_images: bool = option(False, "Download images from public http(s) addresses.")
     allow_origin: tuple[str, ...] = option((), "Let web pages of this origin call the server. Repeatable.")
     allow_host: tuple[str, ...] = option((), "On loopback, also answer to this host name. Repeatable.")
 

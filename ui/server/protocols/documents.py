@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NotRequired
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -23,11 +22,11 @@ from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.records import BlockRecord, PageSummary
 from vlm_pipeline.tasks.read.transcript import Format, Transcript
 from vlm_pipeline.ui.server.failures import Json, in_request_terms, json_response
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.models import ModelMenu
 from vlm_pipeline.ui.server.pictures import Picture, check_image_count, load_files
 from vlm_pipeline.ui.server.protocols.fields import Body
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 READ_PATH, EXTRACT_PATH = "/v1/read", "/v1/extract"
 
@@ -84,23 +83,8 @@ class ExtractReply(TypedDict):
     model: str
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    @router.post(READ_PATH, response_model=ReadReply)
-    async def read() -> Response:
-        """Turn a scan, a photographed page or a PDF into text."""
-        return ModelResponse(service, _read)
-
-    @router.post(EXTRACT_PATH, response_model=ExtractReply)
-    async def extract() -> Response:
-        """Find a schema's fields in a document. The wrong kind of document gets a 422."""
-        return ModelResponse(service, _extract)
-
-    return router
-
-
 async def _read(admitted: AdmittedRequest, body: Json) -> Response:
+    """Turn a scan, a photographed page or a PDF into text."""
     # These load OpenCV.
     from vlm_pipeline.runs.inputs.pages import source_items
     from vlm_pipeline.tasks.read.task import Reading
@@ -132,6 +116,7 @@ def _reading_model(menu: ModelMenu, request: ReadRequest) -> tuple[str, ModelOpt
 
 
 async def _extract(admitted: AdmittedRequest, body: Json) -> Response:
+    """Find a schema's fields in a document. The wrong kind of document gets a 422."""
     from vlm_pipeline.tasks.extract.task import Extracting  # It loads OpenCV.
 
     request, service = ExtractRequest.read(body), admitted.service
@@ -163,3 +148,9 @@ async def _rows(admitted: AdmittedRequest, options: ModelOptions, task: Task, it
         return run.rows()
 
     return [row async for row in admitted.run(options, work)]
+
+
+ROUTES = [
+    ModelRoute(READ_PATH, _read, ReadRequest, ReadReply),
+    ModelRoute(EXTRACT_PATH, _extract, ExtractRequest, ExtractReply),
+]

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import APIRouter
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
@@ -18,15 +17,16 @@ from vlm_pipeline.pipeline import Pipeline
 from vlm_pipeline.pool import Models
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestImages
-from vlm_pipeline.ui.server.lifecycle import Handler, ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.protocols.fields import Body, OneOrMany
 from vlm_pipeline.ui.server.protocols.openai_completions import RawPrompts
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 MEDIA_MARKER = "<__media__>"
 MAX_EMBEDDINGS = 256  # in one request
+_HOW_MANY = Field(min_length=1, max_length=MAX_EMBEDDINGS)
 
 
 class EmbeddedItem(Body):
@@ -41,24 +41,20 @@ class EmbeddedItem(Body):
         return Picture(self.multimodal_data[0], "low")
 
 
+def _as_item(given: object) -> object:
+    return {"prompt_string": given} if isinstance(given, str) else given
+
+
 class LlamaCppRequest(Body):
     model: str | None = None
-    content: Annotated[
-        list[
-            Annotated[
-                EmbeddedItem, BeforeValidator(lambda item: {"prompt_string": item} if isinstance(item, str) else item)
-            ]
-        ],
-        Field(min_length=1, max_length=MAX_EMBEDDINGS),
-        OneOrMany,
-    ]
+    content: Annotated[list[Annotated[EmbeddedItem, BeforeValidator(_as_item)]], _HOW_MANY, OneOrMany]
 
 
 class InputRequest(Body):
     misplaced = ("images", "messages")
 
     model: str | None = None
-    input: Annotated[RawPrompts, Field(min_length=1, max_length=MAX_EMBEDDINGS)]
+    input: Annotated[RawPrompts, _HOW_MANY]
     encoding_format: Literal["float", "base64"] = "float"
 
 
@@ -74,22 +70,9 @@ class PromptRequest(Body):
 Content = str | tuple[int, ...] | Picture
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    def add(path: str, handler: Handler) -> None:
-        @router.post(path)
-        async def embed() -> Response:
-            return ModelResponse(service, handler)
-
-    add("/embeddings", lambda admitted, body: (_openai if "input" in body else _llama_cpp)(admitted, body))
-    add("/v1/embeddings", _openai)
-    add("/api/embed", _ollama)
-    add("/api/embeddings", _older_ollama)
-    return router
-
-
 async def _llama_cpp(admitted: AdmittedRequest, body: Json) -> Response:
+    if "input" in body:  # An OpenAI client whose base URL lacks /v1.
+        return await _openai(admitted, body)
     request = LlamaCppRequest.read(body)
     notes = {"notes": unread} if (unread := request.notes()) else {}
     served = await _model(admitted, request.model)
@@ -164,3 +147,11 @@ def _rows(model: Pipeline | Embedder, content: str | tuple[int, ...] | list[Prom
     if isinstance(content, str):
         return model.text_tower.encode(content)
     return np.stack([model.embed_image(page) for page in content])
+
+
+ROUTES = [
+    ModelRoute("/embeddings", _llama_cpp, LlamaCppRequest),
+    ModelRoute("/v1/embeddings", _openai, InputRequest),
+    ModelRoute("/api/embed", _ollama, InputRequest),
+    ModelRoute("/api/embeddings", _older_ollama, PromptRequest),
+]

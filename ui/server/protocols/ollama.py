@@ -27,7 +27,7 @@ from vlm_pipeline.ui.server.answering import (
 )
 from vlm_pipeline.ui.server.failures import Json, json_response
 from vlm_pipeline.ui.server.fitting import RequestMessage
-from vlm_pipeline.ui.server.lifecycle import ModelResponse, read_short_json
+from vlm_pipeline.ui.server.lifecycle import ModelRoute, read_short_json
 from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import ANY_OBJECT, BaseMessage, Body, SamplingFields
@@ -122,9 +122,8 @@ class OllamaFormat(ResponseFormat):
         return f"{json.dumps(value)}\n"
 
     def whole(self, answer: Answer) -> Json:
-        return self.piece(Chunk(answer.text, None, answer.thinking, answer.logprobs), calls_of(answer)) | self._totals(
-            answer
-        )
+        everything = Chunk(answer.text, None, answer.thinking, answer.logprobs)
+        return self.piece(everything, calls_of(answer)) | self._totals(answer)
 
     def pieces(self, chunk: Chunk) -> Iterator[Json]:
         yield self.piece(chunk)
@@ -137,12 +136,9 @@ class OllamaFormat(ResponseFormat):
     def piece(self, chunk: Chunk, calls: Sequence[ToolCall] = ()) -> Json:
         others: Json = {"thinking": chunk.thinking} if chunk.thinking else {}
         others |= {"tool_calls": [{"function": vars(call)} for call in calls]} if calls else {}
-        is_chat = self.path == "/api/chat"
-        said = (
-            {"message": {"role": "assistant", "content": chunk.text, **others}}
-            if is_chat
-            else {"response": chunk.text, **others}
-        )
+        said: Json = {"response": chunk.text, **others}
+        if self.path == "/api/chat":
+            said = {"message": {"role": "assistant", "content": chunk.text, **others}}
         logprobs = {"logprobs": logprob_entries(chunk.logprobs)} if chunk.logprobs else {}
         return {"model": self._model, "created_at": datetime.now(UTC).isoformat(), **said, **logprobs, "done": False}
 
@@ -206,19 +202,15 @@ def routes(service: Service) -> APIRouter:
             **dict.fromkeys(("modelfile", "parameters", "template"), ""),
         }
 
-    @router.post("/chat")
-    async def chat() -> Response:
-        return ModelResponse(
-            service, lambda admitted, body: _reply(admitted, OllamaChatRequest.read(body), "/api/chat")
-        )
-
-    @router.post("/generate")
-    async def generate() -> Response:
-        return ModelResponse(
-            service, lambda admitted, body: _reply(admitted, GenerateRequest.read(body), "/api/generate")
-        )
-
     return router
+
+
+async def _chat(admitted: AdmittedRequest, body: Json) -> Response:
+    return await _reply(admitted, OllamaChatRequest.read(body), "/api/chat")
+
+
+async def _generate(admitted: AdmittedRequest, body: Json) -> Response:
+    return await _reply(admitted, GenerateRequest.read(body), "/api/generate")
 
 
 async def _reply(admitted: AdmittedRequest, request: OllamaChatRequest | GenerateRequest, path: str) -> Response:
@@ -243,3 +235,6 @@ async def _reply(admitted: AdmittedRequest, request: OllamaChatRequest | Generat
 
 def _nanoseconds(seconds: float) -> int:
     return max(round(seconds * 1e9), 1)  # clients divide by it
+
+
+ROUTES = [ModelRoute("/api/chat", _chat, OllamaChatRequest), ModelRoute("/api/generate", _generate, GenerateRequest)]

@@ -25,7 +25,7 @@ from vlm_pipeline.ui.server.answering import (
     protocol_reason,
 )
 from vlm_pipeline.ui.server.failures import Json
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, thinking_asked
@@ -201,10 +201,6 @@ def routes(service: Service) -> APIRouter:
     def describe_model(name: str) -> Json:
         return _listed(service.menu.find(name) or service.menu.default, service.started)
 
-    @router.post("/chat/completions")
-    async def chat() -> Response:
-        return ModelResponse(service, _chat)
-
     return router
 
 
@@ -269,3 +265,6 @@ def _extras(answer: Answer) -> Json:
         "predicted_per_second": max(answer.completion_tokens - 1, 0) / spent.decode if spent.decode else 0.0,
     }
     return {"timings": timings} | assessment(answer)
+
+
+ROUTE = ModelRoute(ChatCompletionFormat.path, _chat, ChatRequest)

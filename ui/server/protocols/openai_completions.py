@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import BeforeValidator, StrictInt
 from starlette.responses import Response
 
@@ -12,10 +11,10 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
 from vlm_pipeline.ui.server.answering import Question, answer, answering_model
 from vlm_pipeline.ui.server.failures import Json
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.protocols.openai_chat import ChoicesFormat
 from vlm_pipeline.ui.server.protocols.shaping import ShapingFields
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 
 def _several(given: Any) -> Any:
@@ -58,16 +57,6 @@ class TextCompletionFormat(ChoicesFormat):
         return columns if logprobs else None
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/completions")
-    async def complete() -> Response:
-        return ModelResponse(service, _complete)
-
-    return router
-
-
 async def _complete(admitted: AdmittedRequest, body: Json) -> Response:
     request = CompletionRequest.read(body)
     served = await answering_model(admitted, request.model)
@@ -78,3 +67,6 @@ async def _complete(admitted: AdmittedRequest, body: Json) -> Response:
     return await answer(
         admitted, question, TextCompletionFormat(served.name, "cmpl", request.stream_options.include_usage)
     )
+
+
+ROUTE = ModelRoute(TextCompletionFormat.path, _complete, CompletionRequest)

@@ -8,7 +8,6 @@ from time import time
 from typing import Annotated, Any, Literal
 from uuid import uuid4
 
-from fastapi import APIRouter
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
@@ -25,16 +24,17 @@ from vlm_pipeline.ui.server.answering import (
 )
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.fitting import RequestMessage
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, JsonOrItsText, thinking_asked
 from vlm_pipeline.ui.server.protocols.openai_chat import DETAILS, DetailName
 from vlm_pipeline.ui.server.protocols.shaping import RequestedFormat, ShapingFields
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import AdmittedRequest
 from vlm_pipeline.ui.server.tools import Tools, calls_of
 
 _LOGPROBS = "message.output_text.logprobs"
+_ROLES = {"function_call_output": "tool", "function_call": "assistant", "reasoning": "assistant"}
 
 
 class InputPart(Body):
@@ -74,19 +74,10 @@ class InputItem(BaseMessage):
 
 
 def _items(given: Any) -> Any:
-    def with_role(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return item
-        roles = {"function_call_output": "tool", "function_call": "assistant", "reasoning": "assistant"}
-        return {"role": roles.get(str(item.get("type")))} | item
-
-    return (
-        [{"role": "user", "content": given}]
-        if isinstance(given, str)
-        else list(map(with_role, given))
-        if isinstance(given, list)
-        else given
-    )
+    """Return the input as a list in which each item has a role."""
+    if not isinstance(given, list):
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [{"role": _ROLES.get(str(item.get("type")))} | item if isinstance(item, dict) else item for item in given]
 
 
 class TextSettings(Body):
@@ -157,21 +148,13 @@ class ResponsesFormat(ResponseFormat):
         return f"event: {value['type']}\n{super().frame(value | {'sequence_number': next(self._numbers)})}"
 
     def whole(self, answer: Answer) -> Json:
-        is_complete, thought = (
-            answer.finish_reason == "stop",
-            [self._item("reasoning", answer.thinking)] * bool(answer.thinking),
-        )
-        said = [self._item("message", answer.text, answer)] * bool(answer.text or not calls_of(answer))
-        calls = [
-            {
-                "type": "function_call",
-                "id": f"fc_{self._id}{at}",
-                "call_id": f"call_{self._id}{at}",
-                "status": "completed",
-            }
-            | {"name": call.name, "arguments": json.dumps(call.arguments)}
-            for at, call in enumerate(calls_of(answer))
-        ]
+        output = [self._item("reasoning", answer.thinking)] if answer.thinking else []
+        if answer.text or not calls_of(answer):
+            output.append(self._item("message", answer.text, answer))
+        for number, call in enumerate(calls_of(answer)):
+            ids = {"id": f"fc_{self._id}{number}", "call_id": f"call_{self._id}{number}"}
+            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+            output.append({"type": "function_call", **ids, "status": "completed", **function})
         usage = {
             "input_tokens": answer.prompt_tokens,
             "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
@@ -179,16 +162,10 @@ class ResponsesFormat(ResponseFormat):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
         }
-        state = {
-            "status": "completed" if is_complete else "incomplete",
-            "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},
-        }
-        return (
-            self._head
-            | state
-            | {"output": [*thought, *said, *calls], "usage": usage, "error": None}
-            | assessment(answer)
-        )
+        state: Json = {"status": "completed", "incomplete_details": None}
+        if answer.finish_reason != "stop":
+            state = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return self._head | state | {"output": output, "usage": usage, "error": None} | assessment(answer)
 
     def pieces(self, chunk: Chunk) -> Iterator[Json]:
         if chunk.thinking:
@@ -210,18 +187,12 @@ class ResponsesFormat(ResponseFormat):
             yield from self._end(self._item("reasoning", self._thought)) if self._begun else self._start()
         for at, item in enumerate(whole["output"]):
             if item["type"] == "function_call":
-                place, empty = (
-                    {"item_id": item["id"], "output_index": at},
-                    item | {"arguments": "", "status": "in_progress"},
-                )
+                place = {"item_id": item["id"], "output_index": at}
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                empty = item | {"arguments": "", "status": "in_progress"}
                 yield {"type": "response.output_item.added", "output_index": at, "item": empty}
                 yield {"type": "response.function_call_arguments.delta", **place, "delta": item["arguments"]}
-                yield {
-                    "type": "response.function_call_arguments.done",
-                    **place,
-                    "name": item["name"],
-                    "arguments": item["arguments"],
-                }
+                yield {"type": "response.function_call_arguments.done", **place, **function}
                 yield {"type": "response.output_item.done", "output_index": at, "item": item}
         yield {"type": f"response.{whole['status']}", "response": whole}
 
@@ -267,17 +238,10 @@ class ResponsesFormat(ResponseFormat):
         }
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/responses")
-    async def respond() -> Response:
-        return ModelResponse(service, _respond)
-
-    return router
-
-
 async def _respond(admitted: AdmittedRequest, body: Json) -> Response:
     request = ResponseRequest.read(body)
     served = await answering_model(admitted, request.model)
     return await answer(admitted, request.question(served), ResponsesFormat(served.name, request))
+
+
+ROUTE = ModelRoute(ResponsesFormat.path, _respond, ResponseRequest)

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -11,12 +10,11 @@ from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, ENOUGH_PIXELS, SearchHit
 from vlm_pipeline.ui.server.failures import Json, RequestError, json_response
-from vlm_pipeline.ui.server.lifecycle import ModelResponse
+from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.pictures import Picture, load_files
 from vlm_pipeline.ui.server.protocols.fields import Body
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
-SEARCH_PATH = "/v1/search"
 MAX_HITS = 1000
 
 
@@ -35,18 +33,8 @@ class SearchReply(TypedDict):
     notes: list[str]
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
-    @router.post(SEARCH_PATH, response_model=SearchReply)
-    async def search() -> Response:
-        """Find the photos and pages of the server's index that match some words, or a picture."""
-        return ModelResponse(service, _search)
-
-    return router
-
-
 async def _search(admitted: AdmittedRequest, body: Json) -> Response:
+    """Find the photos and pages of the server's index that match some words, or a picture."""
     request, service = SearchRequest.read(body), admitted.service
     notes, index = request.notes(), service.index
     if index is None:
@@ -59,3 +47,6 @@ async def _search(admitted: AdmittedRequest, body: Json) -> Response:
 
     options = await asyncio.to_thread(index.model_options)
     return json_response({"hits": [hit async for hit in admitted.run(options, work)], "notes": notes})
+
+
+ROUTE = ModelRoute("/v1/search", _search, SearchRequest, SearchReply)
