@@ -36,10 +36,10 @@ def run_as_new_user(hub, home, *args, **settings):
 
 def main(model, *command):
     from vlm_pipeline.models.catalogue import ALIASES
-    from vlm_pipeline.models.store.hub import CHECKPOINT_FILES, download
+    from vlm_pipeline.models.store.hub import CHECKPOINT_FILES, Repository
     from vlm_pipeline.runtime.progress import silent
 
-    checkpoint = download(ALIASES[model], CHECKPOINT_FILES, silent)
+    checkpoint = Repository(ALIASES[model]).download(CHECKPOINT_FILES, silent)
     with serving_hub() as hub, tempfile.TemporaryDirectory() as home:
         hub.publish(ALIASES[model], checkpoint, checkpoint.name)
         clone = Path(home, "vlm")

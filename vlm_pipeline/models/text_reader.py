@@ -24,9 +24,7 @@ def is_switched_off() -> bool:
 def load_text_reader(threads: int | None = None, progress: Progress = silent) -> "TextReader":
     """The text reader, which is downloaded on first use. Raises `VlmError` if it cannot be had."""
     folder = stored_reader.fetch(progress)
-    from vlm_pipeline.ocr.loading import (
-        open_reader,
-    )  # It is slow to import, and in vain if the reader is not to be had.
+    from vlm_pipeline.ocr.loading import open_reader  # It is slow to import, so it waits for the files.
 
     return open_reader(folder, threads)
 

@@ -309,7 +309,7 @@ def test_text_models_convert(name, tmp_path):
 def test_real_smolvlm_from_llama_cpps_converter_answers_like_ours(tmp_path):
     from vlm_pipeline.models.store import hub
 
-    checkpoint = hub.download(ALIASES["smolvlm-256m"], hub.CHECKPOINT_FILES, silent)
+    checkpoint = hub.Repository(ALIASES["smolvlm-256m"]).download(hub.CHECKPOINT_FILES, silent)
     oracles.convert(
         oracles.hf_to_gguf(checkpoint, tmp_path / "text.gguf", "bf16"),
         oracles.hf_to_gguf(checkpoint, tmp_path / "mmproj.gguf", "f16", "--mmproj"),

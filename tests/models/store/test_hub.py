@@ -36,6 +36,7 @@ def test_a_checkpoint_behind_xet_is_fetched_once_though_the_connection_breaks(hu
     assert done.returncode == 0, done.stderr
     assert "damaged" not in done.stderr
     assert (hub.transfers, hub.cuts) == ([WEIGHTS], 0)
+    assert hub.requests.count(f"/api/models/{REPO}") == 1
 
 
 def test_weights_that_arrive_damaged_are_refused_until_they_arrive_whole(hub, pull, home):

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,114 +29,109 @@ CHECKPOINT_FILES = ["*.json", "chat_template.jinja", "tokenizer.model", WEIGHTS]
 SHA256_DIGITS = 64
 
 
-def list_files(repo: str, revision: str | None = None, *, online: bool = True) -> list[str]:
-    """Offline, those that have been downloaded."""
-    if not online:
-        return _names(_snapshot(repo, str(revision)))
-    return [each.rfilename for each in _describe(repo, revision).siblings or ()]
+class Repository:
+    """One revision of a model on the hub, which is asked to describe it once. Offline, only the cache is used."""
 
+    def __init__(self, name: str, revision: str | None = None, *, online: bool = True) -> None:
+        self.name, self._revision, self._is_online = name, revision, online
 
-def download(
-    repo: str, patterns: list[str], progress: Progress, revision: str | None = None, *, online: bool = True
-) -> Path:
-    """The folder that holds the repository's matching files. Any that is damaged is downloaded again."""
-    with hub_errors(repo):
-        folder = _newest(repo, patterns, progress, revision) if online else _cached(repo, patterns, revision)
-    _mend(repo, folder, _matching(_names(folder), patterns), progress, online)
-    return folder
+    def list_files(self) -> list[str]:
+        """Return the names of its files, or offline of those that have been downloaded."""
+        if not self._is_online:
+            return _names(self._snapshot())
+        if isinstance(self._description, VlmError):
+            raise self._description
+        return [each.rfilename for each in self._description.siblings or ()]
 
+    def download(self, patterns: list[str], progress: Progress) -> Path:
+        """Return the folder that holds the matching files. Any that is damaged is downloaded again."""
+        with hub_errors(self.name):
+            folder = self._newest(patterns, progress) if self._is_online else self._cached(patterns)
+        self._mend(folder, _matching(_names(folder), patterns), progress)
+        return folder
 
-def mend_cached(repo: str, revision: str, progress: Progress) -> None:
-    """Whatever of that revision is in the cache, which may be nothing."""
-    folder = _snapshot(repo, revision)
-    _mend(repo, folder, _names(folder), progress, online=True)
+    def mend_cached(self, progress: Progress) -> None:
+        """Check whatever the cache has of this revision, which may be nothing."""
+        self._mend(self._snapshot(), _names(self._snapshot()), progress)
 
+    @cached_property
+    def _description(self) -> ModelInfo | VlmError:
+        """Without a network this fails at once, where the client's other calls keep trying for half a minute."""
+        try:
+            with hub_errors(self.name):
+                return model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except VlmError as error:
+            return error
 
-def _describe(repo: str, revision: str | None) -> ModelInfo:
-    """Without a network this fails at once, where the client's other calls keep trying for half a minute."""
-    with hub_errors(repo):
-        return model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    def _snapshot(self) -> Path:
+        folder = repo_folder_name(repo_id=self.name, repo_type="model")
+        return Path(constants.HF_HUB_CACHE, folder, "snapshots", str(self._revision))
 
+    def _cached(self, patterns: list[str]) -> Path:
+        found = snapshot_download(self.name, revision=self._revision, allow_patterns=patterns, local_files_only=True)
+        return Path(found)
 
-def _cached(repo: str, patterns: list[str], revision: str | None) -> Path:
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True))
+    def _newest(self, patterns: list[str], progress: Progress) -> Path:
+        """Fetch the files. If the hub does not answer, those in the cache will do."""
+        if isinstance(self._description, VlmError):
+            with suppress(FileNotFoundError):
+                return self._cached(patterns)
+            raise self._description
+        repo, commit = self.name, str(self._description.sha)
+        hashes = self._published_hashes(commit)
+        # Large files are fetched on this thread, because Ctrl-C would wait for those on the client's threads.
+        large = [name for name in _matching(hashes, patterns) if len(hashes[name]) == SHA256_DIGITS]
+        for done, name in enumerate(large):
+            hf_hub_download(repo, name, revision=commit, tqdm_class=_reporter(repo, progress, done, len(large)))
+        bar = _reporter(repo, silent if large else progress)
+        return Path(snapshot_download(repo, revision=self._revision, allow_patterns=patterns, tqdm_class=bar))
 
+    def _mend(self, folder: Path, names: list[str], progress: Progress) -> None:
+        hashes = self._published_hashes(folder.name) if names else {}
+        for name in filter(hashes.__contains__, names):
+            path, expected = folder / name, hashes[name]
+            if _has_hash(path, expected):
+                continue
+            if not self._is_online:
+                raise ModelError(f"The download {path} is damaged. Run `vlm pull` with the model's name.")
+            notify(f"The download {path} is damaged. Fetching it again.")
+            try:
+                with hub_errors(self.name):
+                    bar = _reporter(self.name, progress)
+                    hf_hub_download(self.name, name, revision=folder.name, force_download=True, tqdm_class=bar)
+            except VlmError as error:
+                raise VlmError(f"The download {path} is damaged. {template_of(error)}") from error
+            # A mirror may make up the Git ids of small files, but a large one's SHA-256 is the same everywhere.
+            if len(expected) == SHA256_DIGITS and not _has_hash(path, expected):
+                raise VlmError(f"{path} arrives damaged. Check the network and any mirror or proxy, and try again.")
 
-def _newest(repo: str, patterns: list[str], progress: Progress, revision: str | None) -> Path:
-    """Fetch the files. If the hub does not answer, those in the cache will do."""
-    try:
-        commit = str(_describe(repo, revision).sha)
-    except VlmError:
-        with suppress(FileNotFoundError):
-            return _cached(repo, patterns, revision)
-        raise
-    return _transfer(repo, patterns, progress, revision, commit)
+    def _published_hashes(self, commit: str) -> dict[str, str]:
+        """Return the hub's hash of each file: a large file's SHA-256, or a small file's Git id.
 
-
-def _transfer(repo: str, patterns: list[str], progress: Progress, revision: str | None, commit: str) -> Path:
-    """Large files are fetched on this thread, because Ctrl-C would wait for those on the client's threads."""
-    hashes = _published_hashes(repo, commit, online=True)
-    large = [name for name in _matching(hashes, patterns) if len(hashes[name]) == SHA256_DIGITS]
-    for done, name in enumerate(large):
-        hf_hub_download(repo, name, revision=commit, tqdm_class=_reporter(repo, progress, done, len(large)))
-    bar = _reporter(repo, silent if large else progress)
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+        A commit never changes, so the answer is kept for checks without a network. It is empty if it was never had.
+        """
+        kept = vlm_home() / "cache" / "hub" / f"{digest(self.name, commit)}.json"
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(kept.read_bytes()))
+        if not self._is_online or isinstance(self._description, VlmError):
+            return {}
+        with hub_errors(self.name):
+            tree = list(list_repo_tree(self.name, recursive=True, revision=commit))
+        files = (each for each in tree if isinstance(each, RepoFile))
+        hashes = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+        with suppress(OSError, VlmError):  # The store may be read-only.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(kept) as file:
+                file.write(json.dumps(hashes).encode())
+        return hashes
 
 
 def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
 
 
-def _snapshot(repo: str, revision: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots", revision)
-
-
 def _names(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-
-
-def _mend(repo: str, folder: Path, names: list[str], progress: Progress, online: bool) -> None:
-    hashes = _published_hashes(repo, folder.name, online) if names else {}
-    for name in filter(hashes.__contains__, names):
-        path, expected = folder / name, hashes[name]
-        if _has_hash(path, expected):
-            continue
-        if not online:
-            raise ModelError(f"The download {path} is damaged. Run `vlm pull` with the model's name.")
-        notify(f"The download {path} is damaged. Fetching it again.")
-        try:
-            with hub_errors(repo):
-                bar = _reporter(repo, progress)
-                hf_hub_download(repo, name, revision=folder.name, force_download=True, tqdm_class=bar)
-        except VlmError as error:
-            raise VlmError(f"The download {path} is damaged. {template_of(error)}") from error
-        # A mirror may make up the Git ids of small files, but a large one's SHA-256 is the same everywhere.
-        if len(expected) == SHA256_DIGITS and not _has_hash(path, expected):
-            raise VlmError(f"{path} arrives damaged. Check the network and any mirror or proxy, and try again.")
-
-
-def _published_hashes(repo: str, commit: str, online: bool) -> dict[str, str]:
-    """The hub's hash of each file: a large file's SHA-256, or a small file's Git id.
-
-    A commit never changes, so the answer is kept for checks without a network. It is empty if it was never had.
-    """
-    kept = vlm_home() / "cache" / "hub" / f"{digest(repo, commit)}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(kept.read_bytes()))
-    if not online:
-        return {}
-    try:
-        _describe(repo, commit)
-    except VlmError:
-        return {}
-    with hub_errors(repo):
-        files = [each for each in list_repo_tree(repo, recursive=True, revision=commit) if isinstance(each, RepoFile)]
-    hashes = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
-    with suppress(OSError, VlmError):  # The store may be read-only.
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(kept) as file:
-            file.write(json.dumps(hashes).encode())
-    return hashes
 
 
 def _has_hash(path: Path, expected: str) -> bool:

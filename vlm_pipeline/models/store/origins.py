@@ -8,7 +8,7 @@ import glob
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from vlm_pipeline.errors import ModelError, VlmError, notify, template_of
 from vlm_pipeline.models.resolver import ModelSource
@@ -17,6 +17,9 @@ from vlm_pipeline.models.store.manifest import MMPROJ, Manifest
 from vlm_pipeline.options.model import Quant
 from vlm_pipeline.runtime.progress import Progress, silent
 from vlm_pipeline.storage.cache import digest
+
+if TYPE_CHECKING:
+    from vlm_pipeline.models.store.hub import Repository
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,16 @@ def obtain(source: ModelSource, progress: Progress, revision: str | None = None,
         return Original(source.path, folder_revision(source.path))
     from vlm_pipeline.models.store import hub
 
-    repo = source.name
+    repo = hub.Repository(source.name, revision, online=online)
     if not source.tag:
         if online:
-            _check_convertible(repo, revision)
-        folder = hub.download(repo, hub.CHECKPOINT_FILES, progress, revision, online=online)
+            _check_convertible(repo)
+        folder = repo.download(hub.CHECKPOINT_FILES, progress)
         return Original(folder, folder.name)
-    names = hub.list_files(repo, revision, online=online)
-    parts = hub_gguf.choose_decoder(names, repo, source.tag)
-    mmproj = hub_gguf.choose_mmproj(names, repo, parts[0])
-    patterns = [glob.escape(name) for name in (*parts, mmproj) if name]
-    folder = hub.download(repo, patterns, progress, revision, online=online)
+    names = repo.list_files()
+    parts = hub_gguf.choose_decoder(names, repo.name, source.tag)
+    mmproj = hub_gguf.choose_mmproj(names, repo.name, parts[0])
+    folder = repo.download([glob.escape(name) for name in (*parts, mmproj) if name], progress)
     return Original(folder, folder.name, parts[0], mmproj)
 
 
@@ -68,7 +70,7 @@ def mend_download(source: ModelSource, revision: str, progress: Progress) -> Non
         from vlm_pipeline.models.store import hub
 
         try:
-            hub.mend_cached(source.name, revision, progress)
+            hub.Repository(source.name, revision).mend_cached(progress)
         except VlmError as error:
             notify(f"{template_of(error)} The stored model is not affected.")
 
@@ -88,19 +90,19 @@ def folder_revision(folder: Path) -> str:
     return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
-def _check_convertible(repo: str, revision: str | None) -> None:
+def _check_convertible(repository: "Repository") -> None:
     """Before the weights are fetched."""
     from vlm_pipeline.models.convert.checkpoint import read_json
     from vlm_pipeline.models.convert.conversion import check_supported
     from vlm_pipeline.models.store import hub
 
-    names = None
+    repo, names = repository.name, None
     with suppress(VlmError):  # the hub client's cache may still have it
-        names = hub.list_files(repo, revision)
+        names = repository.list_files()
     if names is not None and not ("config.json" in names and fnmatch.filter(names, hub.WEIGHTS)):
         if tags := hub_gguf.tags(names):
             raise ModelError(
                 f"{repo} has GGUF files. Name one, as in {repo}:{tags[0]}. Its tags are: {', '.join(tags)}."
             )
         raise ModelError(f"{repo} has neither GGUF files nor a config.json with safetensors. Use another repository.")
-    check_supported(read_json(hub.download(repo, ["config.json"], silent, revision) / "config.json"), repo)
+    check_supported(read_json(repository.download(["config.json"], silent) / "config.json"), repo)

@@ -92,7 +92,7 @@ def _download(pin: Pin, progress: Progress) -> Path:
     from vlm_pipeline.models.store import hub
 
     try:
-        return hub.download(pin.repo, [GRAPH, SETTINGS], progress, pin.revision)
+        return hub.Repository(pin.repo, pin.revision).download([GRAPH, SETTINGS], progress)
     except ModelError as error:
         raise VlmError(f"huggingface.co, or its mirror, does not give {pin.repo}. {HOW_TO_GET}") from error
     except VlmError as error:
