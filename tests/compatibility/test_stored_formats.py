@@ -13,8 +13,11 @@ import vlm_pipeline as vp
 from tests.runs.commands import read_rows
 from tests.runs.conftest import vlm  # noqa: F401
 from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.models.store.combinations import apply_saved
+from vlm_pipeline.ocr.files import CHARACTERS, DETECTION, RECOGNITION
 from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.runtime.progress import silent
 
 RELEASED = Path(__file__).parent / "released"
 BATCH = ("batch", "--input-file", "in.jsonl", "-o", "out.jsonl")
@@ -60,6 +63,19 @@ def test_a_saved_combination_opens(store):
     assert json.loads(json.dumps({name: options.as_keywords()[name] for name in stored}, default=str)) == stored
     with pytest.raises(vp.ModelError, match=r"qwen3-vl-2b\.rkllm|vision\.rknn"):
         vp.load("old")
+
+
+def test_a_stored_text_reader_is_found_sound_without_the_network(own_home):
+    """Its graphs are stand-ins, which hold their own names."""
+    shutil.copytree(RELEASED / "reader-v1" / "home", own_home)
+    folder = own_home / "models" / "pp-ocr" / "fp32"
+    for name in ("detection", "recognition"):
+        (folder / f"{name}.onnx").write_text(name)
+    assert stored_reader.damage() is None and stored_reader.fetch(silent) == folder
+    assert {DETECTION, RECOGNITION, CHARACTERS} <= {path.name for path in folder.iterdir()}
+    (folder / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(vp.ModelError, match="format version 99"):
+        stored_reader.fetch(silent)
 
 
 @pytest.fixture
