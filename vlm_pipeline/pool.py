@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Condition, Event, Thread
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -15,6 +16,7 @@ from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.errors import CLOSED, MemoryLimitError, VlmError
 from vlm_pipeline.models.catalogue import memory_estimate
 from vlm_pipeline.models.loading import SearchModelError, stored_files
+from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.models.text_reader import find_text_reader, is_switched_off
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.pipeline import Pipeline
@@ -299,13 +301,9 @@ class Models:
         """The model that writes answers."""
         if self._failure:  # or each item of a run would wait for the same download to fail
             raise self._failure.with_traceback(None)
-        options = self.options
+        load, size = partial(self._pool._load_pipeline, self.options), partial(memory_needed, self.options)
         try:
-            return self._get(
-                ("pipeline", options),
-                lambda progress: self._pool._load_pipeline(options, progress),
-                lambda: memory_needed(options),
-            )
+            return self._get(("pipeline", self.options), load, size)
         except VlmError as error:
             self._failure = error
             raise
@@ -313,9 +311,7 @@ class Models:
     def embedder(self, name: str = SEARCH_MODEL) -> Embedder:
         """Return a search model, which runs on the same threads and device as the job's own model."""
         options = self.options if name == self.options.model else self.options.for_search(name)
-        return self._get(
-            ("embedder", options), lambda progress: Embedder.load(options, progress), lambda: memory_needed(options)
-        )
+        return self._get(("embedder", options), partial(Embedder.load, options), partial(memory_needed, options))
 
     @property
     def text_reader(self) -> "TextReader | None":
@@ -323,7 +319,11 @@ class Models:
         if is_switched_off():
             return None
         threads = self.options.threads
-        return self._get(("text reader", threads), lambda progress: find_text_reader(threads, progress), lambda: 0)
+        load = partial(find_text_reader, threads)
+        reader = self._get(("text reader", threads), load, lambda: 0)
+        if reader is None and stored_reader.location().is_dir():  # It was pulled while a server went without it.
+            return self._get(("text reader", (threads, "pulled since")), load, lambda: 0)
+        return reader
 
     def named_model(self) -> Pipeline | Embedder:
         """Return the model that the options name, whichever kind it is."""

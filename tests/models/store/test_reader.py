@@ -20,6 +20,8 @@ from vlm_pipeline.models import text_reader as loading
 from vlm_pipeline.models.store import reader as stored_reader
 from vlm_pipeline.models.store import reader_origins
 from vlm_pipeline.models.store.reader_origins import GRAPH, PINS, SETTINGS
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pool import ModelPool
 from vlm_pipeline.runtime.progress import silent
 
 DETECTION, RECOGNITION = (pin.repo.partition("/")[2] for pin in PINS)
@@ -99,6 +101,13 @@ def test_without_it_the_user_is_told_once_how_to_get_it(hub, caplog):
     (notice,) = caplog.messages
     assert "without the text reader" in notice
     assert "`vlm pull pp-ocr --from FOLDER`" in notice
+
+
+def test_a_server_that_went_without_it_takes_it_up_once_it_is_pulled(hub):
+    with ModelPool() as pool:
+        assert pool.lease(ModelOptions(threads=1)).text_reader is None
+        stored_reader.copy_from(rapidocr_models(), silent)
+        assert pool.lease(ModelOptions(threads=1)).text_reader
 
 
 def test_switched_off_it_is_neither_fetched_nor_missed(hub, caplog, monkeypatch):
