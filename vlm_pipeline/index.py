@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from threading import Lock
@@ -73,16 +74,13 @@ class Index:
             How many files there were of each kind. A kind with none is left out.
         """
         listings = [captions] if isinstance(captions, str | os.PathLike) else captions
-        file = IndexFile(self._path, create=True)
-        try:
+        with closing(IndexFile(self._path, create=True)) as file:
             options = search_model(file, self._model, self._placement)
             runner = Dispatcher(options, RunnerOptions(), self._pool)
             counts = update_index(
-                file, paths, options.model, runner, _warn_of_failures, list(map(Path, listings)), prune, videos
+                file, paths, options.model, runner, _warn_of_failures, list(map(expand_home, listings)), prune, videos
             )
-            return cast(IndexCounts, dict(+counts))
-        finally:
-            file.close()
+        return cast(IndexCounts, dict(+counts))
 
     def search(self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT) -> list[SearchHit]:
         """Find the indexed photos and pages that match best.

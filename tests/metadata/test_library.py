@@ -98,7 +98,7 @@ def test_a_separator_in_a_name_makes_no_hierarchy():
     ("files", "mode", "cause"),
     [
         ({"a.jpg.xmp": packet()}, 0o444, "read-only"),
-        ({"a.jpg.xmp": packet(more="<vlm:Version>3</vlm:Version>")}, 0o644, "newer vlm"),
+        ({"a.jpg.xmp": packet(more="<vlm:Version>3</vlm:Version>")}, 0o644, "format version 3"),
         ({"a.jpg": jpeg(xmp=packet("Biscuit")[:-30])}, 0o644, "would hide"),
     ],
 )

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 from html.parser import HTMLParser
 from pathlib import Path
@@ -143,6 +144,20 @@ def test_markup_stays_text_in_the_report(vlm):
     parser.feed(Path("page.html").read_text("utf-8"))
     assert {markup, "<b>/00.png", "<b>/01.png"} <= set(texts)
     assert tags.count("img") == 1 and not {"script", "b"} & set(tags)
+
+
+def test_a_report_takes_a_row_whose_confidence_was_typed_over(vlm):
+    write_pictures("in", 1)
+    arguments = ("caption", "in", "--prompt", "Cat?", "--choices", "yes,no", "-o", "out.jsonl", "--report", "page.html")
+    vlm(*arguments)
+    Path("out.jsonl").write_text(json.dumps(read_rows("out.jsonl")[0] | {"confidence": "sure"}) + "\n")
+    assert not vlm(*arguments).asked
+
+
+def test_a_workbook_among_the_pictures_is_not_reported_as_passed_over(vlm):
+    write_pictures("in", 1)
+    for _ in range(2):
+        assert "Passed over" not in vlm("caption", "in", "--prompt", "Say.", "-o", "in/out.xlsx").stderr
 
 
 @pytest.mark.parametrize(

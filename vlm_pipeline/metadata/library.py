@@ -17,6 +17,7 @@ from vlm_pipeline.metadata.reading import read_embedded, read_sidecar
 from vlm_pipeline.metadata.sidecar_names import Naming, PhotoFile, SidecarNames
 from vlm_pipeline.metadata.xmp import Xmp
 from vlm_pipeline.storage.atomic import replacing
+from vlm_pipeline.storage.formats import check_version
 
 
 @dataclass
@@ -62,8 +63,7 @@ class SidecarLibrary:
             try:
                 xmp = read_sidecar(sidecar) if os.path.lexists(sidecar) else Xmp()
                 ledger = Ledger(xmp)
-                if ledger.version > VERSION:
-                    raise InputError(f"{sidecar} was written by a newer vlm. It is left alone; upgrade vlm.")
+                check_version(sidecar, ledger.version, VERSION)
                 is_done = _is_done(ledger, picture, run)
                 is_sound = ledger.version == VERSION and not has_stale_mirror(xmp)
                 if (is_done and is_sound and not overwrite) or (new is None and not is_done):

@@ -58,22 +58,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[Callable[[bytes], int]]:
-    """A function that adds to the file, unbuffered so that a kill loses nothing, and returns where it did."""
+def appending(path: Path) -> Iterator[Callable[[bytes], None]]:
+    """A function that adds to the file, unbuffered so that a kill loses nothing."""
     with writing(path):
         file = path.open("ab", buffering=0)
     synced = monotonic()
 
-    def append(data: bytes) -> int:
+    def append(data: bytes) -> None:
         nonlocal synced
         with writing(path):
-            offset = file.tell()
             while data:
                 data = data[file.write(data) :]
             if monotonic() - synced > SYNC_SECONDS:
                 os.fsync(file.fileno())
                 synced = monotonic()
-        return offset
 
     try:
         yield append

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -69,9 +69,7 @@ def caption(
     from vlm_pipeline.runs.export.report import Report
     from vlm_pipeline.runs.export.sidecars import Sidecars
     from vlm_pipeline.runs.export.xmp_sidecars import XmpSidecars
-    from vlm_pipeline.runs.inputs.lists import ListFile
     from vlm_pipeline.runs.inputs.pages import page_items
-    from vlm_pipeline.runs.inputs.paths import is_list
     from vlm_pipeline.tasks.caption.task import Captioning
 
     task = Captioning(
@@ -85,12 +83,9 @@ def caption(
         raise InputError("[[xmp_name]] names the sidecars of [[xmp]]. Add that, or drop it.")
     if captions.keywords and sidecar and not (run.output_file or xmp):
         raise InputError("A .txt sidecar has no place for [[keywords]]. Add [[xmp]] or [[output_file]].")
-    lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}
-    if run.input_encoding and not lists:
-        raise InputError("[[input_encoding]] applies to a list of pictures, and none was given. Drop it.")
-    inputs = [*(each.path for each in lists.values()), *([prompt_file] if prompt_file else [])]
-    items = page_items([lists.get(path, path) for path in paths], captions.pages, captions)
-    run_command(task, items, exporters, model, run, inputs)
+    named, lists = with_lists(paths, run)
+    items = page_items(named, captions.pages, captions)
+    run_command(task, items, exporters, model, run, [*lists, prompt_file] if prompt_file else lists)
 
 
 @app.command()
@@ -112,6 +107,17 @@ def batch(
     protected = Path("/dev/stdin") if str(source) == "-" else source
     items = record_items(task, ListFile(source, run.input_encoding))
     run_command(task, items, row_exporters(run), model, run, [protected])
+
+
+def with_lists(paths: list[str], run: BatchOptions) -> tuple[list[Any], list[Path]]:
+    """Return the paths with each list of files in its encoding, and those lists' own paths."""
+    from vlm_pipeline.runs.inputs.lists import ListFile
+    from vlm_pipeline.runs.inputs.paths import is_list
+
+    lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}
+    if run.input_encoding and not lists:
+        raise InputError("[[input_encoding]] applies to a list of files, and none was given. Drop it.")
+    return [lists.get(path, path) for path in paths], [each.path for each in lists.values()]
 
 
 def row_exporters(run: BatchOptions) -> "list[Exporter]":

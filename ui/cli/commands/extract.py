@@ -4,13 +4,11 @@ from typing import Annotated
 
 import typer
 
-from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runs.options import BatchOptions
-from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.extract.options import ExtractOptions
-from vlm_pipeline.ui.cli.commands.batch import row_exporters, run_command
+from vlm_pipeline.ui.cli.commands.batch import row_exporters, run_command, with_lists
 from vlm_pipeline.ui.cli.groups import expand_options
 
 app = typer.Typer()
@@ -28,14 +26,9 @@ def extract(
     image_options: ImageOptions,
 ) -> None:
     """Find a schema's fields in each file, and mark those to check. The same command resumes a run."""
-    from vlm_pipeline.runs.inputs.lists import ListFile
     from vlm_pipeline.runs.inputs.pages import whole_file_items
-    from vlm_pipeline.runs.inputs.paths import is_list
     from vlm_pipeline.tasks.extract.task import Extracting
 
     task = Extracting(fields, image_options)
-    lists = {path: ListFile(expand_home(path), run.input_encoding) for path in paths if is_list(path)}
-    if run.input_encoding and not lists:
-        raise InputError("[[input_encoding]] applies to a list of files, and none was given. Drop it.")
-    items = whole_file_items([lists.get(path, path) for path in paths])
-    run_command(task, items, row_exporters(run), model, run, [each.path for each in lists.values()])
+    named, lists = with_lists(paths, run)
+    run_command(task, whole_file_items(named), row_exporters(run), model, run, lists)

@@ -1,8 +1,7 @@
-"""A file for each source, made from the rows of all its pages or scenes."""
+"""The pages of `vlm read`, as a file for each document or on stdout."""
 
 import json
 import os
-from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,18 +23,15 @@ from vlm_pipeline.tasks.read.running_heads import RunningHeads
 from vlm_pipeline.tasks.read.transcript import SUFFIXES, Format, Transcript, page_markdown, page_of
 
 
-class DocumentFiles(FileExporter):
-    """Writes FOLDER/NAME.SUFFIX as soon as all of a source's rows have come."""
+class TranscriptFiles(FileExporter):
+    """Writes FOLDER/NAME.md, or another format, as soon as all of a document's pages have come."""
 
-    def __init__(self, folder: Path, suffix: str, store_name: str) -> None:
+    def __init__(self, folder: Path, format: Format) -> None:
         super().__init__()
-        self._folder, self._suffix, self._store_name = folder, suffix, store_name
+        self.incomplete = 0  # Pages with problems, among those that an earlier run read.
+        self._folder, self._format = folder, format
         self._rows: dict[str, dict[int, Outcome]] = defaultdict(dict)
         self.identity = lambda row: (self._names[row["path"]], row.get("page", 1), row.get("start"))
-
-    @abstractmethod
-    def render(self, path: str, rows: list[Row]) -> str:
-        """Return the text of a source's file. Its rows are in input order, and some may have failed."""
 
     def check(self, items: Items, protected: Sequence[Path]) -> None:
         if self._folder.exists() and not self._folder.is_dir():
@@ -46,7 +42,10 @@ class DocumentFiles(FileExporter):
         self._names = _names(self._sources)
 
     def open_store(self) -> Store:
-        return Store(self._folder / self._store_name, self._folder)
+        return Store(self._folder / ".vlm-read", self._folder)
+
+    def restore(self, state: RunState) -> None:
+        adopt_pages(state, self._names, self._sources)
 
     def record_name(self, path: Path) -> str:
         return path.relative_to(self._folder).as_posix()
@@ -71,6 +70,7 @@ class DocumentFiles(FileExporter):
 
     def write(self, outcome: Outcome) -> None:
         path = outcome.row["path"]
+        self.incomplete += outcome.is_stored and bool(outcome.row["problems"])
         self._rows[path][outcome.place] = outcome
         if len(self._rows[path]) == self._counts[path]:
             self._write_document(path, [each for _, each in sorted(self._rows.pop(path).items())])
@@ -92,7 +92,7 @@ class DocumentFiles(FileExporter):
             is_due = self._state.overwrite and (is_new or self.predates_overwrite(target))
             return is_due or self._is_of(path, before)
 
-        if self.put(target, self.render(path, rows), record, may_replace):
+        if self.put(target, getattr(Transcript.of(path, rows), self._format), record, may_replace):
             if before.get("content") == content and before["rows"] > len(rows):
                 notify(f"{target} now has only the chosen [[pages]]. Leave that out to get all back.")
         elif not is_new and not before and self.store.fact(self.record_name(target)):
@@ -111,31 +111,12 @@ class DocumentFiles(FileExporter):
 
     def _target(self, path: str) -> Path:
         name = self._folder / self._names[path]
-        return name.with_name(fitted(name.name, self._suffix))
+        return name.with_name(fitted(name.name, SUFFIXES[self._format]))
 
     def _refusal(self, path: str) -> str:
         return (
             f"{self._target(path)} exists, and holds other text. Choose another [[output_dir]], or add [[overwrite]]."
         )
-
-
-class TranscriptFiles(DocumentFiles):
-    """The pages of `vlm read`, as a file for each document."""
-
-    def __init__(self, folder: Path, format: Format) -> None:
-        super().__init__(folder, SUFFIXES[format], ".vlm-read")
-        self.incomplete = 0  # Pages with problems, among those that an earlier run read.
-        self._format = format
-
-    def restore(self, state: RunState) -> None:
-        adopt_pages(state, self._names, self._sources)
-
-    def write(self, outcome: Outcome) -> None:
-        self.incomplete += outcome.is_stored and bool(outcome.row["problems"])
-        super().write(outcome)
-
-    def render(self, path: str, rows: list[Row]) -> str:
-        return str(getattr(Transcript.of(path, rows), self._format))
 
 
 class PrintedTranscripts(Exporter):

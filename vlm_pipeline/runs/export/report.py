@@ -68,7 +68,7 @@ class Report(Exporter):
 def _figure(row: Row) -> str:
     kind = "error" if "error" in row else "caption"
     name = row["path"] + place_of(row)
-    if "confidence" in row:
+    if isinstance(row.get("confidence"), int | float):  # A person may have typed over it.
         name += f" · confidence {row['confidence']:.2f}{' · REVIEW' if row.get('review') else ''}"
     text = f'<p class="{kind}">{escape(str(row.get(kind, "")))}</p><small>{escape(name)}</small>'
     return f"<figure>{_thumbnail(row)}<figcaption>{text}</figcaption></figure>\n"

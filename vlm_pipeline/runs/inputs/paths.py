@@ -22,7 +22,8 @@ from vlm_pipeline.runs.inputs.system_folders import is_system_folder, system_fol
 from vlm_pipeline.storage.paths import as_text, expand_home
 
 SUFFIXES = PHOTO_SUFFIXES | DOCUMENT_SUFFIXES
-_OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".parquet", ".html", ".xmp", ".srt", ".vtt"}  # Runs write these.
+# Runs write these, so there is no need to say that they were passed over.
+_OWN_SUFFIXES = {".txt", ".jsonl", ".csv", ".xlsx", ".parquet", ".md", ".html", ".xmp", ".srt", ".vtt"}
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
