@@ -8,6 +8,7 @@ import pytest
 import vlm_pipeline as vp
 from tests.scripted import scripted_pipeline
 from tests.ui.server.serving import RED, image, picture, question, running
+from vlm_pipeline.decoders import rkllm
 
 LOAD = {
     **{"quant": "q4_0", "vision_encoder": "v.rknn", "precision": "fp32", "max_context_len": 512, "batch_size": 1},
@@ -99,3 +100,8 @@ def test_printed_fields(run_vlm, vlm_home):
     assert answer.keys() >= set(ANSWER_FIELDS.split())
     assert answer["timings"].keys() >= {"read", "encode", "prefill", "decode"}
     assert json.loads(run_vlm("inspect", "smolvlm-256m", "--json").stdout).keys() >= set(INSPECT_FIELDS.split())
+
+
+def test_the_rkllm_binding_keeps_its_names():
+    names = "Images Library Markers Multimodal Result Run RunOptions Runtime Sampling Settings Videos default_settings"
+    assert set(names.split()) <= set(rkllm.__all__) & vars(rkllm).keys()

@@ -4,7 +4,7 @@ from collections import Counter
 from threading import Event
 from time import perf_counter
 
-from vlm_pipeline.decoders.rkllm import Multimodal, NativeRun, RunOptions, default_settings
+from vlm_pipeline.decoders.rkllm import Multimodal, Run, RunOptions, default_settings
 from vlm_pipeline.decoders.rkllm.profile import Template
 from vlm_pipeline.decoders.rkllm.worker import Setup, Worker
 from vlm_pipeline.errors import VlmError
@@ -77,7 +77,7 @@ class Probe(Worker):
         counts = dict(Counter(state for state, _ in run.states))
         return [f"outcome: {outcome}", f"callbacks: {counts}", f"all but plain ASCII: {', '.join(odd) or 'none'}"]
 
-    def _aftermath(self, run: NativeRun, started: float) -> list[str]:
+    def _aftermath(self, run: Run, started: float) -> list[str]:
         ended = run.result(RUN_SECONDS).ended
         return [
             f"{ended} after {perf_counter() - started:.2f} s; last callbacks: {run.states[-3:]}",
