@@ -1,4 +1,9 @@
-"""Byte-level BPE and SentencePiece BPE, built on the `tokenizers` library."""
+"""Byte-level BPE and SentencePiece BPE, built on the `tokenizers` library.
+
+`llama-spm`, `qwen2`, `qwen35`, `llama-bpe`, `gpt-2`, `starcoder`, `refact` and `command-r` are checked against
+llama.cpp's cases, and `smollm` against its tokenizer.json. The other pre-tokenizers have only round trips. `smollm`
+drops a few control characters that its vocabulary lacks, as transformers does.
+"""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
