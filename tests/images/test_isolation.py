@@ -6,15 +6,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.images import hostile
 from tests.images.pictures import PICTURE, encode, linear_profile
+from tests.processes import is_running
 from tests.ui.server.serving import wait_until
 from vlm_pipeline.errors import ImageError, VlmError
 from vlm_pipeline.images import isolation, reading
@@ -29,12 +28,6 @@ PNG = encode(PICTURE, "PNG")
 def limit(monkeypatch):
     monkeypatch.setattr(worker, "_slowness", lambda: 1)
     return lambda **limits: monkeypatch.setattr(isolation, "LIMITS", replace(isolation.LIMITS, **limits))
-
-
-def is_running(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_crash_costs_its_own_file_and_no_other(tmp_path):

@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         with suppress(OSError):
             self.wfile.write(REPLIES[self.path])
-            for _ in range(20 if "slow" in self.path else 0):
+            while "slow" in self.path:  # It ends when the client leaves.
                 sleep(0.05)
                 self.wfile.write(b"x")
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import is_running
+from tests.ui.server.serving import wait_until
 from vlm_pipeline.errors import VlmError
 from vlm_pipeline.runtime import child
 from vlm_pipeline.runtime.child import Child
@@ -49,9 +51,4 @@ def test_a_child_does_not_outlive_a_killed_parent():
     code += "; os.kill(os.getpid(), signal.SIGKILL)"
     parent = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=Path(__file__).parents[2])
     assert parent.returncode == -signal.SIGKILL
-    status = Path(f"/proc/{int(parent.stdout)}/status")
-    for _ in range(300):
-        if not status.exists() or "zombie" in status.read_text():
-            return
-        time.sleep(0.1)
-    pytest.fail("The child is still running.")
+    wait_until(lambda: not is_running(int(parent.stdout)))

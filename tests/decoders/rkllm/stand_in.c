@@ -239,7 +239,7 @@ static void *work(void *model) {
     for (int slot = 0; slot < m->param.more.batch; slot++) log_run(m, in + slot);
     if (ASKED("@segfault")) say(m, "Half", NORMAL), puts("E rkllm: out of NPU memory"), raise(SIGSEGV);
     if (ASKED("@hang")) for (say(m, "Half", NORMAL);;) pause();
-    if (ASKED("@stall")) usleep(600000);
+    if (ASKED("@stall")) for (Text gate = getenv("STAND_IN_GATE"); access(gate, F_OK);) usleep(1000);
     if (ASKED("@wait")) while (!m->aborted) usleep(1000);
     if (ASKED("@dense")) prefill = m->param.context - 1;
     if (ASKED("@fail") || prefill > m->param.context || (m->callbacks.tokenize && use_callbacks(m, in->prompt))) {

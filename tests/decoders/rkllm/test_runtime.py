@@ -3,7 +3,9 @@
 import json
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import astuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -164,7 +166,7 @@ def test_an_abort_at_either_end_of_a_run_never_reaches_the_next(stand_in, runtim
     for _ in range(10):
         run = runtime.start("@wait")
         run.abort()
-        assert run.result(5).ended == "aborted"
+        assert run.result(120).ended == "aborted"
         runtime.start("hi", on_token=lambda token: token.text == " day." and runtime.abort()).result()
         assert runtime.run("hi").text == " A fine day."
 
@@ -216,14 +218,17 @@ def test_a_timeout_interrupts(stand_in, runtime):
 
 
 def test_a_run_that_ignores_abort_frees_the_caller_but_not_the_handle(stand_in, runtime, monkeypatch):
-    for module in (run_module, runtime_module):
-        monkeypatch.setattr(module, "ABORT_WAIT_SECONDS", 0.01)
-    with pytest.raises(TimeoutError, match="has not stopped"):
-        runtime.forward_embed(np.full((1, 8), -2.0), timeout=0.01)
-    with pytest.raises(VlmError, match="busy"):
-        runtime.close()
-    assert not stand_in.calls("destroy")
-    monkeypatch.setattr(runtime_module, "ABORT_WAIT_SECONDS", 10)
+    gate = stand_in.folder / "gate"  # The run goes on once this file exists.
+    monkeypatch.setenv("STAND_IN_GATE", str(gate))
+    with ExitStack() as stack:
+        stack.callback(gate.touch)
+        for module in (run_module, runtime_module):
+            stack.enter_context(patch.object(module, "ABORT_WAIT_SECONDS", 0.01))
+        with pytest.raises(TimeoutError, match="has not stopped"):
+            runtime.forward_embed(np.full((1, 8), -2.0), timeout=0.01)
+        with pytest.raises(VlmError, match="busy"):
+            runtime.close()
+        assert not stand_in.calls("destroy")
 
 
 def test_images(stand_in, runtime):

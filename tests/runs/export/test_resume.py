@@ -142,13 +142,14 @@ def test_a_real_run_killed_at_several_points_ends_with_each_item_once(vlm_home, 
         shutil.copy(samples / ("chelsea.png", "coffee.png")[number % 2], picture)
     arguments = ["caption", tmp_path, "-o", output, "--sidecar", "--model", "smolvlm-256m", "--detail", "low"]
     arguments += ["--max-new-tokens", 24, "--batch-size", 1]
-    kept = []
+    kept, statuses = [], []
     for stop, rows in [(signal.SIGKILL, 0), (signal.SIGKILL, 1), (signal.SIGINT, 3), (signal.SIGKILL, 5)]:
         process = start([sys.executable, "-m", "vlm_pipeline.ui.cli", *arguments], has_rows(output, rows))
         process.send_signal(stop)
-        assert process.wait(120) != 0
+        statuses.append(process.wait(120))  # A late signal may find the run finished.
         assert all(row in read_rows(output) for row in kept)
         kept = read_rows(output)
+    assert any(statuses)
     done = run_vlm(*arguments)
     assert done.returncode == 0 and f"Resuming: {len(kept)} of 8" in done.stderr
     rows = read_rows(output)

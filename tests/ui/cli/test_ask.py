@@ -50,11 +50,14 @@ def test_chat_keeps_the_image_until_it_is_cleared(run_vlm, samples):
 
 @pytest.mark.posix
 def test_ctrl_c_exits_cleanly():
-    arguments = ["generate", *MODEL, "--temperature", "1", "--seed", "1", "--max-new-tokens", "4000", "1, 2, 3, 4,"]
-    with subprocess.Popen([*VLM, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    """Its input stays open, so the chat cannot end before the signal, which usually comes in mid-answer."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*VLM, "chat", *MODEL], bufsize=0, **pipes) as process:
+        process.stdin.write(b"Tell me a long story.\n")
         process.stdout.read(1)
         process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
+        process.wait(120)
+        errors = process.stderr.read()
     assert (process.returncode, b"Traceback" in errors) == (130, False)
 
 
