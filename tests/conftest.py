@@ -3,7 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -18,7 +18,8 @@ from vlm_pipeline.samples import SAMPLES
 
 ROOT = Path(__file__).parent.parent
 # Kept between runs, so that the model is converted once. The user's own store is never touched.
-os.environ["VLM_HOME"] = str(ROOT / ".cache" / "vlm")
+HOME = ROOT / ".cache" / "vlm"
+os.environ["VLM_HOME"] = str(HOME)
 # A test has the text reader only through the `text_reader` fixture, whatever an earlier one left in the store.
 os.environ["VLM_TEXT_READER"] = "off"
 # Two test processes share the cores, and idle threads would spin against the other one's.
@@ -27,6 +28,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("PYTHONUNBUFFERED", None)
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+with suppress(ImportError):  # The emulated ARM Python has only pytest.
+    from hypothesis import HealthCheck, settings
+
+    # By default an example fails if the machine is slow, and each run draws others.
+    settings.register_profile("steady", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
+    settings.load_profile("steady")
 
 
 def pytest_runtest_setup(item):
@@ -74,6 +81,22 @@ def samples():
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("VLM_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def machine_code():
+    """The folders of generated kernels in the tests' own store."""
+    program = "from vlm_pipeline.kernels.library import own_kernels; own_kernels()"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"VLM_HOME": str(HOME)}, check=True)
+    return list(HOME.glob("cache/kernels-*"))
+
+
+@pytest.fixture
+def warm_home(own_home, machine_code):
+    """An empty store but for its kernels, which a command would take several seconds to generate."""
+    for folder in machine_code:
+        shutil.copytree(folder, own_home / "cache" / folder.name)
+    return own_home
 
 
 @pytest.fixture(scope="session")

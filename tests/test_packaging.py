@@ -30,8 +30,9 @@ def test_no_class_name_is_defined_twice():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", [name for name in PLATFORMS if name != "linux-aarch64"])
 def test_every_dependency_has_wheels(platform, tmp_path):
+    """Those for ARM Linux are really installed, in the same way, by `make test-arm`."""
     done = install(platform, tmp_path, flags=["--dry-run"])
     assert done.returncode == 0, done.stderr
 

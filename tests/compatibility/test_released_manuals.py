@@ -10,32 +10,42 @@ from tests.examples import EXAMPLE, PAGES, SERVER, read, run_examples
 from vlm_pipeline.ui.cli.app import build_app
 
 MANUALS = sorted((Path(__file__).parent / "released").glob("manual-*.txt"))
+WRITTEN_FILE = re.compile(r"[\w-]+\.(?:jsonl|npy|onnx|sqlite)\b")
 
 
 def examples_by_page():
     """Each page's examples, less those that today's manual still has, since tests/test_docs.py runs those."""
     current = {example for page in PAGES for example in EXAMPLE.findall(read(page))}
+    seen = {command_of(line) for language, text in current if language == "sh" for line in text.splitlines()}
     released = {}
     for manual in MANUALS:
         for section in read(manual).split("\n=== ")[1:]:
             released.setdefault(section.split()[0], {}).update(dict.fromkeys(EXAMPLE.findall(section)))
-    return {
-        page: without_repeats(example for example in examples if example not in current or prepares_others(example[1]))
+    pages = {
+        page: without_repeats([each for each in examples if each not in current or prepares_others(each[1])], seen)
         for page, examples in released.items()
-        if not current.issuperset(examples)
+    }
+    return {
+        page: examples for page, examples in pages.items() if not all(prepares_others(text) for _, text in examples)
     }
 
 
-def without_repeats(examples):
-    """Both releases show many of the same commands, and each needs to run only once."""
-    seen, kept = set(), []
-    for language, text in examples:
-        if language == "sh" and not SERVER.match(text):
-            lines = [line for line in text.splitlines(keepends=True) if line not in seen]
-            seen.update(lines)
-            text = "".join(lines)
-        kept.append((language, text))
+def without_repeats(examples, seen):
+    """The manuals share many commands. Each runs once, and again only if a later example uses a file that it names."""
+    kept, later = [], ""
+    for language, text in reversed(examples):
+        is_script = language == "sh" and not SERVER.match(text)
+        for part in reversed(text.splitlines() if is_script else [text]):
+            is_needed = any(name in later for name in WRITTEN_FILE.findall(part))
+            if not is_script or is_needed or command_of(part) not in seen:
+                kept.insert(0, (language, part))
+                seen.add(command_of(part))
+                later += part
     return kept
+
+
+def command_of(line):
+    return line.partition("  #")[0].strip()
 
 
 def prepares_others(text):

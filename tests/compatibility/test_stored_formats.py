@@ -39,7 +39,7 @@ def store(tmp_path, monkeypatch):
     return folder
 
 
-def test_a_store_answers_without_the_network_and_keeps_its_weights(store, run_vlm, samples):
+def test_a_store_answers_without_the_network_and_keeps_its_weights(store, warm_home, run_vlm, samples):
     weights = {path: path.read_bytes() for path in store.glob("*.gguf")}
     asked = ("--model", "example/tiny", "--image", samples / "text.png", "--detail", "low", "--max-new-tokens", 2)
     for command in (("ask", *asked), ("pull", "example/tiny"), ("list",)):
@@ -49,7 +49,7 @@ def test_a_store_answers_without_the_network_and_keeps_its_weights(store, run_vl
     assert len(weights) == 2 and all(path.read_bytes() == before for path, before in weights.items())
 
 
-def test_saved_embeddings_go_into_a_decoder(store, run_vlm):
+def test_saved_embeddings_go_into_a_decoder(store, warm_home, run_vlm):
     flags = ("--model", "example/tiny", "--embeddings", RELEASED / "embedded-v1.npy", "--mode", "hidden")
     assert np.shape(json.loads(run_vlm("generate", *flags).stdout)) == (3, 64)
 

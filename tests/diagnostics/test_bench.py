@@ -1,6 +1,8 @@
 import json
 from dataclasses import replace
 
+import pytest
+
 from tests.scripted import scripted_pipeline
 from vlm_pipeline.answers import Timings
 from vlm_pipeline.diagnostics.bench import Bench
@@ -22,6 +24,7 @@ def test_figures_follow_from_the_answers_timings():
     assert (decode.least, decode.median, decode.most) == (31 / 40, 31 / 20, 31 / 10)
 
 
+@pytest.mark.full
 def test_the_command_reports_each_stage_of_a_real_model(run_vlm, vlm_home):
     result = run_vlm("bench", "--model", "smolvlm-256m", "--repeats", 1, "--batch-size", 2, "--json")
     figures = json.loads(result.stdout)

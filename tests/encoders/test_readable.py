@@ -27,6 +27,7 @@ def test_strips_keep_every_line_whole():
     assert (sheet == 0).sum() == (tall == 0).sum()
 
 
+@pytest.mark.full
 def test_real_answers(model, samples):
     turned = model.ask("What is the total?", [np.rot90(vp.read_image(samples / "receipt.png"), 2)])
     assert "26.75" in turned.text and "180 degrees" in turned.notes[0]

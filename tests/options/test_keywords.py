@@ -28,5 +28,7 @@ def test_a_type_checker_catches_a_misspelt_keyword(tmp_path, request, monkeypatc
 
     monkeypatch.chdir(request.config.rootpath)
     program = "import vlm_pipeline as vp\nvp.load(threads=2).ask('hi', detail='low')\nvp.load().ask('', detial='low')"
-    report, _, status = api.run(["--config-file=", "--follow-imports=silent", "-c", program])
+    # Only vlm's own types matter here. Following imports into torch and Gradio takes over a minute.
+    settings = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", f"--cache-dir={tmp_path}"]
+    report, _, status = api.run([*settings, "--follow-imports=silent", "-c", program])
     assert status == 1 and report.count("error:") == 1 and 'Unexpected keyword argument "detial"' in report

@@ -39,7 +39,13 @@ def test_tiles_token_ids_and_pixels_are_the_references(exact, model, case):
     assert cases.digest(np.stack(image.views.pixels)) == case["pixels"]
 
 
-@pytest.mark.parametrize("case", EXPECTED["answers"], ids=lambda case: "-".join([*case["images"], case["detail"]]))
+def answer_case(case):
+    """The publisher's tiles take as long in float32 as all the other cases together."""
+    marks = [pytest.mark.full] if case["detail"] == "high" else []
+    return pytest.param(case, id="-".join([*case["images"], case["detail"]]), marks=marks)
+
+
+@pytest.mark.parametrize("case", [answer_case(case) for case in EXPECTED["answers"]])
 def test_float32_answers_are_the_references(exact, samples, case):
     images = [samples / name for name in case["images"]]
     answer = exact.ask(case["question"], images, detail=case["detail"], max_new_tokens=cases.ANSWER_TOKENS)

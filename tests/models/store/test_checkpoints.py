@@ -52,7 +52,7 @@ checkpoints.fetch(resolve(sys.argv[1]), None, report)
     return subprocess.Popen([sys.executable, "-c", script, checkpoint], stdout=-1, stderr=-1, text=True)
 
 
-def test_pull_list_and_rm(run_vlm, checkpoint):
+def test_pull_list_and_rm(run_vlm, warm_home, checkpoint):
     assert "Converting" in run_vlm("pull", checkpoint, "--quant", "f16").stderr
     assert run_vlm("list").stdout.split()[:2] == [checkpoint, "f16"]
     shutil.rmtree(checkpoint)
@@ -155,7 +155,7 @@ def test_damage_in_any_file_of_a_vision_model_changes_no_answer(home, tmp_path, 
     assert ask() == before and f"{name} is damaged" in caplog.text
 
 
-def test_a_model_that_answers_nonsense_is_called_broken_at_each_use(run_vlm, tmp_path):
+def test_a_model_that_answers_nonsense_is_called_broken_at_each_use(run_vlm, warm_home, tmp_path):
     folder = tiny_checkpoint(tmp_path / "random")
     pulled, asked = run_vlm("pull", folder), run_vlm("ask", "--model", folder, "Hi", "--max-new-tokens", 1)
     assert "looks broken" in pulled.stderr and "Ready" not in pulled.stderr
@@ -203,7 +203,7 @@ def version_1(home, checkpoint):
     return folder
 
 
-def test_a_version_1_store_opens(run_vlm, version_1):
+def test_a_version_1_store_opens(run_vlm, version_1, warm_home):
     result = run_vlm("generate", "--model", "example/tiny", "ab", "--max-new-tokens", 2, env={"HF_HUB_OFFLINE": 1})
     assert result.returncode == 0, result.stderr
 

@@ -125,11 +125,11 @@ def test_inspect_reports_the_pools_and_draws_the_graph(vlm):
 
 @pytest.mark.full
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0", "f16", "bf16", "f32"])
-def test_a_text_model_from_the_hub(run_vlm, tmp_path, quant):
-    name, env = "HuggingFaceTB/SmolLM2-135M-Instruct", {"VLM_HOME": tmp_path}
-    pulled = run_vlm("pull", name, "--quant", quant, env=env)
+def test_a_text_model_from_the_hub(run_vlm, warm_home, tmp_path, quant):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    pulled = run_vlm("pull", name, "--quant", quant)
     assert pulled.returncode == 0, pulled.stderr
-    done = run_vlm("ask", "-m", name, "What is the capital of France?", "--max-new-tokens", 9, "--threads", 1, env=env)
+    done = run_vlm("ask", "-m", name, "What is the capital of France?", "--max-new-tokens", 9, "--threads", 1)
     assert "Paris" in done.stdout, done.stderr
     (path,) = tmp_path.rglob("*.gguf")
     assert GgufFile(path).tensor("blk.0.ffn_up.weight").type.name == quant.upper()
