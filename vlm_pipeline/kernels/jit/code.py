@@ -137,10 +137,10 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.emit("store", value.ir, self.pointer(), align=1)
 
-    def prefetch(self) -> None:
-        """Start fetching this address, which need not be valid."""
-        reading, to_second_level, data = (self.code.value(flag, I32) for flag in (0, 2, 1))
-        self.code.intrinsic("prefetch", ir.VoidType(), Value(self.code, self.pointer()), reading, to_second_level, data)
+    def prefetch(self, *, nearest: bool = False) -> None:
+        """Start fetching this address, which need not be valid, into the second-level cache or the `nearest`."""
+        reading, level, data = (self.code.value(flag, I32) for flag in (0, 3 if nearest else 2, 1))
+        self.code.intrinsic("prefetch", ir.VoidType(), Value(self.code, self.pointer()), reading, level, data)
 
     def call(self, *arguments: "Operand") -> "Value":
         """Call the function at this address."""

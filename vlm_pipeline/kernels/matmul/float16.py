@@ -8,11 +8,11 @@ from vlm_pipeline.kernels.jit.code import F16, F32, I16, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.vectors import multiply_add
 from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
-from vlm_pipeline.kernels.matmul.microkernel import TILE_ROWS
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS
 from vlm_pipeline.kernels.matmul.weights import AHEAD, in_rows, parts
 
 INPUT_BYTES = 2 * OUTPUTS  # of a panel
+TILE_ROWS = 6  # tokens, whose 12 sums, 2 weights and an input fit AVX2's 16 registers
 
 
 def write_float16_matmul(module: Any, kind: Type) -> Any:

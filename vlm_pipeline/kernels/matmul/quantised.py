@@ -1,28 +1,30 @@
 """Matrix multiplication with block-quantised weights on x86, for decoding. Prefill has its own modules.
 
-In both kernels here, a block's integer products are exact and the blocks are added in the same order. So a token's
-result does not depend on how many others, or how many threads, there are.
+A block's integer products are exact, and the blocks are always added in the same order. So a token's result does not
+depend on how many others, or how many threads, there are.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 from vlm_pipeline.gguf_format.blocks import Format
-from vlm_pipeline.kernels.jit.code import F32, Variable
+from vlm_pipeline.kernels.jit.code import F32, Code, Value
 from vlm_pipeline.kernels.jit.context import ParallelTask
-from vlm_pipeline.kernels.jit.instruction_sets import AVX2
+from vlm_pipeline.kernels.jit.instruction_sets import AVX2, AVX512
 from vlm_pipeline.kernels.jit.vectors import multiply_add
 from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
 from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
 from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes, write_rounding
 from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
-from vlm_pipeline.kernels.matmul.microkernel import PREFETCHED, TILE_ROWS, widen, widened_bytes, write_tile
 from vlm_pipeline.kernels.matmul.packing import TOGETHER
-from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, each_block, group_at, in_rows, parts
+from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, each_block, in_rows, parts
 from vlm_pipeline.kernels.operators import PREFILL_TOKENS
 
-CHUNK = 512  # inputs whose widened weights stay in the first-level cache
-SHARED = 7  # values that both kinds of task are given
+STREAMS = 4  # A core reads memory much faster from several places at once than from one.
+LEAD = 768  # bytes by which prefetching leads in each of them
+# The tokens of a tile share the unpacking of its weights. Taller tiles would run out of registers.
+HEIGHTS = {AVX2.lanes: (4, 3, 2, 1), AVX512.lanes: (12, 6, 4, 3, 2, 1)}
+TOKEN_TOTALS = STREAMS * PANEL_ROW  # bytes
 
 
 def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
@@ -39,68 +41,71 @@ def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
 def _matmul(
     module: Any, format: Format, round_row: Any, prefill: prefill_avx2.Avx2Prefill | prefill_avx512.Avx512Prefill
 ) -> Any:
-    one_token, few_tokens = _one_token(module, format), _few_tokens(module, format)
-    prefill_task = prefill.write_task(format)
+    decoding_task, prefill_task = _decoding_task(module, format), prefill.write_task(format)
     code = MatMulCompute(module, f"matmul_{format.name}")
     tokens, width, units = code.tokens, code.width, code.input(4, 0)
     with code.product() as x:
         with code.when(tokens.compare("<", PREFILL_TOKENS)), code.working_space(tokens * row_bytes(width)) as rows:
             code.in_parallel(round_row, tokens, [x, rows, width])
-            shared = [rows, width, tokens, code.weights, code.panel_bytes, code.result, code.stride]
-            with code.when(tokens.compare("==", 1)):
-                code.in_parallel(one_token, code.panels, shared)
-            with code.when(tokens.compare(">", 1)):
-                code.in_parallel(few_tokens, code.panels, shared)
+            tasks = (code.panels + (STREAMS - 1)) // STREAMS
+            shared = [rows, width, tokens, code.weights, code.panels, code.panel_bytes, code.result, code.stride, tasks]
+            code.in_parallel(decoding_task, tasks, shared)
         with code.when(tokens.compare(">=", PREFILL_TOKENS)), prefill.inputs(code, x, width, tokens) as start:
             shared = [code.weights, code.panel_bytes, units.data, code.result, code.stride, start, width, tokens]
             code.in_parallel(prefill_task, code.panels // TOGETHER, shared)
     return code.finish()
 
 
-def _one_token(module: Any, format: Format) -> Any:
-    """Memory sets the pace, so codes go straight from it to the multipliers."""
-    code = ParallelTask(module, f"one_token_{format.name}", SHARED)
-    start, width, _, weights, panel_bytes, output, _ = code.shared
-    rows = Rows(start, width)
-    totals = [Variable(code.value(0.0, code.wide.floats)) for _ in parts(code)]
+def _decoding_task(module: Any, format: Format) -> Any:
+    """A task for up to `STREAMS` panels. They lie far apart, and the next task goes on where each of them ends."""
+    tiles = {height: _write_tile(module, format, height) for height in HEIGHTS[module.instructions.lanes]}
+    code = ParallelTask(module, f"decode_{format.name}", 9)
+    start, width, tokens, weights, panels, panel_bytes, output, output_stride, tasks = code.shared
+    rows, streams = Rows(start, width), (panels - code.index + tasks - 1) // tasks
+    totals = code.scratch(PREFILL_TOKENS * TOKEN_TOTALS)
+    code.clear(totals, tokens * TOKEN_TOTALS)
     with each_block(format, weights + panel_bytes * code.index, code.value(0), width) as block:
-        block.prefetch_ahead()
-        sums = [code.value(0, code.wide.ints) for _ in parts(code)]
-        for pair in range(format.block // 2):
-            inputs = pair_at(rows.codes(0, block.first_input) + pair * 4)
-            sums = [sums[part] + multiply_pairs(block.codes(pair, part), inputs) for part in parts(code)]
-        for part, total in enumerate(totals):
-            total.value = multiply_add(sums[part].to_float(), block.scales(part), total.value)
-            if format.has_minimum:
-                summed = rows.sums(0, block.first_input).load(F32).spread_wide()
-                total.value = multiply_add(summed, block.minima(part), total.value)
-    for part, total in enumerate(totals):
-        in_rows(output, code.index, part).store(total.value * rows.wide_scale(0))
-    return code.finish()
-
-
-def _few_tokens(module: Any, format: Format) -> Any:
-    """Each chunk of the panel is widened once for all tokens."""
-    tiles = {count: write_tile(module, format.block, format.has_minimum, count) for count in range(1, TILE_ROWS + 1)}
-    code = ParallelTask(module, f"few_tokens_{format.name}", SHARED)
-    start, width, tokens, weights, panel_bytes, output, output_stride = code.shared
-    rows, panel = Rows(start, width), weights + panel_bytes * code.index
-    widened = code.scratch(CHUNK // format.block * widened_bytes(format.block))
-    totals = code.scratch(PREFILL_TOKENS * PANEL_ROW)
-    code.clear(totals, tokens * PANEL_ROW)
-    with code.loop(0, width, CHUNK) as first:
-        stop = (first + CHUNK).at_most(width)
-        with each_block(format, panel, first, stop) as block:
-            widen(block, widened + (block.first_input - first) // format.block * widened_bytes(format.block))
-        following, blocks = group_at(format, panel, stop), (stop - first) // format.block
-        with code.loop(0, tokens, TILE_ROWS) as row:
-            inputs = (rows.codes(row, first), rows.sums(row, first), rows.stride)
-            upcoming = (following + row // TILE_ROWS * (CHUNK * PREFETCHED)).only_if(row.compare("<=", TILE_ROWS))
-            for size, tile in tiles.items():
-                with code.when((tokens - row).at_most(TILE_ROWS).compare("==", size)):
-                    code.call(tile, *inputs, widened, blocks, in_rows(totals, row), upcoming)
-    with code.loop(0, tokens) as row:
+        done = code.value(0)
+        for height, tile in tiles.items():
+            stop = done + (tokens - done) // height * height
+            with code.loop(done, stop, height) as row:
+                inputs = rows.codes(row, block.first_input), rows.sums(row, block.first_input), rows.stride
+                blocks = block.group, block.index, panel_bytes * tasks, streams
+                code.call(tile, *inputs, *blocks, totals + row * TOKEN_TOTALS)
+            done = stop
+    with code.loop(0, tokens) as row, code.loop(0, streams) as stream:
         for part in parts(code):
-            total = in_rows(totals, row, part).load(code.wide.floats) * rows.wide_scale(row)
-            in_rows(output + row * output_stride, code.index, part).store(total)
+            total = in_rows(totals + row * TOKEN_TOTALS, stream, part).load(code.wide.floats) * rows.wide_scale(row)
+            in_rows(output + row * output_stride, code.index + stream * tasks, part).store(total)
     return code.finish()
+
+
+def _write_tile(module: Any, format: Format, height: int) -> Any:
+    """Adds `height` tokens times one block of each stream to `totals`."""
+    code = Code(module, f"tile_{height}_{format.name}", 8)
+    first_codes, first_sums, stride, group, index, stream_bytes, streams, totals = code.arguments
+    with code.loop(0, streams) as stream:
+        block = WeightBlock(format, group + stream * stream_bytes, index if format.blocks > 1 else index.like(0), index)
+        block.prefetch_ahead(LEAD, nearest=True)
+        sums = _integer_products(block, [first_codes + stride * row for row in range(height)])
+        for part in parts(code):
+            scales = block.scales(part)
+            for row in range(height):
+                place = in_rows(totals, stream) + (row * TOKEN_TOTALS + part * code.wide.bytes)
+                total = multiply_add(sums[row][part].to_float(), scales, place.load(code.wide.floats))
+                if format.has_minimum:
+                    total = multiply_add((first_sums + stride * row).load(F32).spread_wide(), block.minima(part), total)
+                place.store(total)
+    return code.finish()
+
+
+def _integer_products(block: WeightBlock, inputs: list[Value]) -> list[list[Value]]:
+    code = block.group.code
+    sums = [[code.value(0, code.wide.ints) for _ in parts(code)] for _ in inputs]
+    for pair in range(block.format.block // 2):
+        weights = [block.codes(pair, part) for part in parts(code)]
+        for row, codes in enumerate(inputs):
+            both = pair_at(codes + pair * 4)
+            for part in parts(code):
+                sums[row][part] += multiply_pairs(weights[part], both)
+    return sums

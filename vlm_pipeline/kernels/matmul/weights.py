@@ -11,7 +11,7 @@ from vlm_pipeline.kernels.jit.x86 import doubled, multiply_fractions
 from vlm_pipeline.kernels.matmul.packing import OUTPUTS, WORD_BITS, WORD_BYTES, Offsets
 
 PANEL_ROW = 4 * OUTPUTS  # bytes of a float, or of a pair of 16-bit codes, for each output
-AHEAD = 2048  # bytes by which prefetching leads
+AHEAD = 2048  # bytes by which prefetching leads in a single stream
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class WeightBlock:
     def in_panel_after(self, panel_bytes: Value) -> "WeightBlock":
         return replace(self, group=self.group + panel_bytes)
 
-    def prefetch_ahead(self) -> None:
+    def prefetch_ahead(self, lead: int = AHEAD, *, nearest: bool = False) -> None:
         share = -(-Offsets.of(self.format).group_bytes // self.format.blocks)
         for line in range(0, share, CACHE_LINE):
-            (self.group + self.index * share + (AHEAD + line)).prefetch()
+            (self.group + self.index * share + (lead + line)).prefetch(nearest=nearest)
 
     def _factors(self, halves: int, multipliers: int, part: int) -> Value:
         lanes = self.group.code.wide.lanes
