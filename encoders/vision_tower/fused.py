@@ -15,9 +15,9 @@ from vlm_pipeline.kernels.vision.packing import (
     INNER_CHUNK,
     PANEL_COLUMNS,
     QUAD,
-    SUMMED_CODES,
-    SUMMED_QUADS,
+    SPAN,
     TILE_ROWS,
+    WEIGHT_LENGTH,
     pack_feed_forward,
     pack_linear,
 )
@@ -84,11 +84,10 @@ class FusedLayers(QuantisedLayers):
         return self._own(VISION_LINEAR, x, *_norm_operands(norm, centre, scale), weights, addend)
 
     def _saturating_steps(self, weight: Floats) -> Floats:
-        halves = weight.reshape(len(weight), -1, SUMMED_QUADS, 2, QUAD // 2)
-        terms = [halves[:, :, quad, :, at] for quad, at in np.ndindex(SUMMED_QUADS, QUAD // 2)]
-        of_one_sign = (sum(map(np.abs, terms)) + np.abs(sum(terms))) / 2
-        # Rounding adds up to a half to each.
-        return np.asarray(of_one_sign.max(axis=(1, 2)) / (SUMMED_CODES - SUMMED_QUADS))
+        half_of = np.arange(SPAN) % QUAD // 2
+        squares = np.square(weight).reshape(-1, SPAN) @ np.eye(2, dtype=np.float32)[half_of]
+        longest = np.sqrt(squares.reshape(len(weight), -1).max(axis=1))
+        return np.asarray(np.maximum(longest / WEIGHT_LENGTH, super()._saturating_steps(weight)))
 
     def _own(self, operator: Operator, *operands: Operand) -> Value:
         return self.graph.op(operator.name, *operands, domain=domain())

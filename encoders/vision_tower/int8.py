@@ -53,10 +53,6 @@ class Int8Layers(QuantisedLayers):
             return super().add_attention(x, block, heads, rotary, windows)
         return self.graph.op("Add", x, self._self_attention(x, block.attention_norm, block.qkv, block.out, heads))
 
-    def _saturating_steps(self, weight: Floats) -> Floats:
-        """255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit."""
-        return np.asarray(np.abs(weight[:, :-1:2] + weight[:, 1::2]).max(axis=1, initial=0) / 127)
-
     def _self_attention(self, x: Value, norm: Norm, qkv: Linear, out: Linear, heads: int) -> Value:
         seen = self._ranges[output_of(qkv)]
         out_centre, out_scale = self._smoothing(out)

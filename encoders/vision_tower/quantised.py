@@ -5,7 +5,6 @@ away. So, as in SmoothQuant, each channel is first centred and scaled by its mea
 weights absorb the change. Activations are still quantised dynamically, so an unusual image is never clipped.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,7 +20,7 @@ SMALLEST_STEP = 1e-20
 GELU_FLOOR = 0.17  # GELU is never below minus this
 
 
-class QuantisedLayers(Layers, ABC):
+class QuantisedLayers(Layers):
     def __init__(self, graph: Graph, ranges: Mapping[str, Range], saturates: bool) -> None:
         """A CPU that `saturates` adds neighbouring products in 16 bits."""
         super().__init__(graph)
@@ -46,6 +45,9 @@ class QuantisedLayers(Layers, ABC):
         bias = layer.bias + (layer.weight - codes * steps[:, None]) @ mean_input
         return Int8Weights(codes.T.astype(np.int8), steps, bias)
 
-    @abstractmethod
     def _saturating_steps(self, weight: Floats) -> Floats:
-        """For each output, the finest step at which no 16-bit sum overflows."""
+        """For each output, the finest step at which no 16-bit sum overflows.
+
+        255 * 128 fits in 16 bits, so two neighbours' codes may add up to 128. It costs a third of a bit.
+        """
+        return np.asarray(np.abs(weight[:, :-1:2] + weight[:, 1::2]).max(axis=1, initial=0) / 127)

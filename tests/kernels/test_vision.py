@@ -90,6 +90,16 @@ def test_products_do_not_saturate(fused):
     assert np.abs(run(patterns) - applied(patterns, linear)).max() < 0.02 * 4096
 
 
+@pytest.mark.parametrize("share", [0.05, 0.3, 1])
+def test_a_token_that_is_parallel_to_its_weights_does_not_overflow(fused, share):
+    """That is the greatest sum that their lengths allow."""
+    rows = normal(64, 256) * (np.random.default_rng(0).random((64, 256)) < share)
+    linear = Linear("a", np.vstack([rows, -np.abs(rows)]), np.zeros(128, np.float32))
+    run = fused(lambda layers, x: layers.add_linear(np.zeros((1, 128), np.float32), x, linear), linear)
+    x = linear.weight / np.linalg.norm(linear.weight, axis=0).clip(0.01)  # Smoothing then makes them parallel.
+    np.testing.assert_allclose(run(x).diagonal(), applied(x, linear).diagonal(), rtol=0.03)
+
+
 @pytest.mark.parametrize(("width", "inner", "tanh"), [(32, 32, True), (64, 544, False), (96, 1024, True)])
 def test_the_feed_forward_across_chunks(fused, width, inner, tanh):
     up, down, norm = (
@@ -128,6 +138,13 @@ def test_attention_with_codes_at_their_limits_and_with_none(fused):
     assert relative_error(run(joined), attention(joined, 1)) < 0.02
     assert relative_error(run(joined * 1e4), attention(joined * 1e4, 1)) < 0.02
     assert relative_error(run(np.ones((37, 192))), np.ones((37, 64))) < 1e-6
+
+
+@pytest.mark.parametrize("neighbours", [1, 4, 40])
+def test_attention_to_neighbours_with_the_same_large_keys_and_values(fused, neighbours):
+    signs = np.sign(normal(200 // neighbours, 64)).repeat(neighbours, axis=0)
+    joined = np.hstack([2 * signs, signs, signs])
+    assert relative_error(fused(lambda layers, x: layers.attend(x, None, 1))(joined), attention(joined, 1)) < 0.03
 
 
 def test_keys_that_are_all_alike_get_equal_weights(fused):

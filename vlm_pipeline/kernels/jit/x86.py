@@ -1,9 +1,6 @@
 """Integer products with AVX2 and AVX-512."""
 
-from collections.abc import Sequence
-from functools import reduce
-
-from vlm_pipeline.kernels.jit.code import I8, I32, INTS, LANES, SHORTS, Value, vector
+from vlm_pipeline.kernels.jit.code import I8, I32, INTS, LANES, SHORTS, VECTOR_BYTES, Value, vector
 from vlm_pipeline.kernels.jit.vectors import width_of
 
 
@@ -14,19 +11,16 @@ def multiply_pairs(first: Value, second: Value) -> Value:
     return first.code.intrinsic(name, width.ints, first.viewed_as(width.shorts), second.viewed_as(width.shorts))
 
 
-def add_quad_products(total: Value, factors: Sequence[Sequence[Value]]) -> Value:
-    """Adds to each lane four products of bytes for each unsigned and signed vector.
+def multiply_bytes(unsigned: Value, signed: Value) -> Value:
+    """AVX2's products of bytes, of which each two neighbours are added in 16 bits. That sum saturates."""
+    octets = [operand.viewed_as(vector(I8, VECTOR_BYTES)) for operand in (unsigned, signed)]
+    return unsigned.code.intrinsic("x86.avx2.pmadd.ub.sw", SHORTS, *octets)
 
-    Without VNNI, those in each half of a lane must fit 16 bits together.
-    """
-    code, width = total.code, width_of(total)
-    if not code.instructions.saturates:
-        for each in factors:
-            total = code.intrinsic(f"x86.avx512.vpdpbusd.{8 * width.bytes}", width.ints, total, *each)
-        return total
-    octets = [[operand.viewed_as(vector(I8, width.bytes)) for operand in each] for each in factors]
-    pairs = reduce(Value.__add__, [code.intrinsic("x86.avx2.pmadd.ub.sw", width.shorts, *each) for each in octets])
-    return total + multiply_pairs(pairs, pairs.like(1))
+
+def add_quad_products(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds four products of bytes to each lane, with VNNI."""
+    width = width_of(total)
+    return total.code.intrinsic(f"x86.avx512.vpdpbusd.{8 * width.bytes}", width.ints, total, unsigned, signed)
 
 
 def multiply_fractions(fractions: Value, numbers: Value) -> Value:

@@ -35,8 +35,8 @@ class Factors:
 
     @property
     def couples(self) -> Value:
-        """Whole tiles of them. Spare places repeat the last token."""
-        return ((self.tokens + 1) // 2 + (TILE_COUPLES - 1)) & -TILE_COUPLES
+        """A last token without a partner is repeated."""
+        return (self.tokens + 1) // 2
 
     @property
     def stride(self) -> Value:
@@ -62,7 +62,8 @@ class Factors:
 class Avx2Prefill:
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._input_factors, self._tile = _input_factors(module), strassen.write_tile(module)
+        self._input_factors = _input_factors(module)
+        self._tiles = {couples: strassen.write_tile(module, couples) for couples in (TILE_COUPLES, 1)}
 
     @contextmanager
     def inputs(self, code: Compute, floats: Value, width: Value, tokens: Value) -> Iterator[Value]:
@@ -73,7 +74,7 @@ class Avx2Prefill:
             yield start
 
     def write_task(self, format: Format) -> Any:
-        return _two_panels(self._module, format, self._tile)
+        return _two_panels(self._module, format, self._tiles)
 
 
 def _input_factors(module: Any) -> Any:
@@ -105,7 +106,7 @@ def _halves(floats: Value, at: Value, per_unit: Value) -> list[Value]:
     return [first.shuffled([*range(lane, lane + 8), *range(lane + 16, lane + 24)], second) for lane in (0, 8)]
 
 
-def _two_panels(module: Any, format: Format, tile: Any) -> Any:
+def _two_panels(module: Any, format: Format, tiles: dict[int, Any]) -> Any:
     """A task for each two panels."""
     code = ParallelTask(module, f"prefill_{format.name}", 8)
     weights, panel_bytes, all_units, output, output_stride, *rest = code.shared
@@ -125,11 +126,15 @@ def _two_panels(module: Any, format: Format, tile: Any) -> Any:
                 target = widened + (block.first_input - first) // 4 * PANEL_ROW
                 _widen([block, block.in_panel_after(panel_bytes)], units, target, surpluses)
             pairs = (stop - first) // 4
-            with code.loop(0, PRODUCTS) as product, code.loop(0, count, TILE_COUPLES) as couple:
-                inputs = factors.codes(product, first_couple + couple, first)
-                sums = in_rows(totals, product * count + couple)
-                code.call(tile, inputs, factors.stride, widened + product * FACTOR_BYTES, pairs, sums, upcoming.value)
-                upcoming.value = (upcoming.value + strassen.fetched_bytes(pairs)).at_most(fetched_up_to)
+            with code.loop(0, PRODUCTS) as product:
+                done, factor = code.value(0), widened + product * FACTOR_BYTES
+                for height, tile in tiles.items():
+                    with code.loop(done, count & -height, height) as couple:
+                        inputs = factors.codes(product, first_couple + couple, first)
+                        sums = in_rows(totals, product * count + couple)
+                        code.call(tile, inputs, factors.stride, factor, pairs, sums, upcoming.value)
+                        upcoming.value = (upcoming.value + strassen.fetched_bytes(pairs)).at_most(fetched_up_to)
+                    done = count & -height
         with code.loop(0, count) as index:
             couple = first_couple + index
             for part in parts(code):

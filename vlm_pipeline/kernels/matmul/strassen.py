@@ -40,18 +40,18 @@ def by_token_and_panel(products: Sequence[Value]) -> Quarters:
     return [[p + s - t + v, r + t], [q + s, p - q + r + u]]
 
 
-def write_tile(module: Any) -> Any:
+def write_tile(module: Any, couples: int) -> Any:
     """Adds a few couples' factors times `pairs` rows of the weights' to `totals`, and fetches `upcoming` weights."""
-    code = Code(module, "strassen_tile", 6)
+    code = Code(module, f"strassen_tile_{couples}", 6)
     inputs, stride, weights, pairs, totals, upcoming = code.arguments
-    places = [(couple, part) for couple in range(TILE_COUPLES) for part in parts(code)]
+    places = [(couple, part) for couple in range(couples) for part in parts(code)]
     sums = {place: Variable(in_rows(totals, *place).load(INTS)) for place in places}
     with code.loop(0, pairs, UNROLLED_PAIRS) as first:
         (upcoming + fetched_bytes(first)).prefetch()
         rows = weights + first * PANEL_ROW
         for pair in range(0, UNROLLED_PAIRS, 2):
             v, w = ([in_rows(rows, pair + step, part).load(SHORTS) for part in parts(code)] for step in (0, 1))
-            for couple in range(TILE_COUPLES):
+            for couple in range(couples):
                 a, b = (pair_at(inputs + stride * couple + first * 4 + (pair + step) * 4) for step in (0, 1))
                 for part in parts(code):
                     sums[couple, part].value += multiply_pairs(a + w[part], b + v[part])

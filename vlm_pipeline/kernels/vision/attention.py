@@ -11,18 +11,29 @@ from typing import Any
 
 from vlm_pipeline.kernels.jit.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import Compute
-from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add
+from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
 from vlm_pipeline.kernels.vision.attention_heads import (
     QUERIES,
+    TABLE_BYTES,
     TOKENS_AHEAD,
     HeadTask,
     head_space,
+    span_squares,
     whole_runs,
     write_packing,
 )
-from vlm_pipeline.kernels.vision.microkernel import write_product
-from vlm_pipeline.kernels.vision.packing import PANEL_COLUMNS, PANEL_ROW, QUAD, RUN, TILE_ROWS
+from vlm_pipeline.kernels.vision.microkernel import signed_multiplier, unsigned_multiplier
+from vlm_pipeline.kernels.vision.packing import (
+    ATTENTION_LENGTH,
+    PANEL_COLUMNS,
+    PANEL_ROW,
+    QUAD,
+    QUERY_LENGTH,
+    RUN,
+    SPAN,
+    TILE_ROWS,
+)
 from vlm_pipeline.kernels.vision.rounding import (
     COARSE_SERIES,
     RUN_BYTES,
@@ -53,11 +64,11 @@ def write_vision_attention(module: Any) -> Any:
 
 
 def _write_queries(module: Any) -> Any:
-    score, mix = (write_product(module, signed_tile=signed) for signed in (False, True))
     code = HeadTask(module, "attend_queries")
     first_query, size = code.part * PANEL_COLUMNS, code.size
     count = (code.tokens - first_query).at_most(PANEL_COLUMNS)
     queries, steps = _query_panel(code, first_query, count)
+    score = unsigned_multiplier(module, queries, whole_runs(size), code.key_zero, code.scratch(TABLE_BYTES))
     scores, weights = code.scratch(KEY_BLOCK * PANEL_ROW), code.scratch(KEY_BLOCK * PANEL_COLUMNS)
     sums, mixed = code.scratch(TILE_ROWS * PANEL_ROW), code.scratch(MAX_VISION_HEAD_SIZE * PANEL_ROW)
     code.clear(mixed, size * PANEL_ROW)
@@ -67,16 +78,17 @@ def _write_queries(module: Any) -> Any:
         keys = (code.tokens - first).at_most(KEY_BLOCK)
         with code.loop(0, keys, TILE_ROWS) as key:
             tile = code.key_tiles + (first + key) * whole_runs(size)
-            code.call(score, tile, queries, whole_runs(size) // RUN, scores + key * PANEL_ROW, tile + 1024)
+            score(tile, scores + key * PANEL_ROW, tile + 1024)
         with code.loop(keys * PANEL_ROW, whole_runs(keys) * PANEL_ROW, RUN_BYTES) as at:
             (scores + at).store(code.value(HIDDEN, RUN_INTS))
         shares = [
             _weigh(code, scores + half, whole_runs(keys), (steps + half).load(RUN_FLOATS), weights + half, *running)
             for half, *running in zip(HALVES, highest, totals, strict=True)
         ]
+        mix = signed_multiplier(module, weights, whole_runs(keys))
         with code.loop(0, size, TILE_ROWS) as channel:
             tile = code.value_tiles + channel * whole_runs(code.tokens) + first * TILE_ROWS
-            code.call(mix, tile, weights, whole_runs(keys) // RUN, sums, tile)
+            mix(tile, sums, tile)
             for row in range(TILE_ROWS):
                 for half, (old, new) in zip(HALVES, shares, strict=True):
                     place, whole = (
@@ -95,16 +107,20 @@ def _query_panel(code: HeadTask, first: Value, count: Value) -> tuple[Value, Val
     with code.loop(0, PANEL_COLUMNS) as column:
         code.prefetch(QUERIES, first + column + (PANEL_COLUMNS - TOKENS_AHEAD))  # for the next task
         source, largest = code.source(QUERIES, first + column.at_most(count - 1)), Variable(code.value(0.0, FLOATS))
+
+        def query_at(at: Value) -> Value:
+            return (source + at).load(FLOATS) * (code.query_factors + at).load(FLOATS)
+
         with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
-            largest.value = largest.value.at_least(
-                magnitude((source + at).load(FLOATS) * (code.query_factors + at).load(FLOATS))
-            )
+            largest.value = largest.value.at_least(magnitude(query_at(at)))
         step = (folded(largest.value, Value.at_least) * (1 / code.reach)).at_least(LOWEST_EXPONENT / HIDDEN)
+        if code.instructions.saturates:
+            longest = square_root(folded(span_squares(code.size, query_at), Value.at_least))
+            step = (longest * (1 / QUERY_LENGTH)).at_least(step)
         (steps + column * 4).store(step.lane(0))
         factor = step.like(1.0) / step
         with code.loop(0, code.size, LANES) as channel:
-            query = (source + channel * 4).load(FLOATS) * (code.query_factors + channel * 4).load(FLOATS)
-            quads = to_bytes(query, factor).viewed_as(vector(I32, LANES // QUAD))
+            quads = to_bytes(query_at(channel * 4), factor).viewed_as(vector(I32, LANES // QUAD))
             for quad in range(LANES // QUAD):
                 (panel + channel * PANEL_COLUMNS + column * QUAD + quad * PANEL_ROW).store(quads.lane(quad))
     return panel, steps
@@ -124,15 +140,42 @@ def _weigh(
     best, summed = Variable(code.value(HIDDEN, RUN_INTS)), Variable(step.like(0.0))
     with code.loop(0, keys, QUAD) as key:
         best.value = reduce(Value.at_least, [*quad_at(key), best.value])
-    top, largest_weight = best.value, code.largest_weight
+    top, scale = best.value, step.like(1.0)
     with code.loop(0, keys, QUAD) as key:
-        powers = [power_of_two(exponent(each, top, math.log2(largest_weight)), COARSE_SERIES) for each in quad_at(key)]
+        offset = math.log2(code.largest_weight)
+        powers = [power_of_two(exponent(each, top, offset), COARSE_SERIES) for each in quad_at(key)]
         summed.value += reduce(Value.__add__, powers)
-        (weights + key * PANEL_COLUMNS).store(to_quads(powers, signed=False))
+        if code.instructions.saturates:
+            for each, power in enumerate(powers):
+                (scores + key * PANEL_ROW + each * PANEL_ROW).store(power)
+        else:
+            (weights + key * PANEL_COLUMNS).store(to_quads(powers, signed=False))
+    if code.instructions.saturates:
+        scale = _shorten(scores, keys, weights)
     before, highest.value = highest.value, top.at_least(highest.value)
     old, new = (power_of_two(exponent(each, highest.value)) for each in (before, top))
     total.value = multiply_add(summed.value, new, total.value * old)
-    return old, new
+    return old, new / scale
+
+
+def _shorten(floats: Value, keys: Value, weights: Value) -> Value:
+    """Rounds half a panel of weights, scaled so that AVX2's sums fit 16 bits. Returns each query's scale."""
+    code = floats.code
+
+    def quad_at(key: Value) -> list[Value]:
+        return [(floats + key * PANEL_ROW + each * PANEL_ROW).load(RUN_FLOATS) for each in range(QUAD)]
+
+    greatest = Variable(code.value(0.0, RUN_FLOATS))
+    with code.loop(0, keys, SPAN) as start:
+        halves = [Variable(code.value(0.0, RUN_FLOATS)) for _ in range(2)]
+        with code.loop(start, start + SPAN, QUAD) as key:
+            for each, weight in enumerate(quad_at(key)):
+                halves[each // 2].value = multiply_add(weight, weight, halves[each // 2].value)
+        greatest.value = halves[0].value.at_least(halves[1].value).at_least(greatest.value)
+    scale = greatest.value.like(float(ATTENTION_LENGTH)) / square_root(greatest.value)
+    with code.loop(0, keys, QUAD) as key:
+        (weights + key * PANEL_COLUMNS).store(to_quads([weight * scale for weight in quad_at(key)], signed=False))
+    return scale
 
 
 def _store(code: HeadTask, mixed: Value, factors: list[Value], first: Value, count: Value) -> None:

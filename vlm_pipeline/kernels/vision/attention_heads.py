@@ -5,14 +5,15 @@ in SmoothQuant. Values are centred on their mean, so a weight too small for a by
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, FLOATS, LANES, VECTOR_BYTES, Operand, Value, Variable
 from vlm_pipeline.kernels.jit.context import ParallelTask
-from vlm_pipeline.kernels.jit.vectors import folded, magnitude, square_root
+from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
-from vlm_pipeline.kernels.vision.packing import QUAD, RUN, TILE_ROWS
-from vlm_pipeline.kernels.vision.rounding import SMALLEST_RANGE, to_bytes, to_quads
+from vlm_pipeline.kernels.vision.packing import ATTENTION_LENGTH, KEY_LENGTH, QUAD, RUN, SPAN, TILE_ROWS, VALUE_LENGTH
+from vlm_pipeline.kernels.vision.rounding import SMALLEST_RANGE, half_sums, to_bytes, to_quads
 
 QUERIES, KEYS, VALUES = range(3)
 TABLE_BYTES = 4 * MAX_VISION_HEAD_SIZE  # a float for each channel
@@ -26,10 +27,13 @@ class HeadTask(ParallelTask):
         super().__init__(module, name, 7)
         self._joined, self.tokens, self.heads, self.size, space, self.output, parts = self.shared
         self.head, self.part = self.index // parts, self.index % parts
-        # Without VNNI two products are added in 16 bits, so both operands give up half a bit.
-        self.reach = 90 if self.instructions.saturates else 127
         # Keys and weights are unsigned on x86. The largest weight leaves a margin, as the series may overshoot.
-        self.key_zero, self.largest_weight = (0, 126) if self.instructions.is_arm else (self.reach, 2 * self.reach - 1)
+        self.key_zero, self.largest_weight = (0, 126) if self.instructions.is_arm else (127, 253)
+        self.reach = self.value_reach = 127
+        if self.instructions.saturates:
+            # Two neighbours' products are added in 16 bits, so both operands give up some of their range.
+            self.reach = self.key_zero = 90
+            self.value_reach = 32767 // (2 * ATTENTION_LENGTH)
         self.query_factors = space + self.head * head_space(self.tokens, self.size)
         self.value_steps, self.value_means = self.query_factors + TABLE_BYTES, self.query_factors + 2 * TABLE_BYTES
         self.key_tiles = self.query_factors + 3 * TABLE_BYTES  # a row for each token
@@ -44,7 +48,22 @@ class HeadTask(ParallelTask):
 
 
 def whole_runs(count: Value) -> Value:
-    return (count + (RUN - 1)) & -RUN
+    """AVX2 takes two runs at a time."""
+    multiple = SPAN if count.code.instructions.saturates else RUN
+    return (count + (multiple - 1)) & -multiple
+
+
+def span_squares(size: Value, floats_at: Callable[[Value], Value]) -> Value:
+    """The greatest squared lengths among the parts of a head that AVX2 adds up in 16 bits."""
+    code = size.code
+    greatest = Variable(code.value(0.0, FLOATS))
+    with code.loop(0, size, SPAN) as first:
+        squares = Variable(code.value(0.0, FLOATS))
+        with code.loop(first * 4, (first + SPAN).at_most(size) * 4, VECTOR_BYTES) as at:
+            floats = floats_at(at)
+            squares.value = multiply_add(floats, floats, squares.value)
+        greatest.value = half_sums(squares.value).at_least(greatest.value)
+    return greatest.value
 
 
 def head_space(tokens: Value, size: Value) -> Value:
@@ -90,6 +109,8 @@ def _pack_keys(code: HeadTask) -> None:
         (centres + at).store((low + high) * 0.5)
         (factors + at).store(balance)
     step = folded(widest.value, Value.at_least) * (1 / code.reach)
+    if code.instructions.saturates:
+        step = (_longest_keys(code, centres, factors) * (1 / KEY_LENGTH)).at_least(step)
     to_exponent = step.like(math.log2(math.e)) / square_root(code.size.to_float().spread())
     with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
         steps = _floats(factors, at) * step
@@ -105,13 +126,37 @@ def _pack_keys(code: HeadTask) -> None:
             (row + (channel & -RUN) * TILE_ROWS + channel % RUN).store(codes)
 
 
+def _longest_keys(code: HeadTask, centres: Value, balances: Value) -> Value:
+    squares = Variable(code.value(0.0, FLOATS))
+    with code.loop(0, code.tokens) as token:
+        code.prefetch(KEYS, token)
+        key = code.source(KEYS, token)
+        own = span_squares(code.size, lambda at: (_floats(key, at) - _floats(centres, at)) / _floats(balances, at))
+        squares.value = own.at_least(squares.value)
+    return square_root(folded(squares.value, Value.at_least))
+
+
+def _longest_values(code: HeadTask, at: Value, mean: Value) -> Value:
+    """For each of eight channels, the greatest length among the tokens that AVX2 adds up in 16 bits."""
+    greatest = Variable(mean.like(0.0))
+    with code.loop(0, code.tokens, SPAN) as start:
+        halves = [Variable(mean.like(0.0)) for _ in range(2)]
+        with code.loop(start, (start + SPAN).at_most(code.tokens), QUAD) as first:
+            for each in range(QUAD):
+                centred = _floats(code.source(VALUES, (first + each).at_most(code.tokens - 1)), at) - mean
+                halves[each // 2].value = multiply_add(centred, centred, halves[each // 2].value)
+        greatest.value = halves[0].value.at_least(halves[1].value).at_least(greatest.value)
+    return square_root(greatest.value)
+
+
 def _pack_values(code: HeadTask) -> None:
     (lows, highs, sums), factors = _measure(code, VALUES), code.scratch(TABLE_BYTES)
     with code.loop(0, code.size * 4, VECTOR_BYTES) as at:
         mean = _floats(sums, at) / code.tokens.to_float().spread()
-        step = (_floats(highs, at) - mean).at_least(mean - _floats(lows, at)).at_least(SMALLEST_RANGE) * (
-            1 / code.reach
-        )
+        reach = (_floats(highs, at) - mean).at_least(mean - _floats(lows, at)).at_least(SMALLEST_RANGE)
+        step = reach * (1 / code.value_reach)
+        if code.instructions.saturates:
+            step = (_longest_values(code, at, mean) * (1 / VALUE_LENGTH)).at_least(step)
         (code.value_means + at).store(mean)
         (code.value_steps + at).store(step)
         (factors + at).store(step.like(1.0) / step)

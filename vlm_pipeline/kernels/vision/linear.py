@@ -1,9 +1,9 @@
 """y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) / s @ D + b.
 
-A task takes up to 64 tokens through all of it. Each token is quantised as `low + step * code`, with codes from 0 to
-255 (on ARM, 128 less) and its own low and step, so that
+A task takes up to 64 tokens through all of it. Each token is quantised to bytes as `origin + step * code`, with its own
+origin and step, so that
 
-    y[t, c] = step[t] * weight_step[c] * sum(code[t, k] * weight_code[k, c]) + low[t] * weight_sum[c] + bias[c]
+    y[t, c] = step[t] * weight_step[c] * sum(code[t, k] * weight_code[k, c]) + origin[t] * weight_sum[c] + bias[c]
 
 One panel of weights stays in the first-level cache while all the task's tiles pass it, and the next is being fetched.
 """
@@ -15,26 +15,36 @@ from typing import Any
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Operand, Value, Variable, shared
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.vectors import folded, multiply_add, square_root
-from vlm_pipeline.kernels.vision.microkernel import write_product
+from vlm_pipeline.kernels.vision.microkernel import unsigned_multiplier
 from vlm_pipeline.kernels.vision.packing import (
     BIASES,
     CODES,
     INNER_CHUNK,
+    INPUT_LENGTH,
     PANEL_COLUMNS,
     PANEL_ROW,
     RUN,
     STEPS,
-    SUMMED_QUADS,
     TILE_ROWS,
     WEIGHT_SUMS,
 )
-from vlm_pipeline.kernels.vision.rounding import RUN_BYTES, RUN_FLOATS, RUN_INTS, SMALLEST_RANGE, power_of_two, to_bytes
+from vlm_pipeline.kernels.vision.rounding import (
+    RUN_BYTES,
+    RUN_FLOATS,
+    RUN_INTS,
+    SMALLEST_RANGE,
+    half_sums,
+    power_of_two,
+    to_bytes,
+)
 
 TASK_TOKENS = 64
 TASKS_TOGETHER = 4  # tasks come in multiples of this, which two or four threads share evenly
 CENTRES, SCALES, EPSILON, GELU_SERIES = range(4)  # the operators' settings
 GELU_REACH = 7.0  # beyond it, the gate is open or shut
-RANGE_BYTES = 8  # a token's low and step
+RANGE_BYTES = 8  # a token's origin and step
+# AVX2's codes for zero. Smoothed inputs lie evenly around it, and GELU's results mostly above it.
+INPUT_ZERO, INNER_ZERO = 128, 48
 
 
 class TokenTask(ParallelTask):
@@ -48,10 +58,12 @@ class TokenTask(ParallelTask):
         self.count = (all_tiles * (self.index + 1) // tasks * TILE_ROWS).at_most(tokens) - self.first
         self.x = x + self.first * self.width * 4
         self.tiles, self.ranges = space + self.index * _space(self.width), self.scratch(TASK_TOKENS * RANGE_BYTES)
-        normed = self.tiles + self.width * TASK_TOKENS
+        self.spare = self.tiles + self.width * TASK_TOKENS
+        quantise = _write_quantising(module, INPUT_ZERO)
         with self.loop(0, self.count) as token:
-            self.call(_write_norm(module), self.x + token * self.width * 4, self.width, norm, self.settings, normed)
-            self.call(_write_quantising(module), normed, self.width, token, self.tiles, self.ranges)
+            source = self.x + token * self.width * 4
+            self.call(_write_norm(module), source, self.width, norm, self.settings, self.spare)
+            self.call(quantise, self.spare, self.width, token, self.tiles, self.ranges)
 
 
 def write_linear(module: Any) -> Any:
@@ -59,9 +71,9 @@ def write_linear(module: Any) -> Any:
     addend, which has a row for each token or one for all."""
     task = TokenTask(module, "linear_tokens", 3)
     panels, addend, addend_stride = task.own
-    stride, rows = panels * PANEL_ROW, (task.tiles, task.ranges, task.count, task.width, task.settings)
+    stride, rows = panels * PANEL_ROW, (task.tiles, task.ranges, task.spare, task.count, task.width, task.settings)
     result = (task.output + task.first * stride, stride, addend + task.first * addend_stride, addend_stride)
-    task.call(_write_multiply(module, _add), *rows, task.weights, panels, *result)
+    task.call(_write_multiply(module, _add, INPUT_ZERO), *rows, task.weights, panels, *result)
 
     code = Compute(module, "vision_linear")
     panels, added = code.input(3, 1).shape[0], code.input(4, 1)
@@ -75,16 +87,18 @@ def write_feed_forward(module: Any) -> Any:
     (inner_width, scales), width = task.own, task.width
     inner, tiles = task.scratch(TASK_TOKENS * INNER_CHUNK * 4), task.scratch(TASK_TOKENS * INNER_CHUNK)
     ranges, output = task.scratch(TASK_TOKENS * RANGE_BYTES), task.output + task.first * width * 4
+    expand, contract = _write_multiply(module, _gelu, INPUT_ZERO), _write_multiply(module, _add, INNER_ZERO)
     weights, addend = Variable(task.weights), Variable(task.x)
     with task.loop(0, inner_width, INNER_CHUNK) as first:
         size = (inner_width - first).at_most(INNER_CHUNK)
-        rows = (task.tiles, task.ranges, task.count, width, task.settings)
+        rows = (task.tiles, task.ranges, task.spare, task.count, width, task.settings)
         result = (inner, size * 4, scales + first * 4, task.value(0))
-        weights.value = task.call(_write_multiply(module, _gelu), *rows, weights.value, size // PANEL_COLUMNS, *result)
+        weights.value = task.call(expand, *rows, weights.value, size // PANEL_COLUMNS, *result)
         with task.loop(0, task.count) as token:
-            task.call(_write_quantising(module), inner + token * size * 4, size, token, tiles, ranges)
-        rows, result = (tiles, ranges, task.count, size, task.settings), (output, width * 4, addend.value, width * 4)
-        weights.value = task.call(_write_multiply(module, _add), *rows, weights.value, width // PANEL_COLUMNS, *result)
+            task.call(_write_quantising(module, INNER_ZERO), inner + token * size * 4, size, token, tiles, ranges)
+        rows = (tiles, ranges, inner, task.count, size, task.settings)
+        result = (output, width * 4, addend.value, width * 4)
+        weights.value = task.call(contract, *rows, weights.value, width // PANEL_COLUMNS, *result)
         addend.value = output
 
     code = Compute(module, "vision_feed_forward")
@@ -105,7 +119,7 @@ def _run(code: Compute, task: TokenTask, outputs: Value, own: list[Value]) -> An
 
 
 def _space(width: Value) -> Value:
-    """A task's tiles, and one token in floats."""
+    """A task's tiles, and four spare bytes for each input."""
     return width * (TASK_TOKENS + 4)
 
 
@@ -136,24 +150,33 @@ def _write_norm(module: Any) -> Any:
 
 
 @shared
-def _write_quantising(module: Any) -> Any:
-    code = Code(module, "quantise_token", 5)
+def _write_quantising(module: Any, avx2_zero: int) -> Any:
+    code = Code(module, f"quantise_token_{avx2_zero}", 5)
     source, width, token, tiles, ranges = code.arguments
     lowest, highest = (Variable(source.load(RUN_FLOATS)) for _ in range(2))
+    squares = Variable(code.value(0.0, RUN_FLOATS))
     with code.loop(0, width * 4, 2 * RUN_BYTES) as at:
         first, second = ((source + at + offset).load(RUN_FLOATS) for offset in (0, RUN_BYTES))
         lowest.value, highest.value = (
             first.at_most(second).at_most(lowest.value),
             first.at_least(second).at_least(highest.value),
         )
-    low = folded(lowest.value, Value.at_most)
-    step = low.like(SMALLEST_RANGE).at_least(folded(highest.value, Value.at_least) - low) * (1 / 255)
-    zero = -128 if code.instructions.is_arm else 0  # the code of the lowest value
-    for place, value in enumerate((low - step * float(zero) if zero else low, step)):
+        if code.instructions.saturates:
+            squares.value = half_sums(multiply_add(first, first, second * second)).at_least(squares.value)
+    low, high = folded(lowest.value, Value.at_most), folded(highest.value, Value.at_least)
+    if code.instructions.saturates:
+        zero, base, origin = avx2_zero, low.like(0.0), low.like(0.0)
+        step = (high * (1 / (255 - zero))).at_least(low * (-1 / zero)).at_least(SMALLEST_RANGE)
+        step = (square_root(folded(squares.value, Value.at_least)) * (1 / INPUT_LENGTH)).at_least(step)
+    else:
+        zero, base = -128 if code.instructions.is_arm else 0, low
+        step = low.like(SMALLEST_RANGE).at_least(high - low) * (1 / 255)
+        origin = low - step * float(zero) if zero else low
+    for place, value in enumerate((origin, step)):
         (ranges + token * RANGE_BYTES + 4 * place).store(value.lane(0))
     row, factor = tiles + (token & -TILE_ROWS) * width + token % TILE_ROWS * RUN, step.like(1.0) / step
     with code.loop(0, width, RUN) as at:
-        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - low, factor, zero))
+        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - base, factor, zero))
     return code.finish()
 
 
@@ -170,30 +193,30 @@ def _gelu(y: Value, scales: Value, settings: Value) -> Value:
 
 
 @shared
-def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value]) -> Any:
+def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value], avx2_zero: int) -> Any:
     """`finish` takes a result, the floats at its place in `extra`, and the settings. Returns the end of the weights."""
-    product = write_product(module, signed_tile=False, quads=SUMMED_QUADS)
-    code = Code(module, f"multiply{finish.__name__}", 11)
-    tiles, ranges, count, width, settings, weights, panels, target, stride, extra, extra_stride = code.arguments
+    code = Code(module, f"multiply{finish.__name__}_{avx2_zero}", 12)
+    tiles, ranges, spare, count, width, settings, weights, panels, target, stride, extra, extra_stride = code.arguments
     sums, panel_bytes = code.scratch(TILE_ROWS * PANEL_ROW), width * PANEL_COLUMNS + CODES
     with code.loop(0, panels) as number:
         panel, column = weights + number * panel_bytes, number * PANEL_ROW
+        multiply = unsigned_multiplier(module, panel + CODES, width, avx2_zero, spare)
         with code.loop(0, count, TILE_ROWS) as first:
             upcoming = panel + panel_bytes + first * width * CACHE_LINE // (TILE_ROWS * RUN)
             rows = (count - first).at_most(TILE_ROWS)
             with code.loop(first, first + rows) as token:
                 for half in range(0, PANEL_ROW, RUN_BYTES):
                     (target + token * stride + column + half).prefetch()
-            code.call(product, tiles + first * width, panel + CODES, width // RUN, sums, upcoming)
+            multiply(tiles + first * width, sums, upcoming)
             with code.loop(0, rows) as row:
                 token = first + row
-                low, step = (_setting(ranges + token * RANGE_BYTES, place) for place in range(2))
+                origin, step = (_setting(ranges + token * RANGE_BYTES, place) for place in range(2))
                 for half in range(0, PANEL_ROW, RUN_BYTES):
                     steps, weight_sums, biases = (
                         (panel + (part + half)).load(RUN_FLOATS) for part in (STEPS, WEIGHT_SUMS, BIASES)
                     )
                     whole = (sums + row * PANEL_ROW + half).load(RUN_INTS).to_float()
-                    y = multiply_add(whole, steps * step, multiply_add(low, weight_sums, biases))
+                    y = multiply_add(whole, steps * step, multiply_add(origin, weight_sums, biases))
                     extras = (extra + token * extra_stride + column + half).load(RUN_FLOATS)
                     (target + token * stride + column + half).store(finish(y, extras, settings))
     return code.finish(weights + panels * panel_bytes)

@@ -1,10 +1,10 @@
 """sums[r, c] = sum over k of tile[r, k] * panel[k, c], for 8 rows and 32 columns of bytes, in exact integers.
 
 A block of rows and two vectors of columns keep their sums in registers. Each quad of a row is broadcast to all columns.
-On x86 one operand is unsigned. On ARM both are signed. AVX2 takes a second multiplication to widen its 16-bit sums.
-Where the codes are small enough, two `quads` share that one, in a block of all rows and one vector of columns.
+On x86 one operand is unsigned. On ARM both are signed. AVX2 has a module of its own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,15 +12,36 @@ from typing import Any
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, I32, Code, Value, Variable, shared
 from vlm_pipeline.kernels.jit.neon import BYTES, REGISTER, products_for
 from vlm_pipeline.kernels.jit.x86 import add_quad_products
-from vlm_pipeline.kernels.vision.packing import PANEL_ROW, QUAD, RUN, TILE_ROWS
+from vlm_pipeline.kernels.vision import microkernel_avx2
+from vlm_pipeline.kernels.vision.packing import PANEL_ROW, QUAD, RUN, SPAN, TILE_ROWS
+
+# Given a tile, where its sums go, and an address from which to fetch a line for each run of inputs.
+Multiplier = Callable[[Value, Value, Value], object]
+
+
+def unsigned_multiplier(module: Any, panel: Value, width: Value, avx2_zero: int, spare: Value) -> Multiplier:
+    """For tiles that are unsigned on x86. AVX2 takes its zero off their codes, and needs 4 `spare` bytes an input."""
+    code = panel.code
+    if not code.instructions.saturates:
+        product = _write_product(module, signed_tile=False)
+        return lambda tile, sums, upcoming: code.call(product, tile, panel, width // RUN, sums, upcoming)
+    code.call(microkernel_avx2.write_starts(module, avx2_zero), panel, width // SPAN, spare)
+    product = microkernel_avx2.write_product(module, signed_tile=False)
+    return lambda tile, sums, upcoming: code.call(product, tile, panel, width // RUN, sums, upcoming, spare)
+
+
+def signed_multiplier(module: Any, panel: Value, width: Value) -> Multiplier:
+    """For a panel that is unsigned on x86."""
+    code = panel.code
+    write, unused = (microkernel_avx2.write_product, [0]) if code.instructions.saturates else (_write_product, [])
+    product = write(module, signed_tile=True)
+    return lambda tile, sums, upcoming: code.call(product, tile, panel, width // RUN, sums, upcoming, *unused)
 
 
 @shared
-def write_product(module: Any, *, signed_tile: bool, quads: int = 1) -> Any:
-    """It fetches a line of `upcoming` for each run of inputs."""
-    code = Code(module, f"product_{signed_tile}_{quads}", 5)
-    on_x86 = partial(_on_x86, signed_tile=signed_tile, quads=quads if code.instructions.saturates else 1)
-    (_on_arm if code.instructions.is_arm else on_x86)(code, *code.arguments)
+def _write_product(module: Any, *, signed_tile: bool) -> Any:
+    code = Code(module, f"product_{signed_tile}", 5)
+    (_on_arm if code.instructions.is_arm else partial(_with_vnni, signed_tile=signed_tile))(code, *code.arguments)
     return code.finish()
 
 
@@ -39,10 +60,10 @@ def _on_arm(code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upc
                 (sums + (row * PANEL_ROW + offset)).store(total)
 
 
-def _on_x86(
-    code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value, signed_tile: bool, quads: int
+def _with_vnni(
+    code: Code, tile: Value, panel: Value, runs: Value, sums: Value, upcoming: Value, signed_tile: bool
 ) -> None:
-    wide, vectors = code.wide, 2 // quads
+    wide, vectors = code.wide, 2
     height = wide.lanes // vectors  # so that the sums take half of the registers
     for top, left in product(range(0, TILE_ROWS, height), range(0, PANEL_ROW, vectors * wide.bytes)):
         rows, offsets = range(top, top + height), range(left, left + vectors * wide.bytes, wide.bytes)
@@ -51,17 +72,12 @@ def _on_x86(
             if not top and not left:
                 (upcoming + run * CACHE_LINE).prefetch()
             tile_run, panel_run = tile + run * (TILE_ROWS * RUN), panel + run * (RUN // QUAD * PANEL_ROW)
-            for first in range(0, RUN // QUAD, quads):
-                together = range(first, first + quads)
-                columns = {
-                    offset: [(panel_run + (quad * PANEL_ROW + offset)).load(wide.ints) for quad in together]
-                    for offset in offsets
-                }
+            for quad in range(RUN // QUAD):
+                columns = {offset: (panel_run + (quad * PANEL_ROW + offset)).load(wide.ints) for offset in offsets}
                 for row in rows:
-                    inputs = [(tile_run + (row * RUN + quad * QUAD)).load(I32).spread_wide() for quad in together]
+                    inputs = (tile_run + (row * RUN + quad * QUAD)).load(I32).spread_wide()
                     for offset, column in columns.items():
                         unsigned, signed = (column, inputs) if signed_tile else (inputs, column)
-                        total = totals[row, offset]
-                        total.value = add_quad_products(total.value, list(zip(unsigned, signed, strict=True)))
+                        totals[row, offset].value = add_quad_products(totals[row, offset].value, unsigned, signed)
         for (row, offset), total in totals.items():
             (sums + (row * PANEL_ROW + offset)).store(total.value)

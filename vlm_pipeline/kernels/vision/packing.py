@@ -18,9 +18,12 @@ QUAD, RUN = 4, 16  # inputs that one lane multiplies at once, and that lie toget
 PANEL_ROW = 4 * PANEL_COLUMNS  # bytes of a float, a sum or a quad for each column
 STEPS, WEIGHT_SUMS, BIASES, CODES = range(0, 4 * PANEL_ROW, PANEL_ROW)
 INNER_CHUNK = 512  # of a feed-forward's inner features, which are quantised together and never leave the cache
-# Without VNNI, a layer's products are added in 16 bits for half a lane of this many quads. So those weights' codes of
-# one sign may add up to 128. Four quads would be a tenth faster, and a third further from float32.
-SUMMED_QUADS, SUMMED_CODES = 2, 128
+# Without VNNI, each half of a lane adds up its 16 products over a span of inputs in 16 bits.
+SPAN = 32
+# These bound the Euclidean lengths of those codes. Rounding adds up to 2, and a pair's product still fits 16 bits.
+INPUT_LENGTH, WEIGHT_LENGTH = 205, 156
+KEY_LENGTH, QUERY_LENGTH = 200, 160
+VALUE_LENGTH, ATTENTION_LENGTH = 230, 139
 
 
 class Int8Weights(NamedTuple):

@@ -21,6 +21,15 @@ def to_bytes(floats: Value, factor: Value, zero: int = 0) -> Value:
     return floats.code.emit("trunc", integers.ir, vector(I8, lanes))
 
 
+def half_sums(inputs: Value) -> Value:
+    """Adds up the inputs that go to the same half of a product's lane. Each lane then has one of the two sums."""
+    lanes = inputs.ir.type.count
+    for distance in (8, 4, 1):
+        if distance < lanes:
+            inputs += inputs.shuffled([lane ^ distance for lane in range(lanes)])
+    return inputs
+
+
 def to_quads(rows: Sequence[Value], *, signed: bool) -> Value:
     """Four vectors, rounded, as the bytes of one."""
     words = [(floats + _INTEGRAL).viewed_as(vector(I32, floats.ir.type.count)) for floats in rows]
