@@ -140,9 +140,8 @@ def _weigh(
     best, summed = Variable(code.value(HIDDEN, RUN_INTS)), Variable(step.like(0.0))
     with code.loop(0, keys, QUAD) as key:
         best.value = reduce(Value.at_least, [*quad_at(key), best.value])
-    top, scale = best.value, step.like(1.0)
+    top, offset = best.value, math.log2(code.largest_weight)
     with code.loop(0, keys, QUAD) as key:
-        offset = math.log2(code.largest_weight)
         powers = [power_of_two(exponent(each, top, offset), COARSE_SERIES) for each in quad_at(key)]
         summed.value += reduce(Value.__add__, powers)
         if code.instructions.saturates:
@@ -150,12 +149,10 @@ def _weigh(
                 (scores + key * PANEL_ROW + each * PANEL_ROW).store(power)
         else:
             (weights + key * PANEL_COLUMNS).store(to_quads(powers, signed=False))
-    if code.instructions.saturates:
-        scale = _shorten(scores, keys, weights)
     before, highest.value = highest.value, top.at_least(highest.value)
     old, new = (power_of_two(exponent(each, highest.value)) for each in (before, top))
     total.value = multiply_add(summed.value, new, total.value * old)
-    return old, new / scale
+    return old, new / _shorten(scores, keys, weights) if code.instructions.saturates else new
 
 
 def _shorten(floats: Value, keys: Value, weights: Value) -> Value:

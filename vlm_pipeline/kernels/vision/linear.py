@@ -165,6 +165,7 @@ def _write_quantising(module: Any, avx2_zero: int) -> Any:
             squares.value = half_sums(multiply_add(first, first, second * second)).at_least(squares.value)
     low, high = folded(lowest.value, Value.at_most), folded(highest.value, Value.at_least)
     if code.instructions.saturates:
+        # The product takes the zero off the codes again, so the origin is zero too.
         zero, base, origin = avx2_zero, low.like(0.0), low.like(0.0)
         step = (high * (1 / (255 - zero))).at_least(low * (-1 / zero)).at_least(SMALLEST_RANGE)
         step = (square_root(folded(squares.value, Value.at_least)) * (1 / INPUT_LENGTH)).at_least(step)
