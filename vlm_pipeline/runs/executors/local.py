@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from threading import Lock
+from threading import Event, Lock
 
 from vlm_pipeline.answers import Answer, Stream
 from vlm_pipeline.errors import ModelError, VlmError
@@ -14,6 +14,7 @@ from vlm_pipeline.runs.settings import RunSettings, named_model_settings
 from vlm_pipeline.tasks.base import Item, Requests, T, Task, failure
 
 READERS = 2  # So at most this many full-size images are in memory.
+ORDER_SECONDS = 1.0  # The longest that an item waits for the one before it to ask the model.
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,12 @@ class _RequestPool(Requests):
         self._streams: set[Stream] = set()
         self._stopped = False
         self._lock = Lock()
+        self._last_has_asked: Event | None = None
 
     def start(self, place: int, item: Item) -> Future[Outcome]:
-        return self._requests.submit(self._attempt, place, item)
+        requests = _InOrder(self, self._last_has_asked)
+        self._last_has_asked = requests.has_asked
+        return self._requests.submit(self._attempt, place, item, requests)
 
     def interrupt(self, _: object = None) -> None:
         """Make every item in flight end soon. Any thread may call this."""
@@ -114,11 +118,30 @@ class _RequestPool(Requests):
             self._executor.on_answer(answer)
         return answer
 
-    def _attempt(self, place: int, item: Item) -> Outcome:
+    def _attempt(self, place: int, item: Item, requests: "_InOrder") -> Outcome:
         try:
-            return Outcome(place, *self._task.perform(item, self))
+            return Outcome(place, *self._task.perform(item, requests))
         except Exception as error:  # An overnight run must outlive whatever one file provokes.
             # After a ModelError, every other item would fail in the same way.
             if isinstance(error, ModelError) or (self._executor.raises and not self._stopped):
                 raise
             return Outcome(place, failure(error if isinstance(error, VlmError) else f"{type(error).__name__}: {error}"))
+        finally:
+            requests.has_asked.set()
+
+
+class _InOrder(Requests):
+    """One item's requests. Rows are written in order, so an item that was overtaken would hold back all later rows."""
+
+    def __init__(self, shared: Requests, previous_has_asked: Event | None) -> None:
+        self.models, self.has_asked = shared.models, Event()
+        self._shared, self._previous_has_asked = shared, previous_has_asked
+
+    def read(self, reading: Callable[[], T]) -> T:
+        return self._shared.read(reading)
+
+    def collect(self, stream: Stream) -> Answer:
+        if self._previous_has_asked and not self.has_asked.is_set():
+            self._previous_has_asked.wait(ORDER_SECONDS)
+        self.has_asked.set()
+        return self._shared.collect(stream)

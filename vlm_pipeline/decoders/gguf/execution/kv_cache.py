@@ -132,6 +132,8 @@ class KvCache:
     def reorder(self, targets: list[int], sources: list[int], shared: int) -> None:
         """Sequences of one length, whose first `shared` tokens are the same, become copies of each other."""
         own = slice(shared, self.lengths[targets[0]])
+        moved = np.not_equal(targets, sources)
+        targets, sources = np.compress(moved, targets).tolist(), np.compress(moved, sources).tolist()
         self.tokens[:, targets, :, own] = self.tokens[:, sources, :, own]
         for state in self.states.values():
             state[targets] = state[sources]

@@ -22,6 +22,8 @@ from vlm_pipeline.runtime.sessions import return_free_memory
 PREFILL_CHUNK = 256  # tokens; running answers get a step between two chunks
 # Between two views of the encoder. Fewer would fill the batch more, but no answer would end until all are encoded.
 STEPS_IN_A_TURN = 4
+# More sequences than this hardly make a token cheaper on a CPU. So their turn is longer, and answers end sooner.
+FULL_BATCH, STEPS_IN_A_FULL_TURN = 8, 12
 
 
 class _StoppedError(Exception):
@@ -69,7 +71,9 @@ class Scheduler:
         try:
             while self._wait_for_work():
                 with self._runner.turn, on_fast_cores():
-                    for _ in range(STEPS_IN_A_TURN):
+                    for step in range(STEPS_IN_A_FULL_TURN):
+                        if step >= STEPS_IN_A_TURN and (self._runner.gpu or len(self._running) <= FULL_BATCH):
+                            break
                         self._advance()
         except Exception as error:
             self._refusal = f"The engine stopped after an internal error ({error!r}). Load the model again."
