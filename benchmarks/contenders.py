@@ -7,18 +7,22 @@ import ctypes
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 CHECKPOINT = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CHECKPOINTS = {"smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct", "smolvlm-256m": CHECKPOINT}
 FILES = Path(__file__).resolve().parent.parent / ".cache" / "peers"
 OPENVINO = FILES / "openvino"  # an environment of its own
 DOCLING = "ibm-granite/granite-docling-258M"
 # What each chat template puts before the image, and after the question.
 TURNS = {
-    CHECKPOINT: ("<|im_start|>User:", "<end_of_utterance>\nAssistant:"),
+    **dict.fromkeys(CHECKPOINTS.values(), ("<|im_start|>User:", "<end_of_utterance>\nAssistant:")),
     DOCLING: ("<|start_of_role|>user<|end_of_role|>", "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"),
 }
 THREADS = 2
 TOKENS = 32
+# vlm's default caption. The peers get its prompt and its search, but not its pattern, which keeps filler out.
+CAPTION_PROMPT, CAPTION_TOKENS, BEAMS, LENGTH_PENALTY = "Describe this image in one short sentence.", 96, 3, 0.5
 
 
 class Vlm:
@@ -32,7 +36,10 @@ class Vlm:
         if len(paths) == 1:
             answer = self.model.ask(question, paths, detail=detail, max_new_tokens=tokens)
             return [(answer.text, answer.prompt_tokens, answer.completion_tokens)]
-        rows = self.model.caption(paths, prompt=question, detail=detail, max_new_tokens=tokens)
+        return self.caption(paths, prompt=question, detail=detail, max_new_tokens=tokens)
+
+    def caption(self, paths, **options):
+        rows = self.model.caption(paths, **options)
         return [(row["caption"], row["prompt_tokens"], row["completion_tokens"]) for row in rows]
 
 
@@ -53,7 +60,11 @@ class Transformers:
         ).to(device)
         self.place = {"device": device, "dtype": self.model.dtype}
 
-    def answer(self, paths, question, detail, tokens=TOKENS):
+    def caption(self, paths):
+        search = {"num_beams": BEAMS, "length_penalty": LENGTH_PENALTY, "early_stopping": True}
+        return self.answer(paths, CAPTION_PROMPT, "low", CAPTION_TOKENS, **search)
+
+    def answer(self, paths, question, detail, tokens=TOKENS, **search):
         from PIL import Image
 
         content = [{"type": "image"}, {"type": "text", "text": question}]
@@ -68,27 +79,26 @@ class Transformers:
                 return_tensors="pt",
             ).to(**self.place)
             length = inputs["input_ids"].shape[1]
-            for ids in self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens)[
-                :, length:
-            ]:
-                results.append(
-                    (self.processor.decode(ids, skip_special_tokens=not self.keeps_tags).strip(), length, len(ids))
-                )
+            written = self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=tokens, **search)
+            for ids in written[:, length:]:
+                text_out = self.processor.decode(ids, skip_special_tokens=not self.keeps_tags).strip()
+                results.append((text_out, length, len(ids)))
         return results
 
 
 class OpenVino(Transformers):
     """In an environment of its own, since optimum-intel 2.4 exports this model only with an older transformers.
 
-    python -m venv .cache/peers/openvino && cd .cache/peers
-    openvino/bin/pip install optimum-intel openvino nncf pillow torch==2.13.0 transformers==4.57.6
-    for weights in int8 fp16; do
-        openvino/bin/optimum-cli export openvino -m HuggingFaceTB/SmolVLM-256M-Instruct \\
-            --task image-text-to-text --weight-format $weights openvino-$weights
-    done
+    python -m venv .cache/peers/openvino
+    .cache/peers/openvino/bin/pip install optimum-intel openvino nncf pillow torch==2.13.0 transformers==4.57.6
+    .cache/peers/openvino/bin/pip uninstall torchvision
+    for model in HuggingFaceTB/SmolVLM-{256M,500M}-Instruct; do for weights in int8 fp16; do
+        .cache/peers/openvino/bin/optimum-cli export openvino -m $model \\
+            --task image-text-to-text --weight-format $weights .cache/peers/$model/openvino-$weights
+    done; done
     """
 
-    def __init__(self, weights, batch=1):
+    def __init__(self, weights, batch=1, checkpoint=CHECKPOINT):
         sys.path.insert(0, str(next(OPENVINO.glob("lib/*/site-packages"))))
         import torch
         import transformers
@@ -98,24 +108,38 @@ class OpenVino(Transformers):
         transformers.logging.set_verbosity_error()
         self.batch, self.keeps_tags, self.place = batch, False, {"device": "cpu"}
         self.processor = transformers.AutoProcessor.from_pretrained(
-            CHECKPOINT, local_files_only=True, padding_side="left"
+            checkpoint, local_files_only=True, padding_side="left"
         )
         settings = {"INFERENCE_NUM_THREADS": THREADS}
-        self.model = OVModelForVisualCausalLM.from_pretrained(FILES / f"openvino-{weights}", ov_config=settings)
+        folder = FILES / checkpoint / f"openvino-{weights}"
+        self.model = OVModelForVisualCausalLM.from_pretrained(folder, ov_config=settings)
+
+    def caption(self, paths):
+        """This `generate` gives each beam a copy of the image. Encoding only one spares the peer most of its time."""
+        encode = self.model.vision_embeddings.forward
+
+        def encode_once(**inputs):
+            result = encode(**{name: value[::BEAMS] for name, value in inputs.items()})
+            result.last_hidden_state = result.last_hidden_state.repeat(BEAMS, axis=0)
+            return result
+
+        with patch.object(self.model.vision_embeddings, "forward", encode_once):
+            return super().caption(paths)
 
 
 class LlamaCppVision:
     """Through libmtmd's C interface, which is what llama-mtmd-cli and llama-server call."""
 
-    def __init__(self, encoder, flash, batch=1, checkpoint=CHECKPOINT):
+    def __init__(self, encoder, flash, batch=1, checkpoint=CHECKPOINT, beams=1):
         from tests.oracles import LlamaCpp, llama_cpp
 
         self.llama, self.batch, self.encoder, self.flash, self.encoders = llama_cpp(), batch, encoder, flash, {}
         self.turn = TURNS[checkpoint]
         self.checkpoint, context = checkpoint, 4096 if checkpoint == DOCLING else 2048 if batch == 1 else 256
-        self.decoder = LlamaCpp(
-            FILES / checkpoint / "decoder.gguf", THREADS, context, batch, flash_attn_type=int(flash)
-        )
+        # In one cache for all sequences, a beam's copy costs nothing. Each beam has a spare sequence to be copied to.
+        sequences, shares = (2 * beams * batch, True) if beams > 1 else (batch, False)
+        settings = {"flash_attn_type": int(flash), "kv_unified": shares}
+        self.decoder = LlamaCpp(FILES / checkpoint / "decoder.gguf", THREADS, context, sequences, **settings)
         self.vocabulary = self.llama.llama_model_get_vocab(self.decoder._model)
 
     def answer(self, paths, question, detail, tokens=TOKENS):
@@ -135,8 +159,37 @@ class LlamaCppVision:
             results += [(self._text(ids), length, len(ids)) for ids, length in zip(answers, lengths, strict=True)]
         return results
 
-    def _prefill(self, sequence, path, question, detail):
+    def caption(self, paths):
+        """llama.cpp has no beam search, so this is vlm's, on its sequences. `paths` must fit one batch."""
         import numpy as np
+
+        memory = self.llama.llama_get_memory(self.decoder._context)
+        self.decoder.clear()
+        searches = [_Search(2 * BEAMS * at, self._ends) for at in range(len(paths))]
+        lengths, logits = [], []
+        for search, path in zip(searches, paths, strict=True):
+            lengths.append(self._prefill(search.first, path, CAPTION_PROMPT, "low")[0])
+            logits.append(self._last_logits().copy())
+        for step in range(CAPTION_TOKENS):
+            rows, entries = iter(logits), []
+            for search, length in zip(searches, lengths, strict=True):
+                for source, target, token in search.advance(np.array([next(rows) for _ in search.live]), step):
+                    self.llama.llama_memory_seq_rm(memory, target, -1, -1)
+                    self.llama.llama_memory_seq_cp(memory, source, target, -1, -1)
+                    entries.append((target, length + step, token, True))
+            if not entries:
+                break
+            logits = self.decoder.decode(entries)
+        winners = [search.winner() for search in searches]
+        return [(self._text(ids), length, len(ids)) for ids, length in zip(winners, lengths, strict=True)]
+
+    def _last_logits(self):
+        import numpy as np
+
+        size = self.llama.llama_vocab_n_tokens(self.vocabulary)
+        return np.ctypeslib.as_array(self.llama.llama_get_logits_ith(self.decoder._context, -1), [size])
+
+    def _prefill(self, sequence, path, question, detail):
         from llama_cpp import mtmd_cpp as mtmd
 
         vision = self._vision(detail)
@@ -153,8 +206,7 @@ class LlamaCppVision:
             arguments = (position.value, sequence, 512, chunk == chunks[-1], ctypes.byref(position))
             assert mtmd.mtmd_helper_eval_chunk_single(vision, context, chunk, *arguments) == 0
         mtmd.mtmd_bitmap_free(bitmap)
-        size = self.llama.llama_vocab_n_tokens(self.vocabulary)
-        return position.value, int(np.ctypeslib.as_array(self.llama.llama_get_logits_ith(context, -1), [size]).argmax())
+        return position.value, int(self._last_logits().argmax())
 
     def _vision(self, detail):
         from llama_cpp import mtmd_cpp as mtmd
@@ -192,6 +244,33 @@ class LlamaCppVision:
         return buffer.raw[:size].decode(errors="replace").strip()
 
 
+class _Search:
+    """One image's beams, as (log-probability, tokens, sequence). Its sequences start at `first`."""
+
+    def __init__(self, first, ends):
+        self.first, self._ends = first, ends
+        self.live, self._ended = [(0.0, [], first)], []
+
+    def advance(self, logits, step):
+        """Return the sequence that each new beam is copied from, its own, and its token."""
+        import numpy as np
+
+        found = []
+        for (logprob, tokens, sequence), row in zip(self.live, logits, strict=True):
+            logprobs = row - row.max() - np.log(np.exp(row - row.max()).sum())
+            for token in np.argpartition(-logprobs, 2 * BEAMS)[: 2 * BEAMS].tolist():
+                found.append((logprob + float(logprobs[token]), [*tokens, token], sequence))
+        found.sort(reverse=True)
+        self._ended += [beam for beam in found[:BEAMS] if self._ends(beam[1][-1])]
+        going = [beam for beam in found if not self._ends(beam[1][-1])][: BEAMS if len(self._ended) < BEAMS else 0]
+        free = self.first + BEAMS * (1 - step % 2)
+        self.live = [(logprob, tokens, free + at) for at, (logprob, tokens, _) in enumerate(going)]
+        return [(source, free + at, tokens[-1]) for at, (_, tokens, source) in enumerate(going)]
+
+    def winner(self):
+        return max(self._ended or self.live, key=lambda beam: beam[0] / len(beam[1]) ** LENGTH_PENALTY)[1]
+
+
 def mmproj(checkpoint, encoder, detail):
     return FILES / checkpoint / f"mmproj-{encoder}-{'small' if detail == 'low' else 'tiled'}.gguf"
 
@@ -221,4 +300,5 @@ CONTENDERS = {"vlm": Vlm, "transformers": Transformers, "llama.cpp": LlamaCppVis
 
 if __name__ == "__main__":
     name, settings, image, asked = sys.argv[1:]
-    print(CONTENDERS[name](**json.loads(settings)).answer([Path(image)], asked, "high")[0][0])
+    (answer,) = CONTENDERS[name](**json.loads(settings)).answer([Path(image)], asked, "high")
+    print(json.dumps(dict(zip(("text", "prompt_tokens", "completion_tokens"), answer, strict=True))))

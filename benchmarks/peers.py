@@ -1,4 +1,4 @@
-"""vlm beside transformers and llama.cpp: python -m benchmarks.peers PHOTO_FOLDER
+"""vlm beside OpenVINO, llama.cpp and transformers: python -m benchmarks.peers PHOTO_FOLDER [--models NAME...]
 
 Each contender lives in its own process and they take turns on each image, so drift hits all alike.
 """
@@ -12,10 +12,11 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.contenders import CONTENDERS, OPENVINO, THREADS, TOKENS, prepare_peer_files
+from benchmarks.contenders import BEAMS, CHECKPOINTS, CONTENDERS, OPENVINO, THREADS, TOKENS, prepare_peer_files
 from benchmarks.report import machine, resident_megabytes, spread, table
 
 QUESTION = "Describe this image in detail."
@@ -25,8 +26,25 @@ CANDIDATES = {
 }
 if OPENVINO.exists():
     CANDIDATES["openvino"] = [{"weights": weights} for weights in ("int8", "fp16")]
-HOPELESS = 3  # times slower than another setting; bfloat16 is, on a CPU that lacks it
+HOPELESS = 2  # times slower than another setting; bfloat16 is, on a CPU that lacks it
 _contender = None
+
+
+@dataclass
+class Row:
+    """Each contender's seconds for an image and its peak MB, and vlm's (text, prompt tokens, new tokens)."""
+
+    beams: int = 1
+    together: int = 1
+    seconds: dict = field(default_factory=dict)
+    peaks: dict = field(default_factory=dict)
+    answers: list = field(default_factory=list)
+
+    def add(self, name, seconds, answers):
+        print(f"{name}: {seconds:.2f} s, {answers}", file=sys.stderr)
+        self.seconds.setdefault(name, []).append(seconds / len(answers))
+        if name == "vlm":
+            self.answers += answers
 
 
 def _load(name, settings):
@@ -43,21 +61,33 @@ def timed_answers(*arguments):
 def _timed(paths, detail, question=QUESTION, tokens=TOKENS):
     seconds, answers = timed_answers(paths, question, detail, tokens)
     assert all(count == tokens for _, _, count in answers), f"not all answers had {tokens} tokens: {answers}"
-    return seconds, answers[0][1]
+    return seconds, answers
+
+
+def _timed_captions(paths):
+    started = perf_counter()
+    answers = _contender.caption(paths)
+    return perf_counter() - started, answers
+
+
+def _first_row_share(paths):
+    started = perf_counter()
+    times = [perf_counter() - started for _ in _contender.model.caption(paths)]
+    return times[0] / times[-1]
 
 
 def worker(name, settings, warm_up=()):
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load, (name, settings))
     if warm_up:
-        pool.submit(_timed, warm_up, "low").result()
+        pool.submit(_timed, warm_up, "low", QUESTION, 4).result()
     return pool
 
 
-def fastest_settings(name, photos):
+def fastest_settings(name, checkpoint, photos):
     fastest, best = None, math.inf
     for settings in CANDIDATES[name]:
-        with worker(name, settings) as pool:
-            for photo in photos[:3]:
+        with worker(name, settings | {"checkpoint": checkpoint}) as pool:
+            for photo in photos[:2]:
                 seconds = pool.submit(_timed, [photo], "low").result()[0]
                 print(f"{name} {settings}: {seconds:.2f} s", file=sys.stderr)
                 if seconds > HOPELESS * best:
@@ -68,84 +98,97 @@ def fastest_settings(name, photos):
 
 
 def warm_answers(settings, photos, detail):
-    seconds = {name: [] for name in settings}
+    row = Row()
     with ExitStack() as stack:
         pools = {name: stack.enter_context(worker(name, each, photos[:1])) for name, each in settings.items()}
         for photo in photos[1:]:
-            results = {name: pool.submit(_timed, [photo], detail).result() for name, pool in pools.items()}
-            print(photo.name, detail, "(seconds, prompt tokens)", results, file=sys.stderr)
-            for name, (taken, _) in results.items():
-                seconds[name].append(taken)
-        peaks = {name: round(pool.submit(resident_megabytes, peak=True).result()) for name, pool in pools.items()}
-    print(f"Peak resident MB at {detail} detail: {peaks}")
-    return seconds
+            for name, pool in pools.items():
+                row.add(name, *pool.submit(_timed, [photo], detail).result())
+        row.peaks = {name: pool.submit(resident_megabytes, peak=True).result() for name, pool in pools.items()}
+    return row
 
 
-def captioning(settings, photos):
-    def seconds(name, batch):
-        with worker(name, settings[name] | ({"batch": batch} if batch else {}), photos[:2]) as pool:
-            taken = pool.submit(_timed, photos[2:], "low").result()[0] / len(photos[2:])
-            peak = pool.submit(resident_megabytes, peak=True).result()
-        print(f"{name}, batch {batch}: {taken:.3f} s an image, peak {peak:.0f} MB", file=sys.stderr)
-        return taken
-
-    count = len(photos[2:])
-    batches = {"transformers": {4, count // 2, count}, "llama.cpp": {count}, "openvino": {1, count // 2}, "vlm": {None}}
-    return {name: [min(seconds(name, batch) for batch in batches[name])] for name in settings}
+def many_images(settings, photos, beams):
+    """With beams, this is the default captioning job. Each peer tries a few sizes of batch, and keeps the fastest."""
+    count = len(photos) - 1
+    row = Row(beams, count)
+    job = (_timed_captions, photos[1:]) if beams > 1 else (_timed, photos[1:], "low")
+    batches = {"transformers": [count], "llama.cpp": [count], "openvino": [1, count], "vlm": [None]}
+    for name, each in settings.items():
+        tries = []
+        for batch in batches[name]:
+            more = {"batch": batch} if batch else {}
+            with worker(name, each | more | ({"beams": beams} if name == "llama.cpp" else {}), photos[:1]) as pool:
+                tries.append((*pool.submit(*job).result(), pool.submit(resident_megabytes, peak=True).result()))
+        seconds, answers, row.peaks[name] = min(tries)
+        row.add(name, seconds, answers)
+    return row
 
 
 def whole_processes(settings, photos):
-    def command(name, photo):
-        if name != "vlm":
-            return ["benchmarks.contenders", name, json.dumps(settings[name]), photo, QUESTION]
-        limits = ["--threads", str(THREADS), "--max-new-tokens", str(TOKENS)]
-        return ["vlm_pipeline.ui.cli", "ask", "--model", "smolvlm-256m", *limits, "--image", photo, QUESTION]
-
-    seconds = {name: [] for name in settings}
+    row = Row()
     for photo in photos:
-        for name in settings:
+        for name, each in settings.items():
+            command = ["benchmarks.contenders", name, json.dumps(each), photo, QUESTION]
+            if name == "vlm":
+                limits = ["--threads", str(THREADS), "--max-new-tokens", str(TOKENS), "--json"]
+                command = ["vlm_pipeline.ui.cli", "ask", "--model", each["model"], *limits, "--image", photo, QUESTION]
             started = perf_counter()
-            subprocess.run([sys.executable, "-m", *command(name, photo)], check=True, capture_output=True)
-            seconds[name].append(perf_counter() - started)
-    return seconds
+            done = subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True, text=True)
+            seconds, answer = perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
+            row.add(name, seconds, [(answer["text"], answer["prompt_tokens"], answer["completion_tokens"])])
+    return row
 
 
-def second_questions(photos):
-    with worker("vlm", {}, photos[:1]) as pool:
-        pairs = [
-            [pool.submit(_timed, [photo], "high", question, 1).result()[0] for question in (QUESTION, "Is it day?")]
-            for photo in photos[1:]
-        ]
-    first, second = zip(*pairs, strict=True)
-    ratio = statistics.median(first) / statistics.median(second)
-    return f"First token at high detail: {spread(first)} s, then {spread(second, 3)} s: {ratio:.0f}x"
+def waiting_times(settings, photos):
+    with worker("vlm", settings, photos[:1]) as pool:
+        first, second = (
+            pool.submit(_timed, photos[-1:], "high", each, 1).result()[0] for each in (QUESTION, "Is it day?")
+        )
+        share = pool.submit(_first_row_share, photos[1:13]).result()
+    return (
+        f"The first token about a tiled image takes {first:.2f} s, and {second:.2f} s for a second question.\n"
+        f"The first of 12 captions comes after {share:.0%} of the run."
+    )
+
+
+def compare(model, tuned, photos, rounds, captions):
+    from benchmarks.limits import DecoderWork  # The peers' processes must not load vlm.
+
+    settings = {"vlm": {"model": model}}
+    settings |= {name: each | {"checkpoint": CHECKPOINTS[model]} for name, each in tuned.items()}
+    rows = {
+        "Warm answer, one view": warm_answers(settings, photos[: 3 * rounds + 2], "low"),
+        "Warm answer, publisher's tiling": warm_answers(settings, photos[: rounds + 1], "high"),
+        "Many answers, one view, an image": many_images(settings, photos[: captions + 1], 1),
+        "Default captioning, an image": many_images(settings, photos[: captions + 1], BEAMS),
+        "Whole process, defaults": whole_processes(settings, photos[-rounds:]),
+    }
+    work, times, peaks = DecoderWork.of(model), [], []
+    for name, row in rows.items():
+        ours, *peers = map(statistics.median, row.seconds.values())
+        limit = statistics.mean(work.least_seconds(*counts, row.beams, row.together) for _, *counts in row.answers)
+        times.append([name, f"{limit:.2f}", *map(spread, row.seconds.values()), f"{min(peers) / ours:.2f}x"])
+        if row.peaks:
+            peaks.append([name, *map(round, row.peaks.values())])
+    print(table([f"{model}, seconds", "Limit", *settings, "Against the fastest peer"], times), end="\n\n")
+    print(table(["Peak MB", *settings], peaks), waiting_times(settings["vlm"], photos), sep="\n", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of at least 24 JPEG photographs")
+    parser.add_argument("--models", nargs="+", default=list(CHECKPOINTS), choices=CHECKPOINTS)
     parser.add_argument("--rounds", type=int, default=3, help="images for each of the slow rows")
-    parser.add_argument("--captions", type=int, default=22, choices=range(4, 23), metavar="4..22")
+    parser.add_argument("--captions", type=int, default=12, choices=range(4, 23), metavar="4..22")
     arguments = parser.parse_args()
-    photos, rounds = sorted(arguments.photos.glob("*.jpg"))[:24], arguments.rounds
-    prepare_peer_files()
-    settings = {"vlm": {}} | {name: fastest_settings(name, photos) for name in CANDIDATES}
-    print(machine(), settings, sep="\n")
-    results = {
-        "Warm answer, one view": warm_answers(settings, photos[: 3 * rounds + 1], "low"),
-        "Warm answer, publisher's tiling": warm_answers(settings, photos[: rounds + 1], "high"),
-        "Captioning, one view, an image": captioning(settings, photos[: arguments.captions + 2]),
-        "Whole process, defaults": whole_processes(settings, photos[-rounds:]),
-    }
-    rows = []
-    for work, seconds in results.items():
-        ours, *peers = map(statistics.median, seconds.values())
-        rows.append([work, *map(spread, seconds.values()), f"{min(peers) / ours:.1f}x"])
-    print(
-        table(["Seconds", *settings, "Against the fastest peer"], rows),
-        second_questions(photos[: rounds + 1]),
-        sep="\n",
-    )
+    photos = sorted(arguments.photos.glob("*.jpg"))[:24]
+    for model in arguments.models:
+        prepare_peer_files(CHECKPOINTS[model])
+    tuned = {name: fastest_settings(name, CHECKPOINTS[arguments.models[0]], photos) for name in CANDIDATES}
+    print(machine(), tuned, sep="\n")
+    for model in arguments.models:
+        compare(model, tuned, photos, arguments.rounds, arguments.captions)
 
 
 if __name__ == "__main__":

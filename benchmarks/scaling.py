@@ -1,49 +1,17 @@
 """How time grows with tiles, streams and context, and how near the hardware's limits each stage runs.
 
-python -m benchmarks.scaling [--chart FILE.png]
+python -m benchmarks.scaling [--model NAME] [--chart FILE.png]
 """
 
 import argparse
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from timeit import repeat
-
-import numpy as np
 
 import vlm_pipeline as vp
-from benchmarks.contenders import THREADS
+from benchmarks.contenders import CHECKPOINTS, THREADS
+from benchmarks.limits import VIEW_OPERATIONS, DecoderWork, bandwidth, int8_peak
 from benchmarks.report import machine, table
 from vlm_pipeline.diagnostics.bench import Bench
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.runtime.graph import Graph
-from vlm_pipeline.runtime.sessions import open_session
-
-# Operations, counting a multiply-add as two, in SmolVLM-256M.
-VIEW_OPERATIONS = 12 * (2 * 1024 * 768 * (4 * 768 + 2 * 3072) + 4 * 1024 * 1024 * 768)
-TOKEN_OPERATIONS = 30 * 2 * 576 * (960 + 576 + 3 * 1536)
-
-
-def int8_peak():
-    """Operations a second in ONNX Runtime's integer product, at the best of a few large shapes."""
-
-    def rate(rows, inner, columns):
-        with tempfile.TemporaryDirectory() as folder:
-            with Graph(Path(folder) / "peak.onnx") as graph:
-                x, weights = graph.input("x", np.uint8, [rows, inner]), np.ones((inner, columns), np.int8)
-                graph.output(graph.contrib("MatMulIntegerToFloat", x, weights, 1.0, 1.0), "y", [rows, columns])
-            session, feeds = open_session(Path(folder) / "peak.onnx", threads=THREADS), np.ones((rows, inner), np.uint8)
-        return 2 * rows * inner * columns / min(repeat(lambda: session.run(None, {"x": feeds}), number=1, repeat=20))
-
-    return max(rate(*shape) for shape in [(1024, 3072, 768), (2048, 2048, 2048), (1024, 4096, 4096)])
-
-
-def bandwidth():
-    """Bytes a second that the threads read from memory."""
-    parts = [np.ones(1 << 27, np.float32) for _ in range(THREADS)]
-    with ThreadPoolExecutor(THREADS) as pool:
-        seconds = min(repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=10))
-    return sum(part.nbytes for part in parts) / seconds
 
 
 def draw(series, path):
@@ -61,8 +29,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--model", default="smolvlm-500m", choices=CHECKPOINTS)
     arguments = parser.parse_args()
-    with vp.load("smolvlm-256m", threads=THREADS) as model:
+    with vp.load(arguments.model, threads=THREADS) as model:
         bench = Bench(model.pipeline, arguments.repeats)
         list(bench.run())
         tiled = {
@@ -71,7 +40,6 @@ def main():
         }
         texts = {5 * numbers: list(bench.text(numbers)) for numbers in (16, 100, 400)}
         streams = {count: bench.streams(count).median for count in (1, 2, 4, 8, 16)}
-        weights = model.pipeline.decoder.runner.cpu.graph.with_suffix(".data").stat().st_size
     series = {
         ("Views", "Seconds for 32 tokens"): {views: figures[-1].median for views, figures in tiled.items()},
         ("Streams", "Tokens a second, all streams"): streams,
@@ -81,12 +49,12 @@ def main():
     print(machine())
     for (x_label, y_label), points in series.items():
         print(table([x_label, *points], [[y_label, *(f"{value:.4g}" for value in points.values())]]), end="\n\n")
-    peak, memory = int8_peak(), bandwidth()
+    work, peak, memory = DecoderWork.of(arguments.model), int8_peak(), bandwidth()
     stages = [
         ("Encoder, one view", VIEW_OPERATIONS / tiled[1][0].median, peak, "G int8 operations/s"),
         ("Encoder, 13 views", 13 * VIEW_OPERATIONS / tiled[13][0].median, peak, "G int8 operations/s"),
-        ("Prefill, 80 tokens", TOKEN_OPERATIONS * texts[80][0].median, peak, "G int8 operations/s"),
-        ("Decode, one stream", weights * texts[80][1].median, memory, "GB/s"),
+        ("Prefill, 80 tokens", work.layer_operations * texts[80][0].median, peak, "G int8 operations/s"),
+        ("Decode, one stream", work.step_bytes * texts[80][1].median, memory, "GB/s"),
     ]
     rows = [
         [name, f"{got / 1e9:.0f}", f"{most / 1e9:.0f} {unit}", f"{got / most:.0%}"] for name, got, most, unit in stages
