@@ -1,5 +1,7 @@
 """From the recogniser's probabilities to text, and from lines to a verdict on their script. No weights are needed."""
 
+import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 
 from vlm_pipeline.ocr.geometry import Ribbon
 from vlm_pipeline.ocr.lines import Attempt
-from vlm_pipeline.ocr.recognition import Recogniser, Recognition
+from vlm_pipeline.ocr.recognition import Recogniser, Recognition, Slot
 from vlm_pipeline.ocr.scripts import judge
+from vlm_pipeline.ocr.spelling import Speller
 
 CHARACTERS = "ab12.'’"
 
@@ -24,7 +27,9 @@ def decode(*frames):
 
 def test_repeated_frames_are_one_letter_unless_a_blank_parts_them():
     found = decode({"a": 0.6}, {"a": 0.9}, {}, {"a": 0.7}, {"b": 1})
-    assert (found.text, found.probabilities, found.places) == ("aab", [0.9, 0.7, 1], [0.2, 0.7, 0.9])
+    assert found.text == "aab"
+    assert [each.probability for each in found.characters] == [0.9, 0.7, 1]
+    assert [each.place for each in found.characters] == pytest.approx([0.2, 0.7, 0.9])
 
 
 @pytest.mark.parametrize(
@@ -33,10 +38,9 @@ def test_repeated_frames_are_one_letter_unless_a_blank_parts_them():
         ([{" ": 0.1}], "12"),
         ([{" ": 0.1}] * 2, "1 2"),
         ([{" ": 0.9}, {}, {" ": 0.9}], "1 2"),
-        ([{" ": 0.6, ".": 0.3}], "1.2"),
     ],
 )
-def test_a_faint_space_or_decimal_point_is_kept(between, expected):
+def test_a_faint_space_is_kept(between, expected):
     assert decode({"1": 1}, *between, {"2": 1}).text == expected
 
 
@@ -45,11 +49,47 @@ def test_letters_that_stand_far_apart_get_a_space():
 
 
 def test_hesitating_between_two_apostrophes_is_no_doubt_but_between_two_letters_it_is():
-    assert decode({"'": 0.5, "’": 0.45}, {"a": 0.5, "b": 0.45}).probabilities == pytest.approx([0.95, 0.5])
+    found = decode({"'": 0.5, "’": 0.45}, {"a": 0.5, "b": 0.45})
+    assert [each.probability for each in found.characters] == pytest.approx([0.95, 0.5])
+
+
+def hesitant(text):
+    """In brackets stand the recogniser's first choice, its second and that one's percentage. `_` is no character."""
+    slots = []
+    for first, second, percent, sure in re.findall(r"\[(.)(.)(\d+)]|(.)", text):
+        choices = {sure: 1} if sure else {first: 1 - int(percent) / 100, second: int(percent) / 100}
+        choices = {character.strip("_"): each for character, each in choices.items()}
+        slots.append(Slot(next(iter(choices)), choices, len(slots) / len(text)))
+    return Recognition(slots)
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [
+        ("Your invo[li20]ce", "Your invoice[?]"),
+        ("the descript[ _40]ions", "the descriptions"),
+        ("TAX[_ 12]INVOICE", "TAX INVOICE"),
+        ("your num[m_15]ber", "your number[?]"),
+        ("le jou[rn30]nal est dans une bo[oî9]te", "le journal[?] est dans une boîte[?]"),
+        ("Zorvex and Zorv[oe30]x", "Zorvex and Zorvex[?]"),
+        ("RMO.23", "RM0.23[?]"),
+        ("Total 31[ .10]80", "Total 31.80[?]"),
+        # All of these stay as they were seen.
+        ("Your invo[li0]ce", "Your involce"),
+        ("Mr War[_ 2]dwell", "Mr Wardwell"),
+        ("Block B1, part WTUE1A, 1 of 10", "Block B1, part WTUE1A, 1 of 10"),
+        ("Call 7832[ _40]6929 at 1[_140]2", "Call 7832 6929 at 12"),
+        ("Dziękujemy wszystkim bardzo serdecznie, pan[ae15]l", "Dziękujemy wszystkim bardzo serdecznie, panal"),
+    ],
+)
+def test_words_decide_where_the_recogniser_hesitates_and_a_changed_letter_is_doubtful(seen, expected):
+    line = hesitant(seen)
+    words = replace(attempt(""), recognition=Speller([line]).corrected(line)).line().words
+    assert " ".join(word.text + "[?]" * (word.confidence < 0.8) for word in words) == expected
 
 
 def attempt(text, confidence=0.99, skipped=()):
-    recognition = Recognition(text, [confidence] * len(text), np.linspace(0, 1, len(text)).tolist())
+    recognition = Recognition([Slot(each, {each: confidence}, at / len(text)) for at, each in enumerate(text)])
     return Attempt(Ribbon(np.array([(0.0, 10), (200, 10)]), 20), recognition, 1, skipped)
 
 
@@ -65,7 +105,8 @@ def attempt(text, confidence=0.99, skipped=()):
 )
 def test_what_other_scripts_turn_into_is_not_given_as_text(foreign):
     verdict = judge([foreign, foreign, attempt("1500"), attempt("ann", 0.75)])
-    assert (verdict.unknown_script, [line.text for line in verdict.lines], len(verdict.unread)) == (True, ["1500"], 3)
+    kept = [line.recognition.text for line in verdict.lines]
+    assert (verdict.unknown_script, kept, len(verdict.unread)) == (True, ["1500"], 3)
 
 
 def test_one_foreign_name_and_one_smudge_leave_the_page_known():

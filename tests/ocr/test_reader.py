@@ -54,6 +54,18 @@ def test_lone_digits_do_not_turn_the_page(reader):
     assert (page.angle, page.text) == (0, "1 7 1\n8 1 4")
 
 
+@pytest.mark.parametrize("fault", ["missed", "stacked"])
+def test_a_column_of_short_numbers_is_read_whatever_the_detector_makes_of_it(reader, monkeypatch, fault):
+    rows = ["1 Honey toast", "2 Cheese bun", "1 Toffee tart", "12 Green tea", "7 Soya milk"]
+    image = drawn([row.partition(" ")[2] for row in rows], (320, 240), corner=(120, 24))
+    image.paste(drawn([row.split()[0] for row in rows], (80, 240)))
+    cores = reader.detector.find(pixels(image), 1)
+    words = [core for core in cores if core.points[:, 0].min() > 100]
+    stack = detection.Core(np.mgrid[26:44, 36:196].reshape(2, -1).T.astype(float), 1)
+    monkeypatch.setattr("vlm_pipeline.ocr.reader.find_cores", lambda *_: words + [stack] * (fault == "stacked"))
+    assert reader.read(pixels(image)).text.splitlines() == rows
+
+
 def test_bent_lines_in_a_shadow_are_followed(reader):
     lines = ["The harbour was closed until the end of the winter", "and no ship could bring coal to the island town"]
     flat = pixels(drawn(lines, (520, 130), font_size=20, corner=(24, 36)))

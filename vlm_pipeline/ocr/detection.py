@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.ocr.geometry import Points, Ribbon
+from vlm_pipeline.ocr.geometry import Points, Ribbon, axes_at
 from vlm_pipeline.runtime.sessions import Session, runtime_errors
 
 # The publisher's settings. Its pictures are BGR, and the means apply in that order.
@@ -68,8 +68,7 @@ class Core:
 
     def ribbon(self, direction: float) -> Ribbon:
         """The whole line, for text that runs in about this direction."""
-        cos, sin = math.cos(math.radians(direction)), math.sin(math.radians(direction))
-        axes = np.array([[cos, sin], [-sin, cos]])
+        axes = axes_at(direction)
         along, across = axes @ self.points.T
         start, end = along.min(), along.max()
         places, middles = np.array([start, end]), np.full(2, (across.min() + across.max()) / 2)

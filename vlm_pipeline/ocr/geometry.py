@@ -46,6 +46,10 @@ class Ribbon:
         """The same place, read upside down."""
         return Ribbon(self.spine[::-1], self.height)
 
+    def holds(self, other: "Ribbon") -> bool:
+        """Whether the other's middle lies within this one's corners."""
+        return cv2.pointPolygonTest(np.array(self.quad(), np.float32), other.spine.mean(0).tolist(), False) >= 0
+
     def quad(self, start: float = 0, end: float = 1) -> Quad:
         """The corners of the part between two shares of the length."""
         (first, last), (first_down, last_down) = self._frame(np.array([start, end]))
@@ -77,6 +81,12 @@ class Ribbon:
         downs = along[:, ::-1] * (-1, 1) * self.height / np.hypot(*along.T)[:, None]
         columns = [np.interp(shares * distances[-1], distances, column) for column in (*self.spine.T, *downs.T)]
         return np.column_stack(columns[:2]), np.column_stack(columns[2:])
+
+
+def axes_at(angle: float) -> Points:
+    """The unit steps along and down a line that is turned clockwise by this many degrees."""
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    return np.array([[cos, sin], [-sin, cos]])
 
 
 def turn_between(first: float, second: float, period: float = 360) -> float:

@@ -1,15 +1,14 @@
 """Reads the line under a ribbon, and finds the parts of it that the recogniser passed over."""
 
-import re
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.ocr.geometry import Ribbon
 from vlm_pipeline.ocr.page import PrintedLine, PrintedWord
-from vlm_pipeline.ocr.recognition import LINE_HEIGHT, LOW_HEIGHT, Recogniser, Recognition
+from vlm_pipeline.ocr.recognition import FIRST_WIDE_CHARACTER, LINE_HEIGHT, LOW_HEIGHT, Recogniser, Recognition
 
 HEADROOM = {LINE_HEIGHT: 1.2, LOW_HEIGHT: 1.1}  # By a strip's height: how much more it shows than its ribbon covers.
 NATURAL_SCALE = 40  # A strip's pixels for each ribbon height of length, unless it is stretched.
@@ -20,14 +19,13 @@ MIN_STRETCH, MAX_STRETCH = 0.7, 1.3
 MIN_PITCH_LETTERS = 6
 SHORT_LINE = 5  # In heights. Such a line is often an amount, and costs little, so it is never squeezed.
 SURE, PASSABLE = 0.9, 0.8  # Of a line's confidence.
-FIRST_WIDE_CHARACTER = "\u2e80"  # From here on, characters are square and take the room of two Latin letters.
 
 # The recogniser gives blanks for letters that it lacks, with full confidence. They show as ink without characters.
 MIN_SKIPPED = 1.5  # In line heights.
 MIN_STROKES = 1.2  # Upright strokes in each line height of length. Print has about 3, and rules and dots none.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attempt:
     """What one way of reading a line gave."""
 
@@ -59,19 +57,16 @@ class Attempt:
 
     def line(self) -> PrintedLine:
         """The line with its words. There must be some."""
-        found = self.recognition
         reach = 0.3 / self.ribbon.aspect  # A character's place is its middle.
-        words = tuple(
-            PrintedWord(
-                word[0],
-                self.ribbon.quad(
-                    max(found.places[word.start()] - reach, 0), min(found.places[word.end() - 1] + reach, 1)
-                ),
-                min(found.probabilities[word.start() : word.end()]),
-            )
-            for word in re.finditer(r"\S+", found.text)
-        )
-        return PrintedLine(" ".join(word.text for word in words), self.ribbon.quad(), self.confidence, words)
+        words = []
+        written = (slot for slot in self.recognition.slots if slot.text or slot.is_changed)
+        for _, run in groupby(written, lambda slot: slot.text.isspace()):
+            slots = list(run)
+            text = "".join(slot.text for slot in slots).strip()
+            if text:
+                quad = self.ribbon.quad(max(slots[0].place - reach, 0), min(slots[-1].place + reach, 1))
+                words.append(PrintedWord(text, quad, min(slot.probability for slot in slots)))
+        return PrintedLine(" ".join(word.text for word in words), self.ribbon.quad(), self.confidence, tuple(words))
 
 
 def read_line(recogniser: Recogniser, rgb: Rgb, ribbon: Ribbon, stretch: float = 1) -> Attempt:
@@ -100,7 +95,7 @@ def _attempt(recogniser: Recogniser, rgb: Rgb, ribbon: Ribbon, stretch: float) -
 
 
 def _skipped(strip: Rgb, recognition: Recognition, aspect: float) -> tuple[tuple[float, float], ...]:
-    places = [place for each, place in zip(recognition.text, recognition.places, strict=True) if not each.isspace()]
+    places = [slot.place for slot in recognition.slots if slot.text.strip()]
     reach = 0.5 / aspect  # Half of the widest character.
     gaps = [(before + reach, after - reach) for before, after in pairwise([-reach, *places, 1 + reach])]
     gaps = [(start, end) for start, end in gaps if (end - start) * aspect >= MIN_SKIPPED]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 from typing import TypeVar
@@ -14,6 +15,8 @@ from vlm_pipeline.ocr.lines import SURE, Attempt, read_line
 from vlm_pipeline.ocr.page import PageText, PrintedLine, Quad
 from vlm_pipeline.ocr.recognition import Recogniser
 from vlm_pipeline.ocr.scripts import LEGIBLE, judge
+from vlm_pipeline.ocr.spelling import Speller
+from vlm_pipeline.ocr.strays import NUMBER, find_strays, is_stack, usual_height
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
@@ -22,6 +25,8 @@ SAMPLE_LINES = 4  # They show which way up the page is, and how wide its letters
 MIN_LEAD = 0.1  # Of the merit of lines when turned over, for the page to count as upside down.
 MIN_TURNED_ASPECT, PIECE_ASPECT = 3, 6  # A shorter line, such as 69 or NO, may read well either way up.
 MAX_TURNED_SHARE = 0.3
+# Wider letters keep their faint points. A page whose cores are fewer thicknesses long can afford them.
+SHORT_PAGE, ROOMY = 1000, 1.2
 CERTAIN = 0.95  # No other way to read a line is tried once one has this merit.
 GLANCE_PIXELS, CLOSER_PIXELS, GLANCE_LINES = 75_000, 400_000, 2
 PAGE_LINES, SIGN_CONFIDENCE = 6, 0.6
@@ -40,11 +45,16 @@ class TextReader:
         cores = find_cores(self.detector, rgb)
         angle, sample = self._orient(rgb, cores)
         stretch = median([each.best_stretch for each in sample.values() if each.best_stretch] or [1])
+        if sum(core.length / core.thickness for core in cores) < SHORT_PAGE:
+            stretch *= ROOMY
         ways = dict(zip(cores, ways_to_read(cores, angle), strict=True))
         attempts = self._each(lambda core: sample.get(core) or self._read_best(rgb, stretch, ways[core]), cores)
-        verdict = judge(self._with_lines_turned_over(rgb, attempts))
+        verdict = judge(self._with_strays(rgb, self._with_lines_turned_over(rgb, attempts), angle))
+        speller = Speller([each.recognition for each in verdict.lines])
+        spelt = (replace(each, recognition=speller.corrected(each.recognition)) for each in verdict.lines)
+        lines = tuple(each.line() for each in spelt if each.confidence)
         height, width = rgb.shape[:2]
-        return PageText(width, height, verdict.lines, round(angle, 2), verdict.unread, verdict.unknown_script)
+        return PageText(width, height, lines, round(angle, 2), verdict.unread, verdict.unknown_script)
 
     def read_lines(self, rgb: Rgb, quads: Iterable[Quad]) -> list[PrintedLine | None]:
         """Read the one line in each of these places, however doubtful it is. None stands where there is nothing."""
@@ -112,6 +122,22 @@ class TextReader:
         if sum(map(is_doubtful, attempts)) > MAX_TURNED_SHARE * len(attempts):
             return attempts
         return self._each(better, attempts)
+
+    def _with_strays(self, rgb: Rgb, attempts: list[Attempt], angle: float) -> list[Attempt]:
+        """Add the numbers that the detector missed, and put those that it stacked in the place of their stack."""
+        height = usual_height([each.ribbon for each in attempts])
+        stacks = [each for each in attempts if is_stack(each.ribbon, angle, height)]
+        lines = [each for each in attempts if each not in stacks]
+        ribbons = find_strays(rgb, [each.ribbon for each in lines], angle)
+        strays = self._each(partial(read_line, self.recogniser, rgb), ribbons)
+        numbers = [each for each in strays if each.merit >= SURE and NUMBER.fullmatch(each.recognition.text.strip())]
+        for stack in stacks:
+            inside = [each for each in strays if stack.ribbon.holds(each.ribbon)]
+            # It may be a line that runs up the margin, whose letters seldom read as numbers when they lie sideways.
+            if sum(each in numbers for each in inside) < max(0.6 * len(inside), 2):
+                lines.append(stack)
+                numbers = [each for each in numbers if each not in inside]
+        return lines + numbers
 
     def _merit_turned_over(self, rgb: Rgb, ribbon: Ribbon) -> float:
         """How well the line reads upside down, judged by a short piece of it."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from vlm_pipeline.ocr.lines import SURE, Attempt
-from vlm_pipeline.ocr.page import PrintedLine, Quad
+from vlm_pipeline.ocr.page import Quad
 
 MIN_CONFIDENCE = 0.5
 LEGIBLE = 0.7  # Even poor print in a known script scores above this.
@@ -19,7 +19,7 @@ _PARTLY_KNOWN = re.compile("[ơưƠƯ]|[α-ω]{3}")
 class JudgedLines:
     """A page's lines, sorted into those that were read and those that were not."""
 
-    lines: tuple[PrintedLine, ...]
+    lines: tuple[Attempt, ...]
     unread: tuple[Quad, ...]
     unknown_script: bool
 
@@ -32,7 +32,7 @@ def judge(attempts: list[Attempt]) -> JudgedLines:
     lines, unread = [], []
     for attempt in attempts:
         if _is_sure(attempt) if unknown_script else attempt.confidence >= MIN_CONFIDENCE:
-            lines.append(attempt.line())
+            lines.append(attempt)
             unread += [attempt.ribbon.quad(start, end) for start, end in attempt.skipped]
         elif attempt.ribbon.aspect >= MIN_UNREAD_ASPECT and (attempt.confidence or attempt.skipped):
             unread.append(attempt.ribbon.quad())

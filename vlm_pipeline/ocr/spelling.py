@@ -1,0 +1,174 @@
+"""Chooses among the characters that the recogniser hesitated over, by the words and numbers that they would make.
+
+The recogniser knows little of any language, so it takes a worn e for an o. A word list only tips the balance between
+readings that the recogniser found likely, and a word whose letters it changes counts as doubtful.
+Scores are natural logarithms of odds.
+"""
+
+import heapq
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache, partial
+from itertools import pairwise
+
+from spellchecker import SpellChecker
+
+from vlm_pipeline.ocr.recognition import FIRST_WIDE_CHARACTER, Recognition, Slot
+
+BEAM, MIN_SCORE = 32, -7
+MIN_ODDS = 0.01  # Of a choice, beside the likeliest.
+SPACE_ODDS = 2.0  # The recogniser gives spaces too little.
+MIN_NEW_SPACE = 0.1  # With less, a name or a compound would be cut into words that are listed.
+LOOKALIKE_ODDS = 0.1  # Many fonts have one shape for these, however sure the recogniser is.
+_LOOKALIKES = {"O": "0", "0": "O", "l": "I1", "I": "l1", "1": "lI"}
+SURE = 0.9  # Of each letter of a word that vouches for its other places on the page.
+MIN_LISTED = 0.3  # The share of a page's longer words that the list of its language has.
+CHANGED = 0.5  # The probability that a changed character is given.
+
+# A long or common word is less likely to be in the list by chance.
+WORD_GAIN, LETTER_GAIN, FREQUENCY_GAIN, PAGE_GAIN, AMOUNT_GAIN = -1.0, 0.8, 0.25, 2.5, 3.0
+# For each word, for letters that touch digits, and for a capital within a word.
+SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
+
+_TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\uffff]+")
+_AMOUNT = re.compile(r"\d[.,]\d\d$")
+# They tell a page's language.
+_COMMON_WORDS = {
+    "en": "the and of to for with you is",
+    "de": "der die und das ist mit für nicht von",
+    "es": "el los las del y por con una que",
+    "fr": "le les des est et une pour dans du",
+    "it": "il di che della per non è gli",
+    "nl": "het een van en voor niet zijn",
+    "pt": "não os da do uma em com para que",
+}
+
+
+@lru_cache(maxsize=2)
+def _frequencies(language: str) -> dict[str, float]:
+    """How often each word comes among 100,000."""
+    words = SpellChecker(language).word_frequency
+    scale = 1e5 / words.total_words
+    return {word: count * scale for word, count in words.dictionary.items()}
+
+
+class Speller:
+    """Knows the words of one page, and those of its language."""
+
+    def __init__(self, lines: Sequence[Recognition]) -> None:
+        self._on_page = Counter(word for line in lines for word in _sure_words(line))
+
+    @cached_property
+    def _listed(self) -> dict[str, float]:
+        """How often each word of the page's language is used. It is empty for a language that has no list."""
+        votes = {language: len(self._on_page.keys() & words.split()) for language, words in _COMMON_WORDS.items()}
+        votes["en"] += 1
+        listed = _frequencies(max(votes, key=votes.__getitem__))
+        is_listed = [word in listed for word in self._on_page if len(word) > 3 and word.isalpha()]
+        return listed if sum(is_listed) + 1 >= MIN_LISTED * len(is_listed) else {}
+
+    def corrected(self, line: Recognition) -> Recognition:
+        """The likeliest reading of a line."""
+        slots: list[Slot] = []
+        options = list(_options(line.slots))
+        ends = [at + 1 for at, each in enumerate(options) if each.keys() == {" "}]
+        for start, end in pairwise([0, *ends, len(options)]):
+            slots += self._likeliest(line.slots[start:end], options[start:end])
+        return Recognition(slots)
+
+    def _likeliest(self, slots: Sequence[Slot], options: Sequence[dict[str, float]]) -> Sequence[Slot]:
+        """A beam search through the slots between two certain spaces."""
+        word = "".join(slot.text for slot in slots).strip(" .,:;()")
+        if all(len(each) == 1 for each in options) or self._is_beyond_doubt(word, slots):
+            return slots
+        spelling = cache(partial(self._score, own=Counter(_sure_words(Recognition(slots)))))
+        beam: list[tuple[float, tuple[str, ...]]] = [(0, ())]
+        for choices in options:
+            beam = [(score + more, (*path, text)) for score, path in beam for text, more in choices.items()]
+            beam = [each for each in beam if each[0] > MIN_SCORE]
+            if len(beam) > BEAM:  # The last word is not judged until it is whole.
+                beam = heapq.nlargest(BEAM, beam, lambda each: each[0] + spelling("".join(each[1]).rpartition(" ")[0]))
+        beam.sort(key=lambda each: -each[0] - spelling("".join(each[1])))
+        for _, path in beam:
+            drops_digit = any(slot.text.isdigit() and text.isalpha() for slot, text in zip(slots, path, strict=True))
+            # A code such as B1 or WTUE1A mixes letters and digits on purpose.
+            if not drops_digit or all(map(self._is_word, _TOKEN.findall("".join(path)))):
+                return list(map(_changed, slots, path))
+        return slots
+
+    def _is_beyond_doubt(self, word: str, slots: Sequence[Slot]) -> bool:
+        """Most words are, and searching them would only cost time."""
+        is_plain = word.isdigit() or (word.lower() in self._listed and _has_plain_case(word))
+        return is_plain and all(slot.probability >= SURE for slot in slots)
+
+    def _is_word(self, token: str) -> bool:
+        return len(token) > 2 and token.lower() in self._listed
+
+    def _score(self, text: str, own: Counter[str]) -> float:
+        """How much like words and numbers a text is. Its `own` words do not vouch for themselves."""
+        score, end = 0.0, -1
+        for token in _TOKEN.finditer(text):
+            score -= MIX_COST if token.start() == end else SPLIT_COST
+            end = token.end()
+            score += self._word_score(token[0], self._on_page[token[0].lower()] > own[token[0].lower()])
+        return score
+
+    def _word_score(self, word: str, is_on_page: bool) -> float:
+        if word[0].isdigit():
+            return AMOUNT_GAIN * bool(_AMOUNT.search(word))
+        if len(word) == 1:
+            return 0
+        gain = PAGE_GAIN * is_on_page
+        if not _has_plain_case(word):
+            return gain - CASE_COST
+        frequency = self._listed.get(word.lower())
+        if frequency:
+            gain = max(gain, WORD_GAIN + LETTER_GAIN * len(word) + FREQUENCY_GAIN * math.log(frequency))
+        return gain
+
+
+def _has_plain_case(word: str) -> bool:
+    return word.isupper() or word.islower() or word.istitle()
+
+
+def _changed(slot: Slot, text: str) -> Slot:
+    if text == slot.text:
+        return slot
+    return Slot(text, {text: CHANGED}, slot.place, is_changed=bool((text + slot.text).strip()))
+
+
+def _is_letter(text: str) -> bool:
+    return text.isalpha() and text < FIRST_WIDE_CHARACTER
+
+
+def _sure_words(line: Recognition) -> Iterator[str]:
+    for token in _TOKEN.finditer(line.text):
+        if all(slot.probability >= SURE for slot in line.characters[token.start() : token.end()]):
+            yield token[0].lower()
+
+
+def _options(slots: Sequence[Slot]) -> Iterator[dict[str, float]]:
+    """What each slot may hold, with its score. No digit is added or dropped, and no two numbers are joined."""
+    texts = ["", *(slot.text for slot in slots), ""]
+    for before, slot, after in zip(texts, slots, texts[2:], strict=False):
+        if len(slot.choices) == 1 and slot.text not in _LOOKALIKES:
+            yield {slot.text: 0}
+            continue
+        odds = {text: each * (SPACE_ODDS if text == " " else 1) for text, each in slot.choices.items()}
+        if _is_letter(slot.text) or slot.text.isdigit():
+            for other in _LOOKALIKES.get(slot.text, ""):
+                odds[other] = max(odds.get(other, 0), LOOKALIKE_ODDS * odds[slot.text])
+            allowed = [
+                text for text in odds if _is_letter(text) or text.isdigit() or (not text and slot.text.isalpha())
+            ]
+        elif slot.text == " " and before.isdigit() and after.isdigit():
+            allowed = [".", ","]
+        elif not slot.text.strip() and _is_letter(before) and _is_letter(after):
+            allowed = ["", *filter(_is_letter, odds), *[" "] * (odds.get(" ", 0) >= MIN_NEW_SPACE)]
+        else:
+            allowed = []
+        own = odds[slot.text] or 1
+        likely = {text: math.log(odds[text] / own) for text in allowed if odds.get(text, 0) > MIN_ODDS * own}
+        yield {slot.text: 0, **likely}
