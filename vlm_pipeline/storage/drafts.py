@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import sys
 import time
 import zlib
 from contextlib import suppress
@@ -34,12 +33,6 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def _is_running(process: int) -> bool:
-    if sys.platform == "win32":
-        import psutil
+    import psutil  # It is slow to import, and there is seldom a draft.
 
-        return bool(psutil.pid_exists(process))
-    try:
-        os.kill(process, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+    return bool(psutil.pid_exists(process))
