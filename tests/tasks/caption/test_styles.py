@@ -89,7 +89,7 @@ def test_real_captions_are_what_their_style_says(model, samples):
 
     for cat, coffee in (captions("short"), captions("alt-text")):
         assert re.fullmatch(r"[A-Z][^.]*\bcat\b[^.]*\.", cat)
-        assert re.fullmatch(r"[A-Z][^.]*\b(coffee|cup)\b[^.]*\.", coffee)
+        assert re.fullmatch(r"[A-Z][^.]*\bcoffee\b[^.]*\.", coffee) and "image" not in coffee
     cat, coffee = (each.split(", ") for each in captions("tags"))
     assert min(len(cat), len(coffee)) >= 2 and "cat" in " ".join(cat) and "coffee" in " ".join(coffee)
 

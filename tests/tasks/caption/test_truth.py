@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 import vlm_pipeline as vp
 from tests.scripted import ScriptedDecoder, scripted_pipeline, texts_in
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
+from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.caption.lettering import signs_sentence, with_true_quotations
 from vlm_pipeline.tasks.caption.sentences import is_looping, within_words
@@ -229,18 +230,19 @@ def test_alt_text_of_a_document_gives_its_kind_and_heading(text_reader):
     assert caption(replies, page, style="alt-text").startswith("An invoice with the heading")
 
 
-@pytest.mark.parametrize("opening", ["Man", "Snow", "The beach", "A", "Ice", "Wet", "Item"])
+@pytest.mark.parametrize("opening", ["Man", "Snow", "The beach", "A", "Ice", "Wet", "Item", "Insects", "Indian food"])
 def test_a_caption_may_begin_with_any_word_but_filler(model, opening):
     from vlm_pipeline.decoders.gguf.sampling.grammar import regex_constraint
 
     def is_allowed(text):
         tokenizer = model.pipeline.decoder.tokenizer
         tokens = tokenizer.encode_exactly(text)
-        constraint = regex_constraint(tokenizer, STYLES["short"].regex, leading_space=True)
+        constraint = regex_constraint(tokenizer, STYLES["short"].steered(GenerationOptions()).regex, leading_space=True)
         return constraint._matcher.validate_tokens(tokens) == len(tokens)
 
     assert is_allowed(f"{opening} is here.")
-    assert not any(map(is_allowed, ("In this image", "The image shows", "There is", "We can see", "unanswerable")))
+    filler = "In this image", "Inthis image", "In-front of", "The image shows", "There’s", "We can see", "unanswerable"
+    assert not any(map(is_allowed, filler))
 
 
 def test_a_real_detailed_caption_is_one_line_about_its_picture(model, samples):

@@ -29,4 +29,7 @@ def _avoiding(openings: Collection[str], allowed: str) -> str:
 
 _OPENING = _avoiding(FILLER_OPENINGS, "[A-Z]")
 SENTENCE = _OPENING + _REST
+# Beam search drops a start that leads nowhere, so it may also try words such as "Indian", "Insects" and "Interior".
+# Not "Inside" or "Inthis", though, after which the filler would go on as before.
+SEARCHED_SENTENCE = f"(?:{_OPENING}|In(?:[cdkv]|f[al]|s[et]|t[er])){_REST}"
 PARAGRAPH = _OPENING + "(?s:.+)"

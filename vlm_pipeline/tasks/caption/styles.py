@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.tasks.caption.openings import PARAGRAPH, SENTENCE
+from vlm_pipeline.tasks.caption.openings import PARAGRAPH, SEARCHED_SENTENCE, SENTENCE
 from vlm_pipeline.tasks.caption.options import Style
 from vlm_pipeline.tasks.caption.sentences import one_sentence, paragraph
 from vlm_pipeline.tasks.caption.tags import tags_in
@@ -21,11 +21,12 @@ class CaptionStyle:
 
     def steered(self, options: GenerationOptions) -> GenerationOptions:
         """Whatever the user has set stays."""
-        if options.regex is None and not options.answer_start:
-            start = "" if options.enable_thinking else self.answer_start
-            options = replace(options, regex=self.regex, answer_start=start)
         if options.beams is None and options.allows_beams:
             options = replace(options, beams=self.beams)
+        if options.regex is None and not options.answer_start:
+            start = "" if options.enable_thinking else self.answer_start
+            is_searched = self.regex == SENTENCE and (options.beams or 1) > 1
+            options = replace(options, regex=SEARCHED_SENTENCE if is_searched else self.regex, answer_start=start)
         if self.tokens and not options.enable_thinking and "max_new_tokens" not in options.changed():
             options = replace(options, max_new_tokens=self.tokens)
         return options
@@ -34,7 +35,9 @@ class CaptionStyle:
 STYLES: dict[Style, CaptionStyle] = {
     "short": CaptionStyle("Describe this image in one short sentence.", one_sentence, SENTENCE, beams=3, tokens=96),
     "detailed": CaptionStyle("Describe this image in detail.", paragraph, PARAGRAPH),
-    "alt-text": CaptionStyle("Write a one-sentence alt text for this image.", one_sentence, SENTENCE, tokens=96),
+    "alt-text": CaptionStyle(
+        "Write a one-sentence alt text for this image.", one_sentence, SENTENCE, beams=3, tokens=96
+    ),
     "tags": CaptionStyle(
         "Give keywords for this photo, separated by commas.",
         lambda text, is_cut: ", ".join(tags_in(text, is_cut)),

@@ -186,13 +186,22 @@ def test_thoughts_are_kept_apart(kind, said):
     assert (finish(completion, saying(said + END)), completion.answer().thinking) == ("yes", "hm")
 
 
-def test_beam_search_finds_what_greedy_decoding_misses():
-    chances = {"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.4, "y": 0.3, "z": 0.3}, "b": {"x": 1}}
-    search, texts = BeamSearch(small_tokenizer(), GenerationOptions(beams=2), Start(PROMPT, 9)), [""]
+def searched(chances, **options):
+    search, texts = BeamSearch(small_tokenizer(), GenerationOptions(beams=2, **options), Start(PROMPT, 9)), [""]
     while not (text := search.accept(np.stack([*believing(*(chances.get(each, {END: 1}) for each in texts))])).text):
         pieces = (small_tokenizer().piece(token).decode() for token in search.next_tokens)
         texts = [texts[parent] + piece for parent, piece in zip(search.parents, pieces, strict=True)]
-    assert (text, search.answer().confidence) == ("bx", pytest.approx(0.4))
+    return text, search.answer().confidence
+
+
+def test_beam_search_finds_what_greedy_decoding_misses():
+    chances = {"": {"a": 0.6, "b": 0.4}, "a": {"x": 0.4, "y": 0.3, "z": 0.3}, "b": {"x": 1}}
+    assert searched(chances) == ("bx", pytest.approx(0.4))
+
+
+def test_a_beam_gains_nothing_from_the_tokens_that_a_pattern_bars():
+    chances = {"": {"a": 0.6, "b": 0.4}, "a": {"z": 0.99, "x": 0.01}, "b": {"x": 1}}
+    assert searched(chances, regex="[ab]x") == ("bx", pytest.approx(0.4))
 
 
 def test_a_stop_string_never_makes_cut_json_a_success():

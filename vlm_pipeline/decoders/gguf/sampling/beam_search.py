@@ -59,14 +59,20 @@ class BeamSearch(Completion):
         return ""
 
     def _candidates(self, rows: Logits) -> Iterator[tuple[int, _Beam]]:
-        """Each beam's likeliest continuations, best first, with the beam's number."""
+        """Each beam's likeliest continuations, best first, with the beam's number.
+
+        Beams are ranked by the model's own probabilities. If what a constraint bars were shared out among the rest,
+        a beam that had run into it would go on for free, with words that the model never meant.
+        """
         found = []
         for parent, (beam, logits) in enumerate(zip(self._live, rows, strict=False)):
+            logits[:] = log_softmax(logits)
             if beam.constraint:
                 beam.constraint.restrict(logits)
-            logits[:] = log_softmax(logits)
             top = np.argpartition(-logits, 2 * self.width)[: 2 * self.width].tolist()
             found += [(beam.logprob + float(logits[token]), parent, token) for token in top if logits[token] > -np.inf]
+            if beam.constraint:  # They are reported among the allowed tokens, as without beams.
+                logits[:] = log_softmax(logits)
         for logprob, parent, token in sorted(found, reverse=True):
             beam = self._live[parent]
             constraint = beam.constraint and beam.constraint.fork()
