@@ -14,10 +14,11 @@ import numpy as np
 
 from vlm_pipeline.images import frame_changes
 from vlm_pipeline.images.frame_changes import Picture
-from vlm_pipeline.images.readers.video_frames import VideoScan
+from vlm_pipeline.images.readers.video_scan import VideoScan
 from vlm_pipeline.images.scenes import Scene
 
 STEP_SECONDS = 0.5  # Frames are looked at this often.
+MAX_GAP_SECONDS = 2  # In a large video that stands still, key frames that are this close are enough.
 
 _SETTLE_SECONDS = 3  # A shorter pause does not end a movement.
 _MIN_SHOT_SECONDS = 0.9  # So flashing lights do not give a scene for each flash.
@@ -55,17 +56,8 @@ class _Observation(NamedTuple):
 def detect(location: str, name: str, every: float | None) -> Iterator[Scene]:
     scan = VideoScan(location, name)
     step = min(STEP_SECONDS, every or STEP_SECONDS)
-    observations = _observe(_shrunken(scan.frames(step)), step)
+    observations = _Watcher(step).watch(scan, min(MAX_GAP_SECONDS, every or MAX_GAP_SECONDS))
     return _equal_spans(observations, every, scan) if every else _scenes(observations, scan)
-
-
-def _shrunken(frames: Iterable[Sample]) -> Iterator[Sample]:
-    """All get the size of the first, since a recording of a call or a broadcast changes size on the way."""
-    size = None
-    for seconds, frame in frames:
-        picture = frame_changes.shrink(frame)
-        size = size or picture.shape[1::-1]
-        yield seconds, cv2.resize(picture, size)
 
 
 class _Unrest:
@@ -93,15 +85,38 @@ class _Unrest:
         self._seconds, self._picture = seconds, picture
 
 
-def _observe(samples: Iterator[Sample], step: float) -> Iterator[_Observation]:
-    opening = list(islice(samples, round(_UNREST_WINDOWS * _UNREST_WINDOW_SECONDS / step) + 1))
-    unrest = _Unrest(opening)
-    seconds, picture = opening[0]
-    observer = _Observer(picture)
-    yield _Observation(seconds, _signature(picture).tobytes())
-    for seconds, picture in chain(opening[1:], samples):
-        yield observer.observe(seconds, picture, unrest.levels, step)
-        unrest.add(seconds, picture)
+class _Watcher:
+    """Observes a video's frames, and tells the scan which stretches it need not decode."""
+
+    def __init__(self, step: float) -> None:
+        self._step = step
+        self._size: tuple[int, ...] | None = None
+        self._state: tuple[_Observer, _Unrest] | None = None  # It is set once the opening seconds have been seen.
+
+    def watch(self, scan: VideoScan, max_gap: float) -> Iterator[_Observation]:
+        frames = scan.frames(self._step, max_gap, self._is_unchanged)
+        samples = ((seconds, self._shrunken(frame)) for seconds, frame in frames)
+        opening = list(islice(samples, round(_UNREST_WINDOWS * _UNREST_WINDOW_SECONDS / self._step) + 1))
+        seconds, picture = opening[0]
+        observer, unrest = self._state = _Observer(picture), _Unrest(opening)
+        yield _Observation(seconds, _signature(picture).tobytes())
+        for now, picture in chain(opening[1:], samples):
+            yield observer.observe(now, picture, unrest.levels, now - seconds)
+            unrest.add(now, picture)
+            seconds = now
+
+    def _is_unchanged(self, frame: Picture) -> bool:
+        if self._state is None:
+            return False
+        observer, unrest = self._state
+        change = frame_changes.compare(observer.background, self._shrunken(frame), unrest.levels)
+        return not change.share and change.camera is None
+
+    def _shrunken(self, frame: Picture) -> Picture:
+        """All get the size of the first, since a recording of a call or a broadcast changes size on the way."""
+        picture = frame_changes.shrink(frame)
+        self._size = self._size or picture.shape[1::-1]
+        return cv2.resize(picture, self._size)
 
 
 class _Observer:
@@ -115,8 +130,12 @@ class _Observer:
         self._shares = deque([0.0], 4)  # How much the last few steps changed.
         self._last_motion = 0.0
 
+    @property
+    def background(self) -> Picture:
+        return cv2.convertScaleAbs(self._background)
+
     def observe(self, seconds: float, picture: Picture, unrest: Picture, step: float) -> _Observation:
-        background = cv2.convertScaleAbs(self._background)
+        background = self.background
         share, ticked, camera = frame_changes.compare(background, picture, unrest)
         is_cut = self._is_cut(share, background, picture)
         is_surge = share > max(_SURGE_SHARE, _SURGE * max(self._shares))
@@ -140,7 +159,7 @@ class _Observer:
         is_altered = has_changed or cv2.absdiff(signature, self._last_altered).max() > _MAX_DRIFT
         if is_altered:
             self._last_altered = signature
-        cv2.accumulateWeighted(picture, self._background, 1 if has_changed else step / _ADAPT_SECONDS)
+        cv2.accumulateWeighted(picture, self._background, 1 if has_changed else min(step / _ADAPT_SECONDS, 1))
         np.copyto(self._background, picture, where=ticked[..., None])
         self._shares.append(share)
         if share:

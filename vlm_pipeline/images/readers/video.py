@@ -134,6 +134,6 @@ def _decode_at(location: str, name: str, times: list[float]) -> Iterator[Frame]:
 
 
 def _refuse_cut_off(location: str, name: str) -> NoReturn:
-    from vlm_pipeline.images.readers.video_frames import VideoScan
+    from vlm_pipeline.images.readers.video_scan import VideoScan
 
     raise VideoScan(location, name).cut_off()
