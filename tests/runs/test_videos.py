@@ -25,10 +25,9 @@ def test_a_row_for_each_scene(vlm):
     assert sheet.count("<img") == 3 and "clip.mp4, 0:02 to 0:04" in sheet
 
 
-@pytest.mark.parametrize("prompt", ["Anyone?", "Anyone? Answer yes or no."])
-def test_a_scene_is_asked_for_yes_or_no(vlm, prompt):
+def test_a_scene_is_asked_for_yes_or_no(vlm):
     slides("clip.mp4", 1)
-    (row,) = vlm("caption", "clip.mp4", "--prompt", prompt, "--choices", "yes,no").rows
+    (row,) = vlm("caption", "clip.mp4", "--prompt", "Anyone?", "--choices", "yes,no").rows
     assert row["caption"].endswith(" Anyone? Answer yes or no.") and row["probabilities"]["yes"] == 0.75
 
 

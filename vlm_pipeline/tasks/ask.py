@@ -13,6 +13,7 @@ from vlm_pipeline.models.text_reader import is_switched_off
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.blank import minding_blanks
+from vlm_pipeline.tasks.choosing import answer_choice
 from vlm_pipeline.tasks.extract.quotes import with_printed_numbers
 
 
@@ -28,6 +29,8 @@ def _strategy(models: Models, prompt: Prompt, options: GenerationOptions) -> Str
         from vlm_pipeline.tasks.extract.strategy import answer_schema  # slow to import
 
         return partial(answer_schema, models=models)
+    if options.choices:
+        return answer_choice
     is_exact = options.is_constrained or options.answer_start or options.logprobs is not None
     # Reading the print takes longer than a whole answer at low detail, which is asked for to save time.
     if is_exact or not any(image.reread and not image.is_glance for image in images_in(prompt)):

@@ -140,9 +140,6 @@ class Captioning(Task):
 
     def _question(self, item: Item) -> str:
         prompt = as_typed(self.options.prompt or "") or STYLES[self.options.style or "short"].prompt
-        is_yes_or_no = sorted(map(str.lower, self.generation.choices)) == ["no", "yes"]
-        if "start" in item.fields and is_yes_or_no and "yes or no" not in prompt.lower():
-            prompt += " Answer yes or no."  # Without it, SmolVLM finds a person in most empty views.
         source = item.images[0]
         if not isinstance(source, str):
             if _PLACEHOLDER.search(prompt):
