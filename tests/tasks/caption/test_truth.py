@@ -15,10 +15,10 @@ from tests.scripted import ScriptedDecoder, scripted_pipeline, texts_in
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
+from vlm_pipeline.tasks.caption.claims import Draft, is_named, statement_in, subjects_in, things_in
 from vlm_pipeline.tasks.caption.lettering import signs_sentence, with_true_quotations
 from vlm_pipeline.tasks.caption.sentences import is_looping, within_words
 from vlm_pipeline.tasks.caption.styles import STYLES
-from vlm_pipeline.tasks.caption.things import things_in
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer, Word
 
@@ -26,22 +26,36 @@ PHOTO = np.full((48, 64, 3), (30, 60, 200), np.uint8)
 LOOP = "A desk with " + "a cup, " * 25
 
 
+def tokens_of(reply):
+    """A word such as "kite~" is unlikely."""
+    words = [(word.replace("~", ""), 0.1 if "~" in word else 0.9) for word in re.findall(r" ?[\w~]+|.", reply)]
+    return [TokenLogprob(word, math.log(chance), tuple(word.encode())) for word, chance in words]
+
+
+def draft(reply, finish_reason="stop"):
+    answer = Answer(text="", finish_reason=finish_reason, prompt_tokens=0, completion_tokens=0)
+    return Draft.of(replace(answer, logprobs=tokens_of(reply)))
+
+
 class Replying(ScriptedDecoder):
-    """Gives the reply whose key is in the question. A word such as "kite~" is unlikely, and a number is a yes."""
+    """Gives the reply whose key ends the answer's start, or else is in the question. A number is a yes.
+
+    Of several replies it gives the first that the pattern allows.
+    """
 
     def _run(self, prompt, options, cancel, length):
         self.requests.append((prompt, options))
-        reply = next((reply for key, reply in self.script.items() if key in texts_in(prompt)[-1]), "")
+        keys = [key for key in self.script if key and options.answer_start.endswith(key)]
+        keys += [key for key in self.script if key in texts_in(prompt)[-1]]
+        reply = self.script[keys[0]] if keys else ""
         answer = Answer(text="", finish_reason="stop", prompt_tokens=length, completion_tokens=5)
         if isinstance(reply, float):
             yield Chunk("", replace(answer, text="yes", probabilities={"yes": reply, "no": 1 - reply}))
             return
-        tokens = [
-            TokenLogprob(word.replace("~", ""), math.log(0.1 if "~" in word else 0.9), ())
-            for word in re.findall(r" ?[\w~]+|.", reply)
-        ]
+        if isinstance(reply, list):
+            reply = next((each for each in reply if re.fullmatch(options.regex, each)), "")
         text = (options.answer_start + reply.replace("~", "")).strip()
-        yield Chunk("", replace(answer, text=text.partition(".")[0] if "." in options.stop else text, logprobs=tokens))
+        yield Chunk("", replace(answer, text=text, logprobs=tokens_of(reply)))
 
 
 def caption(replies, picture=PHOTO, **options):
@@ -54,25 +68,36 @@ def caption(replies, picture=PHOTO, **options):
 
 BEACH = {
     "one short sentence": 'A man and a dog near a sign that says "Beware".',
-    "What objects": " a kite~, a boat, a fork, a wall~, and a bench~.",
-    "three short": " a person and a dog. In the background there are vehicles and trees.",
-    "What kind of vehicles": " cars.",
+    ". The": [" man is wearing a blue jacket and red~ boots.", " dog is brown~.", " boat is white."],
+    ". There": " is a boat~ on the sand, and a bench.",
+    ". In the background": ", there are cars on~ a road and a dog.",
+    "Other objects include": " a person, a kite, a fork, and trees in the background.",
+    "a boat in": 0.95,
+    "a bench in": 0.8,
+    "cars in": 0.95,
     "a kite in": 0.95,
-    "a bench in": 0.6,
-    "a boat in": 0.9,
-    "cars in": 0.9,
     "a fork in": 0.1,
-    "a wall in": 0.1,
-    "man wearing": " a blue jacket and red~ boots.",
-    "color is the dog": " black and white~.",
+    "trees in": 0.99,
 }
 
 
 def test_a_detailed_caption_has_only_what_the_model_is_sure_of():
     assert caption(BEACH, style="detailed") == (
-        "A man and a dog near a sign. The man is wearing a blue jacket. The scene includes a kite and a boat. "
-        "The background has cars and trees. The picture is bright, with mostly blue tones."
+        "A man and a dog near a sign. The man is wearing a blue jacket. There is a boat on the sand. "
+        "A kite is also visible. In the background are cars and trees."
     )
+
+
+def test_a_brief_caption_gains_sure_statements_and_no_padding():
+    assert caption(BEACH | {"cars in": 0.0, "trees in": 0.0, "a kite in": 0.0}, style="detailed") == (
+        "A man and a dog near a sign. The man is wearing a blue jacket. There is a boat on the sand. The boat is white."
+    )
+    assert caption({"one short sentence": "A dog."}, style="detailed") == "A dog."
+
+
+def test_a_picture_without_colours_is_called_black_and_white():
+    grey = np.repeat(PHOTO[..., 1:2], 3, axis=2)
+    assert caption({"one short": "A dog."}, grey, style="detailed") == "A dog. The picture is in black and white."
 
 
 @pytest.mark.parametrize("limit", [1, 5, 8, 14, 20, 27])
@@ -161,17 +186,49 @@ def test_ordinary_repetition_is_no_loop():
 
 
 @pytest.mark.parametrize(
-    ("text", "things"),
+    ("said", "things"),
     [
-        ("A vase of flowers sits on a table.", "a vase, flowers, a table"),
-        ("A seagull flies over the sea and is white.", "a seagull, the sea"),
-        ("Two people ride horses near a tall building.", "people, a tall building"),
-        ("There are a pair of scissors, snow plow and some other objects.", "scissors, a snow plow"),
-        ("On the left side of the image we can see a white color truck.", "a white truck"),
+        (" are scissors, a comb~, and a bottle of water.", ["scissors", "a comb", "a bottle of water"]),
+        (", there is a large, black and white cat on a mat~.", ["a large, black and white cat"]),
+        (" are also several cars parked behind the truck.", ["several cars parked behind the truck"]),
+        (" is a dog sitting next~ to a door and a café.", ["a dog", "a café"]),
+        (' is a sign that says "Exit, stairs".', ["a sign"]),
+        (" are no people visible in the image.", []),
+        (" are several other objects.", []),
+        (" is a tall building on a hill~.", ["a tall building"]),
     ],
 )
-def test_things_are_found_in_sentences(text, things):
-    assert ", ".join(map(str, things_in(text))) == things
+def test_a_list_is_divided_into_things(said, things):
+    assert [thing.phrase for thing in things_in(draft(said))] == things
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        (" panda is black and white with a round~ face.", "The panda is black and white."),
+        (" man is wearing a cap, black pants, and red~ boots.", "The man is wearing a cap and black pants."),
+        (" sign is red with white~ lettering.", "The sign is red."),
+        (" table is covered with a lace~ cloth.", ""),
+        (" bowl is on~ the floor.", "The bowl is on the floor."),
+        (" lamp has a large, black~ shade.", ""),
+        (" cat has a black and white~ face.", ""),
+        (" bed is in the center of the image.", ""),
+        (" dog is white, possibly a poodle.", "The dog is white."),
+        (' ship has the letters "F" and "S".', ""),
+    ],
+)
+def test_a_statement_ends_before_its_first_doubt(said, kept):
+    assert statement_in(draft(said))[1] == kept
+
+
+def test_what_the_token_limit_cut_is_left_out():
+    assert [thing.name for thing in things_in(draft(" is a rug and a teddy", "length"))] == ["a rug"]
+    assert statement_in(draft(" sky is blue with a few", "length"))[1] == "The sky is blue."
+
+
+def test_a_qualifier_names_no_thing():
+    assert [is_named(noun, "Two women hold dog food near a bus.") for noun in ("dog", "buses", "person")] == [0, 1, 1]
+    assert subjects_in('A red and white stop sign says "go".')[0][:2] == ["white stop", "white stop sign"]
 
 
 @pytest.mark.parametrize(
