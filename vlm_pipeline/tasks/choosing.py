@@ -49,7 +49,8 @@ def _reworded(asker: Asker, messages: Sequence[Message], options: GenerationOpti
         )
     if are_named or not 1 < len(choices) <= MAX_LISTED:
         return None
-    if len(choices) > len(LETTERS):
+    # Letters in front of numbers confuse a small model.
+    if len(choices) > len(LETTERS) or any(choice[0].isdigit() for choice in choices):
         return asker.start(
             _around(messages, "", f"\nOptions: {', '.join(choices)}.\nGive a very brief answer."), options
         )
