@@ -195,6 +195,9 @@ def test_ordinary_repetition_is_no_loop():
         (' is a sign that says "Exit, stairs".', ["a sign"]),
         (" are no people visible in the image.", []),
         (" are several other objects.", []),
+        (" is fog, wet road.", ["fog"]),
+        (" a yellow and gold~ pagoda.", ["a yellow and gold pagoda"]),
+        (" is a building with yellow and gold~ spires.", ["a building"]),
         (" is a tall building on a hill~.", ["a tall building"]),
     ],
 )
@@ -209,6 +212,8 @@ def test_a_list_is_divided_into_things(said, things):
         (" man is wearing a cap, black pants, and red~ boots.", "The man is wearing a cap and black pants."),
         (" sign is red with white~ lettering.", "The sign is red."),
         (" table is covered with a lace~ cloth.", ""),
+        (" light is green and indicating that cars~ go.", "The light is green."),
+        (" door is closed.", "The door is closed."),
         (" bowl is on~ the floor.", "The bowl is on the floor."),
         (" lamp has a large, black~ shade.", ""),
         (" cat has a black and white~ face.", ""),

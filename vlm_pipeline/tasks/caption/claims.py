@@ -20,7 +20,7 @@ _PREPOSITION = (
 # A sentence may end before any of these.
 _BREAK = re.compile(rf"[,;:]? (?=(?:and|but|while|which|that|such as|called|{_PREPOSITION})\b)|[,;:] ")
 _ADJECTIVES = re.compile(rf"\ban? [\w-]+(?:(?:,? and|,) (?!{_DETERMINER})[\w-]+)+ ")  # as in "a black and white cat"
-_DANGLING = re.compile(rf"\b(?:is|are|has|have|and|which|that|{_DETERMINER}|{_PREPOSITION}|to|of|\w{{3,}}ed)$")
+_DANGLING = re.compile(rf"\b(?:is|are|has|have|and|which|that|{_DETERMINER}|{_PREPOSITION}|to|of|\w{{3,}}(?:ed|ing))$")
 # It is a verb in "a dog sitting on a mat", but not in "a tall building on a hill".
 _PARTICIPLE = re.compile(
     r"(?<=\w\w\w) (?!building|painting|drawing|ceiling|railing|awning|clothing|lighting|writing)"
@@ -59,6 +59,12 @@ class Draft:
     def part(self, start: int, end: int) -> "Draft":
         return Draft(self.text[start:end], self.chances[start:end], self.is_cut and end >= len(self.text))
 
+    def breaks(self) -> list[int]:
+        """Return the places at which a phrase ends and another follows."""
+        adjectives = [found.span() for found in _ADJECTIVES.finditer(self.text)]
+        ends = (found.start() for found in _BREAK.finditer(self.text))
+        return [end for end in ends if not any(start < end < stop for start, stop in adjectives)]
+
     def sure_start(self, trusted: int) -> str:
         """Return the phrases before the first doubt. Only the words after `trusted` characters can raise one."""
         words = re.finditer(r"[\w'-]+", self.text)
@@ -69,10 +75,9 @@ class Draft:
         ]
         doubts += [found.start() for found in _NO_CLAIM.finditer(self.text)]
         doubt = min(doubts, default=len(self.text))
-        ends = [found.start() for found in _BREAK.finditer(self.text)] + [len(self.text)] * (not self.is_cut)
-        inside = [found.span() for found in _ADJECTIVES.finditer(self.text)]
-        ends = [end for end in ends if end <= doubt and not any(start < end < stop for start, stop in inside)]
-        starts = (self.text[:end] for end in reversed(ends))
+        if not (doubts or self.is_cut):
+            return self.text
+        starts = (self.text[:end] for end in reversed(self.breaks()) if end <= doubt)
         return next((start for start in starts if not _DANGLING.search(start)), "")
 
 
@@ -130,13 +135,14 @@ def things_in(draft: Draft) -> Iterator[Thing]:
     joints = [(0, start.end() if start else 0), *(found.span() for found in _NEXT_THING.finditer(draft.text))]
     for (_, begin), (end, _) in pairwise([*joints, (len(draft.text.rstrip(".")), 0)]):
         item = draft.part(begin, end)
-        first_break = _BREAK.search(item.text)
-        head = item.text[: first_break.start()] if first_break else item.text
+        first_break = next(iter(item.breaks()), None)
+        head = item.text[:first_break]
         name = _PARTICIPLE.sub("", head) if first_break else head
         phrase = item.sure_start(len(name))
-        phrase = phrase if len(phrase) > len(head) else name
+        # What follows a comma or "and" is another thing, which nothing would check.
+        phrase = phrase if re.match(" (?!and )", phrase[len(head) :]) and not _ends_in_colour(phrase) else name
         name, phrase = (re.sub(r"^a sky\b", "the sky", each) for each in (name, phrase))
-        if name.strip() and (first_break or not item.is_cut) and not _NO_CLAIM.search(name):
+        if name.strip() and (first_break or not item.is_cut) and not (_NO_CLAIM.search(name) or _ends_in_colour(name)):
             name = re.sub(r"^(?:some|several|many|a few) ", "", name)
             yield Thing(name, phrase.removesuffix(_IN_BACKGROUND), phrase.endswith(_IN_BACKGROUND))
 
@@ -155,6 +161,10 @@ def is_named(noun: str, said: str) -> bool:
         if not _has_meaning(following) or following.endswith(("s", "ing", "ed")) or _is_plural(word)
     ]
     return is_in(noun, " ".join(nouns))
+
+
+def _ends_in_colour(phrase: str) -> bool:
+    return phrase.rpartition(" ")[2] in _COLOURS
 
 
 def _is_plural(noun: str) -> bool:
