@@ -11,8 +11,8 @@ from tests.tasks.read.pages import (
     JOINED,
     MORE,
     PROSE,
+    ROWS,
     TABLE,
-    otsl,
     pdf,
     scan,
     scripted_reader,
@@ -96,9 +96,15 @@ def test_a_tilted_scan_is_levelled_and_its_boxes_are_not():
     assert (rgb[top:bottom, left:right] < 128).sum() == (rgb < 128).sum() and bottom - top < 500
 
 
-def test_a_table_that_the_model_leaves_empty_is_asked_for():
-    read = scripted_reader(tagged("otsl", ""), otsl().removeprefix("<ched>")).read(scan(table(200)))
-    assert read.markdown.endswith(TABLE) and not read.problems
+def test_a_table_that_the_model_leaves_empty_is_read_again_as_text():
+    words = " ".join(cell for row in ROWS for cell in row)
+    read = scripted_reader(tagged("otsl", ""), words).read(scan(text(words, 200)))
+    assert (texts(read), read.problems) == ([words], [])
+
+
+def test_much_more_or_less_than_is_printed_is_a_problem():
+    for answer in (JOINED * 4, "The orchard."):
+        assert "much more or less" in scripted_reader(tagged("text", answer)).read(scan(TWO_PARAGRAPHS)).problems[0]
 
 
 def looping():
@@ -113,10 +119,9 @@ def looping():
     [
         FIRST,
         FIRST + "<text><loc_0><loc_420><loc_500><loc_500>Pears",
-        FIRST + tagged("text", JOINED * 2, 420),
         looping(),
     ],
-    ids=["skipped", "cut off", "invented", "loop"],
+    ids=["skipped", "cut off", "loop"],
 )
 def test_what_the_model_left_is_read_again(first):
     read = scripted_reader(first, " ".join(MORE)).read(scan(TWO_PARAGRAPHS))

@@ -51,14 +51,3 @@ class Block:
 def written_words(text: str, box: Box) -> list[Word]:
     """The words of what a model wrote about a place."""
     return [Word(each, box, origin="model") for each in text.split()]
-
-
-def insert_in_order(blocks: list[Block], new: Block) -> None:
-    """Put a block after the last one above it in its column, or else before the first that reaches lower down."""
-    above = [
-        at
-        for at, each in enumerate(blocks)
-        if each.box.shares_columns(new.box) and each.box.top <= new.box.top and each.kind != "page_footer"
-    ]
-    lower = (at for at, each in enumerate(blocks) if each.box.bottom > new.box.top and each.box.right > new.box.left)
-    blocks.insert(above[-1] + 1 if above else next(lower, len(blocks)), new)

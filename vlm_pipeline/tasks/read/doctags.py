@@ -12,6 +12,7 @@ from vlm_pipeline.text_layer.pdf_words import SUPERSCRIPTS
 
 GRID = 500  # steps of <loc_N> along each side
 LOOP_BLOCKS = 4  # in a row, or twice as many in all, with the same text
+LOOP_LETTERS = 12  # A shorter text may well be printed again and again.
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(
@@ -92,7 +93,7 @@ def is_looping(answer: str) -> bool:
     counts = Counter(each.text for each in blocks if len(each.text) > 30)
     places = Counter(each.box for each in blocks)
     return (
-        (is_stuck and len(last[0].text) > 12)
+        (is_stuck and len(last[0].text) > LOOP_LETTERS)
         or max(counts.values(), default=0) >= 2 * LOOP_BLOCKS
         or max(places.values(), default=0) >= LOOP_BLOCKS
     )

@@ -1,35 +1,43 @@
 """Reads print with a DocTags model alone, where there is no text reader. Only its amount can be checked."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block, insert_in_order
+from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
+from vlm_pipeline.tasks.read.doctags import LOOP_BLOCKS, LOOP_LETTERS
 from vlm_pipeline.tasks.read.page_model import PageModel
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
 LETTERS_PER_MARK = 1.15  # Neighbouring letters touch.
-WRONG = 2  # Times more or fewer letters than a block's ink suggests.
+WRONG = 2  # Times more or fewer letters than the ink suggests.
 SLACK = 30  # Letters, by which a box that is a little off may change the count.
-MIN_MARKS, PARAGRAPH_MARKS = 8, 600  # Fewer are a speck or a page number, and more may have a structure of their own.
+MIN_MARKS, PICTURE_MARKS = 8, 300  # Fewer are a speck or a page number, and more are not a picture's labels.
 MAX_REGIONS = 12  # That are read again on one page.
 
 
 def read_with_model_alone(model: PageModel, blocks: list[Block]) -> None:
     """Add the print that the blocks lack. What the model cannot read either is added as unreadable."""
     if not blocks:
-        blocks += [block for band in model.bands() for block in _plausible(model, model.blocks(band))]
+        found = {block.box: block for band in model.bands() for block in model.blocks(band)}.values()
+        counts = Counter(block.text for block in found if len(block.text) > LOOP_LETTERS)
+        kept = (block for block in found if counts[block.text] < LOOP_BLOCKS and not block.is_empty)
+        blocks += [replace(block, is_checked=False) for block in kept]
     letter = model.ink.print_height(model.ink.page)
     covered = [
         box.grown(0.7 * letter)
         for block in blocks
-        if block.kind != "picture" or model.ink.count_in(block.box) < PARAGRAPH_MARKS / 2
+        if block.kind != "picture" or model.ink.count_in(block.box) < PICTURE_MARKS
         for box in ([word.box for word in block.all_words] if block.is_checked else [block.box])
     ]
     regions = [box for box in model.ink.print_outside(covered) if model.ink.count_in(box) >= MIN_MARKS]
     for number, region in enumerate(regions):
-        found = _read_region(model, region) if number < MAX_REGIONS else []
-        for block in found or [Block("text", region, [Word(UNREADABLE, region, 0, "model")])]:
-            insert_in_order(blocks, block)
+        paragraph = model.paragraph(region) if number < MAX_REGIONS else None
+        if paragraph and fits_ink(model, [paragraph], region):
+            _insert_in_order(blocks, replace(paragraph, is_checked=False))
+        else:
+            _insert_in_order(blocks, Block("text", region, [Word(UNREADABLE, region, 0, "model")]))
 
 
 def fits_ink(model: PageModel, blocks: Sequence[Block], box: Box) -> bool:
@@ -40,26 +48,12 @@ def fits_ink(model: PageModel, blocks: Sequence[Block], box: Box) -> bool:
     return bool(letters and expected) and max(letters, expected) + slack <= WRONG * (min(letters, expected) + slack)
 
 
-def _read_region(model: PageModel, region: Box) -> list[Block]:
-    if model.ink.count_in(region) > PARAGRAPH_MARKS:
-        found = _plausible(model, model.blocks(region.grown(model.ink.print_height(region)).within(model.ink.page)))
-        if fits_ink(model, found, region):
-            return found
-    paragraph = model.paragraph(region)
-    return _plausible(model, [paragraph] if paragraph else [])
-
-
-def _plausible(model: PageModel, blocks: Sequence[Block]) -> list[Block]:
-    """Leave out second readings of one place, and blocks that do not fit their ink. Their print is read again."""
-    kept: list[Block] = []
-    for block in blocks:
-        if block.kind == "table" and not fits_ink(model, [block], block.box):  # The model often leaves a table empty.
-            block = model.table(block.box) or block
-        is_copy = any(
-            each.kind == block.kind and each.box.holds(block.box) and block.box.holds(each.box) for each in kept
-        )
-        reach = block.box.grown(model.ink.print_height(block.box) / 2)
-        if not is_copy and (block.kind in ("picture", "formula") or fits_ink(model, [block], reach)):
-            block.is_checked = False
-            kept.append(block)
-    return kept
+def _insert_in_order(blocks: list[Block], new: Block) -> None:
+    """Put a block after the last one above it in its column, or else before the first that reaches lower down."""
+    above = [
+        at
+        for at, each in enumerate(blocks)
+        if each.box.shares_columns(new.box) and each.box.top <= new.box.top and each.kind != "page_footer"
+    ]
+    lower = (at for at, each in enumerate(blocks) if each.box.bottom > new.box.top and each.box.right > new.box.left)
+    blocks.insert(above[-1] + 1 if above else next(lower, len(blocks)), new)

@@ -19,6 +19,7 @@ MAX_FORMULAS = 16  # That the model is asked about on one page.
 MAX_DOUBTED = 0.25  # The share of a page's print that may be doubtful or unread before the page has a problem.
 ILLEGIBLE = 0.7  # With this share, the reader has not understood the writing at all.
 MAX_UNBACKED = 0.1  # The share of a page's words that a model which writes Markdown may add or leave out.
+WRONG_AMOUNT = "The model wrote much more or less than is printed."
 
 
 class PageReader:
@@ -63,6 +64,9 @@ class PageReader:
         if layer.lacks_reader:
             blocks = blocks if layer.words else []
             read_with_model_alone(self._model, blocks)
+            is_marked = any(block.text == UNREADABLE for block in blocks)
+            if not (layer.words or is_marked or fits_ink(self._model, blocks, self._model.ink.page)):
+                self._problems.append(WRONG_AMOUNT)
         self._read_formulas(blocks)
         return blocks
 
@@ -95,7 +99,7 @@ class PageReader:
             if not is_whole:
                 problems.append("The model's answer was cut off, or began to repeat itself.")
             elif self._layer.lacks_reader and not fits_ink(self._model, read, band):
-                problems.append("The model wrote much more or less than is printed.")
+                problems.append(WRONG_AMOUNT)
             blocks += read
         if self._layer.lacks_reader:
             self._problems += dict.fromkeys(problems)
