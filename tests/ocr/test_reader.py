@@ -35,9 +35,7 @@ def test_a_turned_page_reads_as_an_upright_one(reader, angle):
     page = reader.read(turned)
     assert page.angle == pytest.approx(angle, abs=1.5)
     assert page.text.splitlines() == LINES
-    upright = page.upright()
-    picture = cv2.warpAffine(turned, page.upright_matrix(), (upright.width, upright.height))
-    assert reader.read_lines(picture, [upright.lines[0].quad])[0].text == page.lines[0].text
+    assert reader.read_lines(turned, [page.lines[0].quad])[0].text == page.lines[0].text
 
 
 def test_a_margin_note_and_a_line_upside_down_are_read_beside_the_rest(reader):

@@ -59,6 +59,15 @@ def test_a_word_that_is_struck_out_in_a_scan(loaded_text_reader):
     assert layer_of(scan(content)[450:580, 150:650], loaded_text_reader).text == "The fee is 550 crowns."
 
 
+@pytest.mark.parametrize(("rule", "expected"), [("92.5 591.5 4.5", "size_t"), ("72 591.5 30", "size t")])
+def test_an_underscore_that_is_drawn_joins_its_word_and_an_underline_does_not(rule, expected):
+    assert layer_of(pdf(text("size", 200) + text("t", 200, 98) + f"{rule} 0.5 re f")).text == expected
+
+
+def test_texs_prime_is_no_raised_zero():
+    assert layer_of(pdf(text("W", 200) + text("0", 196, 82.5, size=8, font="F5"))).text == "W′"
+
+
 def test_a_scan_without_the_reader_says_so():
     layer = layer_of(scan(text(PROSE, 200)))
     assert layer.lacks_reader and not layer.lines

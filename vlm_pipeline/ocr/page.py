@@ -1,11 +1,10 @@
 """What the text reader returns: a picture's lines and words, with their places and confidences."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 Point = tuple[float, float]
 # The corners as the reader of the text sees them: top left, top right, bottom right and bottom left.
@@ -24,7 +23,8 @@ class Span:
     @property
     def box(self) -> Box:
         """The smallest level rectangle around the text."""
-        return box_around(self.quad)
+        xs, ys = zip(*self.quad, strict=True)
+        return min(xs), min(ys), max(xs), max(ys)
 
     @property
     def height(self) -> float:
@@ -59,55 +59,18 @@ class PageText:
     @property
     def text(self) -> str:
         """The lines in rows from top to bottom. Columns are not told apart."""
-        return "\n".join(" ".join(line.text for line in row) for row in _rows(self.upright().lines))
-
-    def upright_matrix(self) -> NDArray[np.float64]:
-        """The 2x3 affine map from this picture's pixels to those of `upright()`."""
         cos, sin = math.cos(math.radians(self.angle)), math.sin(math.radians(self.angle))
-        rotation = np.array([[cos, sin], [-sin, cos]])
-        return np.column_stack([rotation, -(self._corners() @ rotation.T).min(0)])
-
-    def upright(self) -> "PageText":
-        """The same lines in the same order, as they lie once the picture is turned so that its print is level."""
-        if not self.angle:
-            return self
-        matrix = self.upright_matrix()
-
-        def turned(points: ArrayLike) -> Quad:
-            return as_quad(np.asarray(points) @ matrix[:, :2].T + matrix[:, 2])
-
-        lines = tuple(
-            replace(line, quad=turned(line.quad), words=tuple(replace(w, quad=turned(w.quad)) for w in line.words))
-            for line in self.lines
-        )
-        _, _, width, height = box_around(turned(self._corners()))
-        unread = tuple(map(turned, self.unread))
-        return replace(self, width=round(width), height=round(height), lines=lines, angle=0.0, unread=unread)
-
-    def _corners(self) -> NDArray[np.float64]:
-        return np.array([(0, 0), (self.width, 0), (self.width, self.height), (0, self.height)], np.float64)
+        middles = {line: np.mean(line.quad, axis=0) @ [(cos, -sin), (sin, cos)] for line in self.lines}
+        rows: list[list[PrintedLine]] = []
+        for line in sorted(self.lines, key=lambda line: middles[line][1]):
+            if rows and middles[line][1] - middles[rows[-1][0]][1] < min(line.height, rows[-1][0].height) / 2:
+                rows[-1].append(line)
+            else:
+                rows.append([line])
+        return "\n".join(" ".join(each.text for each in sorted(row, key=lambda line: middles[line][0])) for row in rows)
 
 
 def as_quad(corners: ArrayLike) -> Quad:
     """A 4x2 array as plain numbers, to a tenth of a pixel."""
     first, second, third, fourth = ((x, y) for x, y in np.round(np.asarray(corners, np.float64), 1).tolist())
     return first, second, third, fourth
-
-
-def box_around(points: Iterable[Point]) -> Box:
-    """The smallest level rectangle that holds the points."""
-    xs, ys = zip(*points, strict=True)
-    return min(xs), min(ys), max(xs), max(ys)
-
-
-def _rows(lines: Iterable[PrintedLine]) -> list[list[PrintedLine]]:
-    def middle(line: PrintedLine) -> float:
-        return (line.box[1] + line.box[3]) / 2
-
-    rows: list[list[PrintedLine]] = []
-    for line in sorted(lines, key=middle):
-        if rows and middle(line) - middle(rows[-1][0]) < min(line.height, rows[-1][0].height) / 2:
-            rows[-1].append(line)
-        else:
-            rows.append([line])
-    return [sorted(row, key=lambda line: line.box[0]) for row in rows]

@@ -13,6 +13,7 @@ MIN_UNREAD_ASPECT = 2  # A shorter mark that cannot be read is seldom print.
 MIN_UNKNOWN_SHARE, MIN_UNKNOWN_LENGTH = 0.35, 10
 # The dictionary has Vietnamese and Greek letters, but few with accents, and the recogniser silently leaves those out.
 _PARTLY_KNOWN = re.compile("[ơưƠƯ]|[α-ω]{3}")
+_BITS_OF_RULES = ("一", "二", "三")  # What the recogniser makes of a piece of a rule.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ def judge(attempts: list[Attempt]) -> JudgedLines:
     unknown_script = illegible >= max(MIN_UNKNOWN_LENGTH, MIN_UNKNOWN_SHARE * sum(each.ribbon.aspect for each in long))
     lines, unread = [], []
     for attempt in attempts:
+        if attempt.confidence < SURE and attempt.recognition.text.strip() in _BITS_OF_RULES:
+            continue
         if _is_sure(attempt) if unknown_script else attempt.confidence >= MIN_CONFIDENCE:
             lines.append(attempt)
             unread += [attempt.ribbon.quad(start, end) for start, end in attempt.skipped]

@@ -10,12 +10,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
-from spellchecker import SpellChecker
-
 from vlm_pipeline.ocr.recognition import FIRST_WIDE_CHARACTER, Recognition, Slot
+from vlm_pipeline.ocr.word_lists import language_of, word_frequencies
 
 BEAM, MIN_SCORE = 32, -7
 MIN_ODDS = 0.01  # Of a choice, beside the likeliest.
@@ -34,24 +33,6 @@ SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
 
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\uffff]+")
 _AMOUNT = re.compile(r"\d[.,]\d\d$")
-# They tell a page's language.
-_COMMON_WORDS = {
-    "en": "the and of to for with you is",
-    "de": "der die und das ist mit für nicht von",
-    "es": "el los las del y por con una que",
-    "fr": "le les des est et une pour dans du",
-    "it": "il di che della per non è gli",
-    "nl": "het een van en voor niet zijn",
-    "pt": "não os da do uma em com para que",
-}
-
-
-@lru_cache(maxsize=2)
-def _frequencies(language: str) -> dict[str, float]:
-    """How often each word comes among 100,000."""
-    words = SpellChecker(language).word_frequency
-    scale = 1e5 / words.total_words
-    return {word: count * scale for word, count in words.dictionary.items()}
 
 
 class Speller:
@@ -63,9 +44,7 @@ class Speller:
     @cached_property
     def _listed(self) -> dict[str, float]:
         """How often each word of the page's language is used. It is empty for a language that has no list."""
-        votes = {language: len(self._on_page.keys() & words.split()) for language, words in _COMMON_WORDS.items()}
-        votes["en"] += 1
-        listed = _frequencies(max(votes, key=votes.__getitem__))
+        listed = word_frequencies(language_of(self._on_page.keys()))
         is_listed = [word in listed for word in self._on_page if len(word) > 3 and word.isalpha()]
         return listed if sum(is_listed) + 1 >= MIN_LISTED * len(is_listed) else {}
 

@@ -27,6 +27,11 @@ SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _RAISED = dict(zip("0123456789+-−", f"{SUPERSCRIPTS}⁺⁻⁻", strict=True))
 _PRIVATE_BULLETS = ("\uf0b7", "\uf0a7", "\uf0d8", "\uf076")  # Word's, in the Symbol and Wingdings fonts.
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]")
+# TeX's fonts of symbols often come without a map, and then claim the characters of their own codes.
+_TEX_SIGNS = {
+    "cmsy": dict(zip("0123", "′∞∈∋", strict=True)),
+    "cmex": dict(zip("\x00\x01-\x03\x10\x11\x12\x13\x14\x15PQRXYZ", "()[]()()[]∑∏∫∑∏∫", strict=True)),
+}
 _LAM = "\u0644"
 
 
@@ -56,10 +61,10 @@ def text_alone(rgb: Rgb, graphics: Rgb) -> Rgb:
 def visible_words(glyphs: Iterable["Glyph"], frame: Levelling, change: Rgb, graphics: Rgb) -> list[PdfWord]:
     """The words in the file's order. `change`, from `text_alone`, and `graphics` are of the upright page."""
     upright = (_turned(glyph, frame) for glyph in glyphs) if frame.angle else glyphs
-    upright = _with_true_sizes(list(upright))
+    upright = _with_true_sizes(list(map(_with_true_sign, upright)))
     grey = np.asarray(cv2.cvtColor(graphics, cv2.COLOR_RGB2GRAY), np.uint8)
     words = []
-    for run in _by_word(_with_superscripts(_shown(upright, change))):
+    for run in _by_word(_with_superscripts(_with_underscores(_shown(upright, change), grey))):
         marks = _struck_glyphs(run, grey)
         for is_struck, part in groupby(zip(marks, run, strict=True), lambda pair: pair[0]):
             words.append(_word([glyph for _, glyph in part], is_struck))
@@ -80,6 +85,16 @@ def is_crossed(grey: Rgb, left: float, right: float, baseline: float, size: floa
 def _turned(glyph: "Glyph", frame: Levelling) -> "Glyph":
     x, y, _, _ = Box(*glyph.origin, *glyph.origin).moved(frame.matrix)
     return glyph._replace(box=Box(*glyph.box).moved(frame.matrix), origin=(x, y), angle=glyph.angle + frame.angle)
+
+
+def _with_true_sign(glyph: "Glyph") -> "Glyph":
+    """TeX's large signs also hang below their origin, so they are put on the baseline of their row."""
+    family = glyph.font.rpartition("+")[2][:4]
+    text = _TEX_SIGNS.get(family, {}).get(glyph.text)
+    if text is None:
+        return glyph
+    baseline = Box(*glyph.box).y + 0.25 * glyph.size if family == "cmex" else glyph.origin[1]
+    return glyph._replace(text=text, origin=(glyph.origin[0], baseline))
 
 
 def _with_true_sizes(glyphs: list["Glyph"]) -> list["Glyph"]:
@@ -104,6 +119,31 @@ def _shown(glyphs: Iterable["Glyph"], change: Rgb) -> Iterator["Glyph"]:
         if is_shown:
             yield glyph._replace(starts_word=True) if follows_gap else glyph
         follows_gap = not is_shown and (follows_gap or glyph.starts_word or box.width > 0.2 * glyph.size)
+
+
+def _with_underscores(glyphs: Iterable["Glyph"], grey: Rgb) -> Iterator["Glyph"]:
+    """TeX draws an underscore as a short rule, which would leave size_t as two words."""
+    last = None
+    for glyph in glyphs:
+        if last and glyph.starts_word and not glyph.angle % 360 and abs(glyph.origin[1] - last.origin[1]) < 1:
+            baseline, size = glyph.origin[1], glyph.size
+            gap = Box(last.box[2], baseline - 0.12 * size, glyph.box[0], baseline + 0.1 * size)
+            if 0.25 * size < gap.width < 0.8 * size and _has_short_rule(grey, gap, size):
+                yield glyph._replace(text="_", box=gap, origin=(gap.left, baseline), starts_word=False)
+                last = glyph
+                yield glyph._replace(starts_word=False)
+                continue
+        last = glyph
+        yield glyph
+
+
+def _has_short_rule(grey: Rgb, gap: Box, size: float) -> bool:
+    """An underline would run on beneath the letters."""
+    band = grey[gap._replace(left=gap.left - 0.3 * size, right=gap.right + 0.3 * size).slices]
+    if not band.size:
+        return False
+    is_ruled = np.ptp(band, axis=0) > 2 * VISIBLE_CHANGE
+    return bool(is_ruled.sum() > 0.2 * size and not is_ruled[0] and not is_ruled[-1])
 
 
 def _offset(glyph: "Glyph", base: "Glyph") -> complex:

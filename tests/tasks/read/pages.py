@@ -31,7 +31,7 @@ def table(top):
 
 
 def pdf(*contents, page="", claims="bfrange <61> <79> <0062>", fields=()):
-    """F1 and F2 are Helvetica and its bold, and F4 is Courier. `fields` are the first page's widgets.
+    """F1 and F2 are Helvetica and its bold, F4 is Courier and F5 TeX's symbols. `fields` are the first page's widgets.
 
     F3 looks like F1, but has `claims` as its map to Unicode. By default, each letter claims to be the next.
     """
@@ -39,6 +39,7 @@ def pdf(*contents, page="", claims="bfrange <61> <79> <0062>", fields=()):
     count = entries.count("<") // (3 if kind == "bfrange" else 2)
     cmap = f"1 begincodespacerange <00> <ff> endcodespacerange {count} begin{kind} {entries} end{kind}"
     fonts = {"F1": "/Helvetica", "F2": "/Helvetica-Bold", "F3": "/Helvetica /ToUnicode 3 0 R", "F4": "/Courier"}
+    fonts["F5"] = "/CMSY10"
     named = " ".join(f"/{name} << /Type /Font /Subtype /Type1 /BaseFont {font} >>" for name, font in fonts.items())
 
     def stream(data):
@@ -69,10 +70,6 @@ def scan(content):
 
 def tagged(tag, content, top=0, bottom=500, left=0, right=500):
     return f"<{tag}><loc_{left}><loc_{top}><loc_{right}><loc_{bottom}>{content}</{tag}>\n"
-
-
-def otsl(rows=ROWS):
-    return "".join("<fcel>" + "<fcel>".join(row) + "<nl>" for row in rows).replace("<fcel>", "<ched>", len(rows[0]))
 
 
 def scripted_reader(*answers, doctags=True):

@@ -87,6 +87,9 @@ def test_addresses_side_by_side_do_not_cut_the_table_below_them():
         ("Anglo-", "Saxon", "Anglo-Saxon"),
         ("short-", "and", "short- and"),
         ("lease-", "shed", "lease-shed"),
+        ("long-", "standing", "longstanding"),
+        ("frost-", "free", "frost-free"),
+        ("cy-", "cles/byte", "cycles/byte"),
     ],
 )
 def test_only_a_hyphen_that_breaks_a_word_is_dropped(end, start, whole):
@@ -147,6 +150,27 @@ def test_code_keeps_its_lines_and_indents():
     assert read(text(PROSE, 200) + text(code, 260, font="F4")).markdown == "\n".join(
         [JOINED, "", "```", *code, "```\n"]
     )
+
+
+def test_code_that_lines_up_in_columns_stays_code():
+    code = ["name     1  10 10", "colour  10   0 10", "size     0   5  7"]
+    assert texts(text(PROSE, 200) + text(code, 260, font="F4")) == [JOINED, "\n".join(code)]
+
+
+def test_a_numbered_list_keeps_what_stands_beside_one_item():
+    items = [f"{at}. Apples from the north field, by the crate" for at in range(1, 7)]
+    found = texts(text(items, 200) + text("only in May", 200 + 2 * 13.75, 300))
+    assert "only in May" in found[2] and len(found) == 6
+
+
+def test_footnotes_in_two_columns_are_no_table():
+    left = [*PROSE[:2], *MORE, *PROSE[:2]]
+    prose = text([line[:44] for line in left], 500, 72) + text([line[:44] for line in left], 500, 322)
+    first = ["See the report of the growers for", "the years before the war, which", "is lost."]
+    notes = text("7", 610, 72) + text(first, 610, 94) + text("8", 610, 322) + text("9", 637.5, 322)
+    notes += text(["The press at the river was sold", "to the growers in the same year.", "Ibid."], 610, 344)
+    found = read(prose + notes)
+    assert " ".join(first) in found.markdown and "|" not in found.markdown
 
 
 def test_a_table_without_rules_between_paragraphs():
@@ -217,6 +241,10 @@ def test_a_table_of_contents_loses_its_dots():
         text(f"{name} {'.' * 60} {at}", 200 + 14 * at) for at, name in enumerate(["Pear", "Plum", "Figs"])
     )
     assert texts(entries) == ["Pear\t0\nPlum\t1\nFigs\t2"]
+
+
+def test_a_leaders_first_dot_is_no_full_stop():
+    assert texts("".join(text(f"Pear. {'. ' * 40}{at}", 200 + 14 * at) for at in range(3)))[0].startswith("Pear\t0")
 
 
 def test_a_picture_stands_in_its_place():

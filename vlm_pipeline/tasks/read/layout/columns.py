@@ -11,6 +11,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 
 from vlm_pipeline.tasks.read.blocks import Block
+from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER
 from vlm_pipeline.text_layer.layer import Line, rows_of
 
 Part = Line | Block  # A table or a picture is found first, and takes part as a whole.
@@ -125,11 +126,17 @@ def _table_strips(strips: list[Strip], x: float, size: float) -> range:
         return range(len(strips))
     # Whatever stands above them, amounts must not be parted from what they are for.
     amounts = [line for line in inner[1] if NUMBER.fullmatch(line.text) and _share_in_line([line], inner[0], size)]
-    if len(amounts) < 2 or _is_prose(inner[0]):
+    if len(amounts) < 2 or _is_prose(inner[0]) or _number_notes(amounts, right):
         return range(0)
     places = [at for at, strip in enumerate(strips) if any(line in strip for line in amounts)]
     has_header = places[0] > 0 and all(_rows_beside([strips[places[0] - 1]], x))
     return range(places[0] - has_header, places[-1] + 1)
+
+
+def _number_notes(numbers: list[Line], rows: list[list[Line]]) -> bool:
+    """Whether they count upwards before lines of text, as in the second column of a page's footnotes."""
+    counts = [int(row[0].text) for row in rows if row[0] in numbers and row[0].text.isdecimal() and len(row) == 2]
+    return len(counts) == len(numbers) and all(after == before + 1 for before, after in pairwise(counts))
 
 
 def _rows_beside(strips: list[Strip], x: float) -> tuple[list[list[Line]], list[list[Line]]]:
@@ -163,6 +170,7 @@ def _cuts_sentences(prose: list[Line], others: list[Line]) -> bool:
         and before.box.right > edge - 4 * line.size
         and line.middle - before.middle < 2 * line.size
         and not line.text[:1].isupper()
+        and not LIST_MARKER.fullmatch(line.words[0].text)
     ]
     if len(running) < max(0.6 * len(prose), 3):
         return False

@@ -78,7 +78,8 @@ def table_of(lines: Sequence[Line], ruled: Sequence[Gutter], across: Sequence[Bo
     edges = [box.left, *((each.left + each.right) / 2 for each in gutters), box.right]
     if not ruled:
         for row, below, rules in zip(text_rows[:MAX_HEADER_ROWS], text_rows[1:], between, strict=False):
-            if len(row.cells) <= len(below.cells) / 2 + 1 < len(below.cells):
+            has_amount = any(AMOUNT.search(row.text(span)) for span in row.cells)
+            if len(row.cells) <= len(below.cells) / 2 + 1 < len(below.cells) and not has_amount:
                 _widen_to_neighbours(row, below)
             _widen_to_rules(row, rules, edges)
         for row in text_rows[MAX_HEADER_ROWS if any(is_parted) else 0 :]:  # Such a line is merely long.
@@ -131,7 +132,7 @@ def _covered(rules: Sequence[Box], left: float, right: float) -> float:
 def _by_column(row: Row, gutters: Sequence[Gutter]) -> _TextRow:
     result = _TextRow(median(line.middle for line in row))
     for line in row:
-        for part in _cut_at_gutters(line, gutters, is_full=len(row) > max(len(gutters) / 2, 1)):
+        for part in _cut_at_gutters(line, gutters, is_full=len(row) > max(len(gutters) / 2, 2)):
             first, last = _span(part, gutters)
             words = list(part.words)
             for other in [span for span in result.cells if span[1] >= first]:
@@ -151,7 +152,7 @@ def _cut_at_gutters(line: Line, gutters: Sequence[Gutter], is_full: bool) -> lis
             gap = after.box.left - before.box.right
             are_numbers = NUMBER.fullmatch(before.text) and NUMBER.fullmatch(after.text)
             is_inside = before.box.right < gutter.right and after.box.left > gutter.left
-            if is_inside and not gutter.rules and (is_full or are_numbers or gap > 0.6 * line.size):
+            if is_inside and not gutter.rules and (is_full or are_numbers or gap > 0.5 * line.size):
                 costs[at] = min(abs(before.box.right - gutter.left), abs(after.box.left - gutter.right)) - 3 * gap
         if costs:
             at = min(costs, key=costs.__getitem__)

@@ -16,8 +16,12 @@ def without_leaders(line: Line) -> Iterator[Line]:
     words: list[Word | None] = []
     for is_dot, group in groupby(line.words, lambda word: word.text == "."):
         run = list(group)
-        for word in run:
-            words += [None] if is_dot and len(run) > MAX_ELLIPSIS else _cut_at_leader(word)
+        if is_dot and len(run) > MAX_ELLIPSIS:
+            if words and words[-1] and re.search(r"\w\.$", words[-1].text):  # The first dot may touch its word.
+                words[-1] = replace(words[-1], text=words[-1].text[:-1])
+            words.append(None)
+        else:
+            words += [part for word in run for part in _cut_at_leader(word)]
     for is_leader, part in groupby(words, lambda word: word is None):
         if not is_leader:
             yield Line(tuple(word for word in part if word))

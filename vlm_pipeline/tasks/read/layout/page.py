@@ -15,7 +15,7 @@ from vlm_pipeline.tasks.read.layout.margins import line_numbers, running_heads
 from vlm_pipeline.tasks.read.layout.paragraphs import (
     CODE_FONT,
     Typography,
-    is_formula,
+    is_set_apart,
     paragraphs_of,
     with_markers_attached,
 )
@@ -129,7 +129,7 @@ def _rows(rows: list[Row], column: Box, drawing: Drawing, usual: Typography) -> 
     start = at = 0
     while at < len(rows):
         count = unruled_table(rows, at)
-        if count and not is_formula(rows[at : at + count], column, usual):
+        if count and not is_set_apart(rows[at : at + count], column, usual):
             blocks += paragraphs_of(rows[start:at], column, usual)
             lines = [line for row in rows[at : at + count] for line in row]
             blocks.append(table_of(lines, [], drawing.across, usual.spelling))

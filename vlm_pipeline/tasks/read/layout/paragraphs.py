@@ -100,11 +100,11 @@ def _demote_stacked_headings(blocks: list[Block]) -> None:
                 block.kind = "text"
 
 
-def is_formula(rows: Sequence[Row], column: Box, usual: Typography) -> bool:
-    """Whether these few rows are one formula. The halves of its fractions line up as a table's cells do."""
-    lines = [line for row in rows for line in row]
-    is_low = Box.around(line.box for line in lines).height < 3.5 * usual.size
-    return is_low and any(_special_kind(_Row(row), column, usual) == "formula" for row in rows)
+def is_set_apart(rows: Sequence[Row], column: Box, usual: Typography) -> bool:
+    """Whether these rows are code, or one formula. Both may line up as a table's cells do."""
+    kinds = {_special_kind(_Row(row), column, usual) for row in rows}
+    is_low = Box.around(line.box for row in rows for line in row).height < 3.5 * usual.size
+    return kinds == {"code"} or (is_low and "formula" in kinds)
 
 
 def _special_kind(row: _Row, column: Box, usual: Typography) -> str:
@@ -112,7 +112,8 @@ def _special_kind(row: _Row, column: Box, usual: Typography) -> str:
         return "code"
     is_set_off = row.line.box.left > column.left + 1.5 * usual.size and not row.is_item
     plain = sum(len(each) for each in re.findall(r"(?<!\S)[^\W\d_]{3,}(?![^\s,.])|[\u3400-\u9fff]", row.text))
-    is_set_off |= not plain and len(row.text) > 25 and not row.is_item  # Some books set formulas flush left.
+    # Some books set formulas flush left.
+    is_set_off |= plain < 0.1 * len(row.text) and len(row.text) > 25 and not row.is_item
     has_variable = re.search(r"(?<![^\W\d_])[^\W\d_x](?![^\W\d_])", row.text)
     is_maths = _RELATION.search(row.text) and (has_variable or any(_MATHS_FONT.search(w.font) for w in row.words))
     return "formula" if usual.has_prose and is_set_off and is_maths and plain < 0.3 * len(row.text) else ""

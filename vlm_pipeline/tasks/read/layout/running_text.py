@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from vlm_pipeline.ocr.word_lists import word_frequencies
 from vlm_pipeline.text_layer.layer import Word
 
 LIST_MARKER = re.compile(r"[•·●○◦▪■□‣➢►✓*–—-]|\(?(?:\d{1,3}|[a-zA-Z]|[ivx]{2,4})[.)]")
 _HYPHENS = "-\u2010\xad"
 _BROKEN = re.compile(rf"\W*([^\W\d_]{{2,}})[{_HYPHENS}]")
-_REST = re.compile(r"([^\W\d_]+(?:['’][^\W\d_]+)?)[^\w@/]*[\d⁰¹²³⁴-⁹]*")
+_REST = re.compile(r"([^\W\d_]+(?:['’][^\W\d_]+)?)(?:/[^\W\d_]+)?[^\w@/]*[\d⁰¹²³⁴-⁹]*")
 _ALWAYS_HYPHENATED = ("self", "well", "non", "half")
 
 
 class Spelling:
-    """The words that a page uses, which are the only dictionary that there is for every language."""
+    """The words that a page uses, which are a dictionary for any language."""
 
     def __init__(self, lines: Iterable[Sequence[Word]]) -> None:
         self._known: set[str] = set()
@@ -45,9 +46,13 @@ class Spelling:
         before, after = head[1].lower(), tail[1].lower()
         if f"{before}-{after}" in self._known:
             return start + end
-        is_compound = before in _ALWAYS_HYPHENATED or (
-            min(len(before), len(after)) > 3 and {before, after} <= self._known
-        )
-        if before + after in self._known or (end[0].islower() and not is_compound):
+        if before + after in self._known or (end[0].islower() and not self._is_compound(before, after)):
             return start[:-1] + end
         return start + end
+
+    def _is_compound(self, before: str, after: str) -> bool:
+        """Only English hyphenates two words that make no third. German and Dutch join them."""
+        is_english = not self._known.isdisjoint(("the", "and"))
+        words = word_frequencies("en").keys() if is_english else self._known
+        are_words = all(len(each) > 3 and (each in words or each in self._known) for each in (before, after))
+        return before in _ALWAYS_HYPHENATED or (are_words and before + after not in words)

@@ -28,46 +28,29 @@ def ruled_areas(drawing: Drawing, lines: Sequence[Line], size: float) -> Iterato
     words = [word.box for line in lines for word in line.words]
     for across, down in _crossing(drawing, size):
         frame = Box.around([*across, *down])
-        own = [word for word in words if frame.holds(word)]
-        inner = [rule for rule in down if frame.left + size < rule.x < frame.right - size]
-        for rules in _side_by_side(inner, size):
-            top, bottom = min(rule.top for rule in rules), max(rule.bottom for rule in rules)
-            level = [rule for rule in across if top - size < rule.y < bottom + size]
-            box = Box.around([*level, *rules])._replace(top=top, bottom=bottom)
-            gutters = _gutters(rules, box, size)
-            uneven = len(_gutters(rules, box, size, 0)) - len(gutters)
-            box = _with_rows_beyond(box, gutters, drawing.across, lines, size)
-            inside = [line for line in lines if any(box.holds(word.box) for word in line.words)]
-            if len(rows_of(inside)) < 2 or not level:
-                continue
-            edges = [box.left, *(gutter.left for gutter in gutters), box.right]
-            filled = [any(box.holds(word) and a < word.x < b for word in own) for a, b in pairwise(edges)]
-            has_rows = any(top + size < rule.y < box.bottom - size for rule in level)
-            if filled.count(False) > max(len(filled) / 4, 1) or uneven > max(len(gutters) / 2, 3):
-                yield RuledArea(box, [], is_chart=True)
-            elif _has_full_row(inside, gutters) and (has_rows or sum(map(is_long, inside)) < len(inside) / 3):
-                yield RuledArea(box, gutters, is_chart=False)
+        rules = [rule for rule in down if frame.left + size < rule.x < frame.right - size]
+        if not rules:
+            continue
+        top, bottom = min(rule.top for rule in rules), max(rule.bottom for rule in rules)
+        level = [rule for rule in across if top - size < rule.y < bottom + size]
+        box = Box.around([*level, *rules])._replace(top=top, bottom=bottom)
+        inside = [line for line in lines if any(box.holds(word.box) for word in line.words)]
+        if len(rows_of(inside)) < 2 or not level:
+            continue
+        gutters = _gutters(rules, box, size)
+        uneven = len(_gutters(rules, box, size, 0)) - len(gutters)
+        edges = [box.left, *(gutter.left for gutter in gutters), box.right]
+        filled = [any(box.holds(word) and a < word.x < b for word in words) for a, b in pairwise(edges)]
+        has_rows = any(top + size < rule.y < bottom - size for rule in level)
+        if filled.count(False) > max(len(filled) / 4, 1) or uneven > max(len(gutters) / 2, 3):
+            yield RuledArea(box, [], is_chart=True)
+        elif _has_full_row(inside, gutters) and (has_rows or sum(map(is_long, inside)) < len(inside) / 3):
+            yield RuledArea(box, gutters, is_chart=False)
 
 
 def _has_full_row(lines: Sequence[Line], gutters: Sequence[Gutter]) -> bool:
     boxes = (Box.around(line.box for line in row) for row in rows_of(lines))
     return any(box.left < gutter.left < box.right for box in boxes for gutter in gutters)
-
-
-def _with_rows_beyond(
-    box: Box, gutters: Sequence[Gutter], across: Sequence[Box], lines: Sequence[Line], size: float
-) -> Box:
-    """The upright rules may end below the header, while level ones of the table's width go on."""
-    as_wide = [rule for rule in across if abs(rule.left - box.left) < size and abs(rule.right - box.right) < size]
-    for rule in sorted((rule for rule in as_wide if rule.top > box.bottom), key=lambda rule: rule.top):
-        inside = [line for line in lines if box._replace(top=box.bottom, bottom=rule.bottom).holds(line.box)]
-        is_crossed = any(
-            line.box.left + size < each.left < line.box.right - size for line in inside for each in gutters
-        )
-        if rule.top - box.bottom > size and (is_crossed or not _has_full_row(inside, gutters)):
-            break
-        box = box._replace(bottom=rule.bottom)
-    return box
 
 
 def _crossing(drawing: Drawing, size: float) -> list[tuple[list[Box], list[Box]]]:
@@ -82,20 +65,6 @@ def _crossing(drawing: Drawing, size: float) -> list[tuple[list[Box], list[Box]]
         if across:
             groups.append((across, down))
     return [(sorted(across), down) for across, down in groups]
-
-
-def _side_by_side(rules: Sequence[Box], size: float) -> list[list[Box]]:
-    """One frame, as of a form, may hold several tables. A row across all columns does not end one."""
-    groups: list[list[Box]] = []
-    for rule in sorted(rules, key=lambda rule: rule.top):
-        gap = rule.top - max(each.bottom for each in groups[-1]) if groups else None
-        if gap is not None and (
-            gap < size or (gap < 3 * size and any(abs(e.x - rule.x) < size / 2 for e in groups[-1]))
-        ):
-            groups[-1].append(rule)
-        else:
-            groups.append([rule])
-    return groups
 
 
 def _gutters(rules: Sequence[Box], box: Box, size: float, share: float = 0.4) -> list[Gutter]:
@@ -129,7 +98,7 @@ def unruled_table(rows: Sequence[Row], start: int) -> int:
             break
     full = [row for row in rows[start:end] if len(row) > 1]
     is_enough = len(full) > 2 or (len(full) == 2 and len(full[0]) == len(full[1]) == len(gutters) + 1 > 2)
-    if not gutters or not is_enough or _are_labelled(full) or _is_justified(full):
+    if not gutters or not is_enough or _are_labelled(full):
         return 0
     while end < len(rows) and _is_rest_of_cell(rows[end], rows[end - 1], gutters):
         end += 1
@@ -141,14 +110,6 @@ def _are_labelled(rows: Sequence[Row]) -> bool:
     first = sum(row[0].text.endswith((":", "：")) or row[1].text.startswith(":") for row in rows)
     lines = [line for row in rows for line in row]
     return first > len(rows) / 2 or sum(bool(LABEL.match(line.text)) for line in lines) > len(lines) / 3
-
-
-def _is_justified(rows: Sequence[Row]) -> bool:
-    """The stretched spaces of a narrow column may happen to lie under each other."""
-    gaps = [(b.box.left - a.box.right) / a.size for row in rows for a, b in pairwise(row)]
-    lines = [line for row in rows for line in row if line.text]
-    running = sum(line.text[0].islower() or (is_long(line) and line.text.endswith(".")) for line in lines)
-    return max(gaps) < 3 and len(rows) < 5 and running >= len(lines) / 2
 
 
 def _is_rest_of_cell(row: Row, above: Row, gutters: Sequence[Gutter]) -> bool:
