@@ -88,6 +88,21 @@ def test_words_decide_where_the_recogniser_hesitates_and_a_changed_letter_is_dou
     assert " ".join(word.text + "[?]" * (word.confidence < 0.8) for word in words) == expected
 
 
+@pytest.mark.parametrize(
+    ("others", "seen", "expected"),
+    [
+        ("2.40 4.80 0.66 11.60", "RM 10 94", "RM 10.94"),
+        ("2,40 4,80 0,66 11,60", "170, 00 A", "170,00 A"),
+        ("2.40 4.80 0.66 11.60", "Tel 03 5567 12", "Tel 03 5567 12"),
+        ("2.40 4.80 0.66 11.60", "223 ___25", "223 25"),
+        ("Version 2.40", "10 94", "10 94"),
+    ],
+)
+def test_an_amount_among_many_gets_its_faded_point_back(others, seen, expected):
+    found = Speller([hesitant(others)]).corrected(hesitant(seen))
+    assert (found.text, any(slot.is_changed for slot in found.slots)) == (expected, seen.replace("_", "") != expected)
+
+
 def attempt(text, confidence=0.99, skipped=()):
     recognition = Recognition([Slot(each, {each: confidence}, at / len(text)) for at, each in enumerate(text)])
     return Attempt(Ribbon(np.array([(0.0, 10), (200, 10)]), 20), recognition, 1, skipped)

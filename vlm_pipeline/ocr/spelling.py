@@ -32,7 +32,11 @@ WORD_GAIN, LETTER_GAIN, FREQUENCY_GAIN, PAGE_GAIN, AMOUNT_GAIN = -1.0, 0.8, 0.25
 SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
 
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\uffff]+")
-_AMOUNT = re.compile(r"\d[.,]\d\d$")
+_AMOUNT = re.compile(r"\d([.,])\d\d(?![\d.,])")
+# Faded print loses its decimal points first. A line with only such a number is an amount, on a page that has many.
+_BROKEN_AMOUNT = re.compile(r"\D{0,4}\d{1,4}([.,]? )\d\d(?: ?[^\W\d]{1,2})? ?")
+MIN_AMOUNTS = 4
+MAX_POINT_STEPS = 3.1  # In steps from digit to digit. A wider gap parts two cells.
 
 
 class Speller:
@@ -40,6 +44,8 @@ class Speller:
 
     def __init__(self, lines: Sequence[Recognition]) -> None:
         self._on_page = Counter(word for line in lines for word in _sure_words(line))
+        points = Counter(point for line in lines for point in _AMOUNT.findall(line.text))
+        self._point = next((point for point, count in points.most_common() if count >= MIN_AMOUNTS), "")
 
     @cached_property
     def _listed(self) -> dict[str, float]:
@@ -55,7 +61,19 @@ class Speller:
         ends = [at + 1 for at, each in enumerate(options) if each.keys() == {" "}]
         for start, end in pairwise([0, *ends, len(options)]):
             slots += self._likeliest(line.slots[start:end], options[start:end])
-        return Recognition(slots)
+        return self._with_point(Recognition(slots))
+
+    def _with_point(self, line: Recognition) -> Recognition:
+        broken = _BROKEN_AMOUNT.fullmatch(line.text)
+        if not broken or not self._point:
+            return line
+        *point, space = line.characters[broken.start(1) : broken.end(1)]
+        units = line.characters[broken.start(1) - 1]
+        tenths, hundredths = line.characters[broken.end(1) :][:2]
+        if tenths.place - units.place > MAX_POINT_STEPS * (hundredths.place - tenths.place):
+            return line
+        kept = (slot for slot in line.slots if slot not in point)
+        return Recognition([_changed(slot, self._point) if slot is space else slot for slot in kept])
 
     def _likeliest(self, slots: Sequence[Slot], options: Sequence[dict[str, float]]) -> Sequence[Slot]:
         """A beam search through the slots between two certain spaces."""
