@@ -72,10 +72,11 @@ def hesitant(text):
         ("your num[m_15]ber", "your number[?]"),
         ("le jou[rn30]nal est dans une bo[oî9]te", "le journal[?] est dans une boîte[?]"),
         ("Zorvex and Zorv[oe30]x", "Zorvex and Zorvex[?]"),
-        ("RMO.23", "RM0.23[?]"),
+        ("RM4.00 RMO.23", "RM4.00 RM0.23[?]"),
         ("Total 31[ .10]80", "Total 31.80[?]"),
         # All of these stay as they were seen.
         ("Your invo[li0]ce", "Your involce"),
+        ("Box QO.12 holds 10l", "Box QO.12 holds 10l"),
         ("Mr War[_ 2]dwell", "Mr Wardwell"),
         ("Block B1, part WTUE1A, 1 of 10", "Block B1, part WTUE1A, 1 of 10"),
         ("Call 7832[ _40]6929 at 1[_140]2", "Call 7832 6929 at 12"),

@@ -27,7 +27,7 @@ MIN_LISTED = 0.3  # The share of a page's longer words that the list of its lang
 CHANGED = 0.5  # The probability that a changed character is given.
 
 # A long or common word is less likely to be in the list by chance.
-WORD_GAIN, LETTER_GAIN, FREQUENCY_GAIN, PAGE_GAIN, AMOUNT_GAIN = -1.0, 0.8, 0.25, 2.5, 3.0
+WORD_GAIN, LETTER_GAIN, FREQUENCY_GAIN, PAGE_GAIN, AMOUNT_GAIN = -1.0, 0.8, 0.25, 2.5, 2.5
 # For each word, for letters that touch digits, and for a capital within a word.
 SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
 
