@@ -110,7 +110,7 @@ def main():
     scenes._MIN_CACHED_BYTES = math.inf  # Otherwise a second run would skip the decoding of your own files.
     with tempfile.TemporaryDirectory() as folder, vp.load(arguments.model, threads=arguments.threads) as model:
         rows = [measure(model, path) for path in footage(Path(folder), 360, 10, (2, arguments.minutes))]
-        rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (3,))]
+        rows += [measure(model, path) for path in footage(Path(folder), 1080, 25, (3, 10))]
         rows += [measure(model, path) for path in arguments.videos]
     print(machine())
     speeds = ["Times real time, by CPU", "By the clock"]

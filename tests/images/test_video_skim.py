@@ -40,9 +40,12 @@ def test_a_still_video_gives_its_key_frames_and_its_end(tmp_path, suffix):
     assert times == pytest.approx([0, 2, 4, 6, 8, *(10 + frame / 6 for frame in range(12))], abs=0.001)
 
 
-@pytest.mark.parametrize(("start", "end", "noise"), [(24.5, 26.5, 4), (26, 28, 4), (24.5, 25.5, 0), (50, 50, 4)])
-def test_skimming_finds_the_scenes_that_decoding_everything_does(tmp_path, monkeypatch, start, end, noise):
-    path = visited(tmp_path / "clip.mp4", start, end, noise=noise)
+@pytest.mark.parametrize(
+    ("start", "end", "noise", "rate"),
+    [(24.5, 26.5, 4, 6), (26, 28, 4, 6), (24.5, 26.5, 4, 24), (24.5, 25.5, 0, 6), (50, 50, 4, 6)],
+)
+def test_skimming_finds_the_scenes_that_decoding_everything_does(tmp_path, monkeypatch, start, end, noise, rate):
+    path = visited(tmp_path / "clip.mp4", start, end, rate, noise)
     skimmed = starts(path)
     monkeypatch.setattr(video_skim, "MIN_PIXELS_PER_SECOND", math.inf)
     assert skimmed == starts(path) == ([0, start, end] if end > start else [0])

@@ -40,6 +40,9 @@ class _Gap(NamedTuple):
     is_swollen: bool
 
 
+_NO_GAP = _Gap(math.inf, math.inf, False)
+
+
 def skim(
     location: str, name: str, step: float, max_gap: float, is_unchanged: IsUnchanged
 ) -> Generator[Position, None, None]:
@@ -52,9 +55,13 @@ def skim(
         return
     reached, was_still = -math.inf, False
     with open_capture(location, name, key_frames_only=True) as keys, closing(_Player(location, name)) as player:
-        for gap, seconds in zip(gaps, remaining_times(keys), strict=False):
+        for gap, following, seconds in zip(gaps, [*gaps[1:], _NO_GAP], remaining_times(keys), strict=False):
+            if abs(seconds - gap.end) > _MAX_LAG_SECONDS:
+                break
+            if was_still and following.end - reached <= longest and not (gap.is_swollen or following.is_swollen):
+                continue  # The next key frame is near enough.
             is_decoded, bgr = keys.retrieve()
-            if not is_decoded or abs(seconds - gap.end) > _MAX_LAG_SECONDS:
+            if not is_decoded:
                 break
             is_still = is_unchanged(bgr)
             if was_still and is_still and gap.seconds <= longest and (gap.seconds <= step or not gap.is_swollen):
