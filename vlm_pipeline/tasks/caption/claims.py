@@ -36,6 +36,7 @@ _NO_CLAIM = re.compile(
 _IN_BACKGROUND = " in the background"
 _GRAMMAR = frozenset(("a", "an", "the", "some", "several", "is", "are", "and"))  # These claim nothing.
 _COLOURS = frozenset(("black", "white", "grey", "gray", "red", "yellow", "green", "blue", "purple", "pink", "brown"))
+_TWO_COLOURS = re.compile(r"\b(?:{0}) and (?:{0})\b".format("|".join(_COLOURS)))  # Half of that would be wrong.
 _PEOPLE = re.compile(r"\b(?:people|m[ae]n|wom[ae]n|boy|girl|child|children)s?\b")
 
 
@@ -61,7 +62,7 @@ class Draft:
 
     def breaks(self) -> list[int]:
         """Return the places at which a phrase ends and another follows."""
-        adjectives = [found.span() for found in _ADJECTIVES.finditer(self.text)]
+        adjectives = [found.span() for each in (_ADJECTIVES, _TWO_COLOURS) for found in each.finditer(self.text)]
         ends = (found.start() for found in _BREAK.finditer(self.text))
         return [end for end in ends if not any(start < end < stop for start, stop in adjectives)]
 
@@ -97,7 +98,7 @@ class Thing:
 
     @property
     def is_plural(self) -> bool:
-        return not re.match(r"an? ", self.name) and _is_plural(self.name)
+        return not re.match(r"an? ", self.name) and _is_plural(self.name.partition(" of ")[0])
 
 
 def subjects_in(text: str) -> list[list[str]]:
@@ -137,7 +138,7 @@ def things_in(draft: Draft) -> Iterator[Thing]:
         item = draft.part(begin, end)
         first_break = next(iter(item.breaks()), None)
         head = item.text[:first_break]
-        name = _PARTICIPLE.sub("", head) if first_break else head
+        name = _PARTICIPLE.sub("", head)
         phrase = item.sure_start(len(name))
         # What follows a comma or "and" is another thing, which nothing would check.
         phrase = phrase if re.match(" (?!and )", phrase[len(head) :]) and not _ends_in_colour(phrase) else name
