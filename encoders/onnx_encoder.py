@@ -70,10 +70,11 @@ class OnnxEncoder(Encoder):
             jobs = [_Job(rgb, norm, cancel) for rgb in views[start : start + self._lanes]]
             self._waiting.extend(jobs)
             try:
-                with self._turn, CPU_LOCK, on_fast_cores():
+                with self._turn.unless(cancel), CPU_LOCK.unless(cancel):
                     if cancel.is_set():
                         return
-                    self._run_waiting(jobs)
+                    with on_fast_cores():
+                        self._run_waiting(jobs)
             finally:
                 for job in jobs:
                     self._waiting.remove(job)
