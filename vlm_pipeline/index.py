@@ -73,14 +73,9 @@ class Index:
         Returns:
             How many files there were of each kind. A kind with none is left out.
         """
-        listings = [captions] if isinstance(captions, str | os.PathLike) else captions
-        with closing(IndexFile(self._path, create=True)) as file:
-            options = search_model(file, self._model, self._placement)
-            runner = Dispatcher(options, RunnerOptions(), self._pool)
-            counts = update_index(
-                file, paths, options.model, runner, _warn_of_failures, list(map(expand_home, listings)), prune, videos
-            )
-        return cast(IndexCounts, dict(+counts))
+        listings = list(map(expand_home, [captions] if isinstance(captions, str | os.PathLike) else captions))
+        settings = self._model, self._placement, self._pool
+        return fill_index(self._path, *settings, paths, _warn_of_failures, listings, prune, videos)
 
     def search(self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT) -> list[SearchHit]:
         """Find the indexed photos and pages that match best.
@@ -158,6 +153,25 @@ class IndexReader:
             file.close()
             raise
         return Searcher(file, self._accepts)
+
+
+def fill_index(
+    path: Path,
+    model: str | None,
+    placement: ModelOptions,
+    pool: ModelPool,
+    paths: Paths,
+    follow: Callable[[Run], None],
+    captions: Sequence[Path] = (),
+    prune: bool = False,
+    videos: bool = False,
+) -> IndexCounts:
+    """Do `Index.update` with the models of the caller's pool. `follow` iterates over the run, if there is one."""
+    with closing(IndexFile(path, create=True)) as file:
+        options = search_model(file, model, placement)
+        executor = Dispatcher(options, RunnerOptions(), pool)
+        counts = update_index(file, paths, options.model, executor, follow, captions, prune, videos)
+    return cast(IndexCounts, dict(+counts))
 
 
 def _check_weights(file: IndexFile, options: ModelOptions) -> None:

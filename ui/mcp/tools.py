@@ -15,16 +15,14 @@ from vlm_pipeline.conversation import Conversation
 from vlm_pipeline.errors import InputError, spell
 from vlm_pipeline.images.readers.video import is_video
 from vlm_pipeline.index import IndexReader
-from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import Detail, ImageOptions
+from vlm_pipeline.options.image import Detail
 from vlm_pipeline.options.model import READING_MODEL, ModelOptions
 from vlm_pipeline.runs.inputs.pages import file_items, source_items
 from vlm_pipeline.storage.paths import as_text
 from vlm_pipeline.tasks.base import Item, grounding
-from vlm_pipeline.tasks.caption.options import CaptionOptions, Style
+from vlm_pipeline.tasks.caption.options import Style
 from vlm_pipeline.tasks.caption.row import CaptionRow
 from vlm_pipeline.tasks.caption.task import Captioning
-from vlm_pipeline.tasks.extract.options import ExtractOptions
 from vlm_pipeline.tasks.extract.task import Extracting
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.task import Reading
@@ -103,7 +101,7 @@ class ImageTools:
 
         def work(call: Call) -> CaptionResult:
             given = {"style": style, "prompt": prompt, "keywords": "builtin" if keywords else None, "pages": pages}
-            task = Captioning(CaptionOptions.of(given), ImageOptions(detail=detail), GenerationOptions())
+            task = Captioning.of(given | {"detail": detail})
             items, notes = self._items(path, lambda file: file_items(file, task.options.pages, task.options))
             return {"rows": cast(list[CaptionRow], call.rows(self._model, task, items)), "notes": notes}
 
@@ -123,7 +121,7 @@ class ImageTools:
 
         def work(call: Call) -> ExtractResult:
             given = {"schema": self._folders.schema(schema), "date_order": date_order, "pages": pages}
-            task = Extracting(ExtractOptions.of(given), ImageOptions())
+            task = Extracting.of(given)
             items, notes = self._items(path, lambda file: [Item({"path": as_text(str(file))}, images=(str(file),))])
             return {"rows": cast(list[ExtractRow], call.rows(self._model, task, items)), "notes": notes}
 

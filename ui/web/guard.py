@@ -8,20 +8,20 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
+from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, Response
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.ui.web.visitors import KEPT_DAYS, Visitor, Visitors
 
 ONLY_UPLOADS = "Only your own uploads are read, never a path or an address. Upload the file."
+UPLOADING, UPLOAD_LOST = "A file is still uploading.", "A file did not arrive. Add it again."
 MAX_EVENT_BYTES = 16 << 20
 
 _API = "/gradio_api/"
@@ -31,102 +31,79 @@ _OPEN_ROUTES = re.compile(
     r"|(run|api|call|heartbeat)/.*|file=.*",
     re.DOTALL,
 )
-_CONTENT_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-
-Forward = Callable[[Request], Awaitable[Response]]
 
 
-class UploadGuard:
+class Guard:
     """An HTTP middleware, which also knows each visitor by a cookie."""
 
     def __init__(self, visitors: Visitors, port: int) -> None:
-        self.visitors = visitors
-        self._cookie = f"vlm-visitor-{port}"  # A browser shares its cookies between ports.
+        self._visitors, self._cookie = visitors, f"vlm-visitor-{port}"  # A browser shares its cookies between ports.
 
-    def visitor(self, cookies: Mapping[str, str]) -> Visitor | None:
-        token = self._token(cookies)
-        return self.visitors.find(token) if token else None
-
-    def may_use(self, visitor: Visitor | None, path: object) -> bool:
-        """A program keeps no cookie. Its upload belongs to whoever knows its random folder."""
-        if not isinstance(path, str) or "://" in path or "\0" in path:
-            return False
-        file = Path(os.path.realpath(path))
-        if file.parent.parent == self.visitors.root:
-            return file.parent.name.startswith("ask-")
-        return visitor is not None and file.parent.parent == visitor.folder / "files"
-
-    async def __call__(self, request: Request, forward: Forward) -> Response:
-        path = request.scope["path"]
+    async def __call__(self, request: Request, forward: RequestResponseEndpoint) -> Response:
+        path, token = request.scope["path"], request.cookies.get(self._cookie, "")
+        # Programs keep no cookie, so they share the empty token. Only its uploader knows a file's random folder.
+        token = token if re.fullmatch("[0-9a-f]{64}", token) else ""
         try:
-            response = await (self._api(request, forward) if path.startswith(_API) else forward(request))
-        except InputError as error:
+            response = await (self._api(request, forward, token) if path.startswith(_API) else forward(request))
+        except (InputError, ClientDisconnect) as error:
             response = JSONResponse({"error": str(error)}, 403)
-        except HTTPException as error:
-            response = PlainTextResponse(error.detail, error.status_code)
-        except ClientDisconnect:
-            response = PlainTextResponse("The request broke off.", 400)
-        response.headers["Content-Security-Policy"] = _CONTENT_POLICY
+        response.headers["Content-Security-Policy"] = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
         if path == "/":
-            token = self._token(request.cookies) or secrets.token_hex(32)
-            response.set_cookie(self._cookie, token, KEPT_DAYS * 86_400, httponly=True)
+            response.set_cookie(self._cookie, token or secrets.token_hex(32), KEPT_DAYS * 86_400, httponly=True)
         elif path == "/logout":  # Everyone shares the login, so the next person must not inherit the cookie.
             response.delete_cookie(self._cookie)
         if path == "/" or path.startswith(f"{_API}file="):
             response.headers["Cache-Control"] = "no-store" if path == "/" else "private, no-cache"
         return response
 
-    def _token(self, cookies: Mapping[str, str]) -> str | None:
-        token = cookies.get(self._cookie, "")
-        return token if re.fullmatch("[0-9a-f]{64}", token) else None
-
-    async def _api(self, request: Request, forward: Forward) -> Response:
+    async def _api(self, request: Request, forward: RequestResponseEndpoint, token: str) -> Response:
         route = request.scope["path"].removeprefix(_API)
         # Gradio trusts every other page on localhost.
         if not _OPEN_ROUTES.fullmatch(route) or request.headers.get("Sec-Fetch-Site") in ("same-site", "cross-site"):
             raise InputError("This route is closed.")
-        visitor = self.visitor(request.cookies)
+        if request.method == "POST" and "Content-Length" not in request.headers:
+            raise InputError("The request must state its length.")
+        visitor, size = self._visitors.find(token), int(request.headers.get("Content-Length", 0))
+        request.state.visitor = visitor if token else None
         if route.rstrip("/") == "upload":
-            return await self._upload(request, forward, visitor)
+            return await _upload(request, forward, visitor, size)
+        if size > MAX_EVENT_BYTES:
+            raise InputError(f"A request may take {MAX_EVENT_BYTES >> 20} MiB. Send less text.")
         named: list[object] = [route.removeprefix("file=")] if route.startswith("file=") else []
-        if request.method == "POST":
-            if _length(request) > MAX_EVENT_BYTES:
-                raise InputError(f"A request may take {MAX_EVENT_BYTES >> 20} MiB. Send less text.")
-            try:
-                named += _paths_in(json.loads(await request.body()))
-            except (ValueError, RecursionError):
-                raise InputError("The request is not JSON.") from None
-        if not all(self.may_use(visitor, path) for path in named):
+        try:
+            named += _paths_in(json.loads(await request.body())) if size else ()
+        except (ValueError, RecursionError):
+            raise InputError("The request is not JSON.") from None
+        if not all(_is_own(visitor, path) for path in named):
             raise InputError(ONLY_UPLOADS)
         return await forward(request)
 
-    async def _upload(self, request: Request, forward: Forward, visitor: Visitor | None) -> Response:
-        with visitor.receiving() if visitor else nullcontext():
-            await run_in_threadpool(self.visitors.check_room, visitor, _length(request))
-            # The reply is read here, so it must not be compressed.
-            request.scope["headers"] = [each for each in request.headers.raw if each[0] != b"accept-encoding"]
-            response: Any = await forward(request)
-            body = b"".join([part async for part in response.body_iterator])
-            if response.status_code != 200:
-                raise HTTPException(response.status_code, body.decode())
-            paths = json.loads(body)
-            moved = {path: self._move(Path(path), visitor) for path in set(paths)}
-            return JSONResponse([moved[path] for path in paths])
 
-    def _move(self, upload: Path, visitor: Visitor | None) -> str:
-        own = self.visitors.root / f"ask-{secrets.token_hex(16)}" / upload.name
-        target = visitor.new_path(upload.name) if visitor else own
-        target.parent.mkdir(exist_ok=True)
-        upload.replace(target)
-        with suppress(OSError):
-            upload.parent.rmdir()
-        return str(target)
+async def _upload(request: Request, forward: RequestResponseEndpoint, visitor: Visitor, size: int) -> Response:
+    """The visitor remembers an upload that fails, since the browser may have been reloaded."""
+    under_way = {key: state for key, state in visitor.uploads.items() if state == UPLOADING}
+    key = object()
+    visitor.uploads = under_way | {key: UPLOADING}
+    try:
+        await run_in_threadpool(visitor.check_room, size)
+        # The reply is read here, so it must not be compressed.
+        request.scope["headers"] = [each for each in request.headers.raw if each[0] != b"accept-encoding"]
+        response: Any = await forward(request)
+        body = b"".join([part async for part in response.body_iterator])
+        if response.status_code != 200:
+            return Response(body, response.status_code)
+        paths = json.loads(body)
+        moved = {path: Path(path).replace(visitor.new_path(Path(path).name)) for path in set(paths)}
+        visitor.uploads.pop(key, None)
+        return JSONResponse([str(moved[path]) for path in paths])
+    finally:
+        if key in visitor.uploads:
+            visitor.uploads[key] = UPLOAD_LOST
 
 
-def _length(request: Request) -> int:
-    if "Content-Length" not in request.headers:
-        raise InputError("The request must state its length.")
-    return int(request.headers["Content-Length"])
+def _is_own(visitor: Visitor, path: object) -> bool:
+    is_path = isinstance(path, str) and "://" not in path and "\0" not in path
+    return is_path and Path(os.path.realpath(str(path))).parent.parent == visitor.folder / "files"
 
 
 def _paths_in(value: object) -> Iterator[object]:

@@ -1,19 +1,25 @@
+// page.css hides the tabs until the work is restored, which would undo whatever had been chosen or typed.
+const showTabs = () => document.body.classList.add("restored");
+onpagehide = () => sessionStorage.tab = document.querySelector("[role=tab][aria-selected=true]")?.innerText ?? "";
+
 // The other tabs of this browser must not go on showing work that was hidden or deleted.
 new BroadcastChannel("vlm").onmessage = () => location.reload();
+const reloadAll = () => { new BroadcastChannel("vlm").postMessage("") };
+const logOut = () => fetch("logout?all_session=false", { redirect: "manual" }).then(reloadAll);
+
+// A click that cannot be undone reaches its button only once it is confirmed.
+const QUESTIONS = {
+    ".clears, #log [aria-label='Clear']": "Delete the files and results of this tab, and your corrections?",
+    "#keeping > button": "Delete all your files, answers, corrections and settings from the server?",
+    "#masthead > button": "Logging out hides your work for good. Have you downloaded what you need?",
+};
+addEventListener("click", (event) => {
+    const asked = Object.keys(QUESTIONS).find((selector) => event.target.closest(selector));
+    if (asked && !confirm(QUESTIONS[asked])) event.stopPropagation();
+}, true);
 
 // Of plain text that is pasted with a picture, the question box would take only the picture.
 addEventListener("paste", ({ target, clipboardData: data }) => {
     const hasBoth = data.types.includes("Files") && data.getData("text") && !data.types.includes("text/html");
     if (hasBoth && target.closest("#question")) document.execCommand("insertText", false, data.getData("text"));
 }, true);
-
-// A question that is sent during an upload would wait for it, and then go even if the upload failed.
-for (const kind of ["keydown", "click"]) {
-    addEventListener(kind, (event) => {
-        const sends = event.target.closest(kind === "click" ? ".submit-button" : "textarea") && (event.key ?? "Enter") === "Enter";
-        if (sends && !event.shiftKey && event.target.closest("#question:has(.loader)")) {
-            event.preventDefault();
-            event.stopPropagation();
-        }
-    }, true);
-}

@@ -1,91 +1,48 @@
 """JPEGs of visitors' files, which any browser can draw whatever the file's format is."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from urllib.parse import quote
 
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 
 from vlm_pipeline.encoders.base import Views
 from vlm_pipeline.errors import VlmError
-from vlm_pipeline.images.readers.video import is_video, read_frame, read_frames_at
-from vlm_pipeline.images.reading import read_page
+from vlm_pipeline.images.readers.video import is_video, read_frames_at
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.cache import digest
+from vlm_pipeline.tasks.base import Item, Row, read_item
 
 SMALL, LARGE = 480, 2000  # The longer side, in pixels.
-SURE, DOUBTFUL = (79, 70, 229), (245, 158, 11)
-
-Mark = tuple[Sequence[float], tuple[int, int, int]]  # A box in the file's own units, and its colour.
 
 
-def thumbnail(file: Path, row: Mapping[str, Any], folder: Path | None = None) -> Path:
-    """Return a small picture of a file, or of the page or scene that `row` names. It is kept in `folder`, or beside."""
-    place = str(file), file.stat().st_mtime_ns, row.get("page"), row.get("start"), row.get("end")
-    target = (folder or file.parent) / f"{digest(place)}.jpg"
-    if not target.exists():
-        save(picture_of(file, row), target, SMALL)
-    return target
+def url_of(file: Path) -> str:
+    return f"gradio_api/file={quote(file.as_posix())}"
 
 
-def picture_of(file: Path, row: Mapping[str, Any]) -> Image.Image:
-    if "time" in row:
-        return Image.fromarray(read_frame(file, row["time"]))
-    if is_video(file):
-        with closing(read_frames_at(file, [(row.get("start", 0) + row.get("end", 0)) / 2])) as frames:
-            return Image.fromarray(next(frames).rgb)
-    return Image.fromarray(read_page(file, row.get("page", 1), SMALL**2).rgb)
-
-
-def marked(file: Path, page: int, marks: Iterable[Mark], around: Sequence[float] | None = None) -> Path | None:
-    """Return a large picture of a page with boxes on it, or its part `around` one box, if the file can be read."""
-    marks = list(marks)
-    target = file.with_name(f"{digest((page, marks, around))}.jpg")
-    if target.exists():
-        return target
-    try:
-        clean, scale = _large_page(file, page)
-    except VlmError:
-        return None
-    picture = clean.copy()
-    drawing = ImageDraw.Draw(picture, "RGBA")
-    width = max(2, max(picture.size) // 500)
-    for (left, top, right, bottom), colour in marks:
-        box = left * scale - width, top * scale - width, right * scale + width, bottom * scale + width
-        drawing.rounded_rectangle(box, 2 * width, (*colour, 40), colour, width)
-    if around:
-        left, top, right, bottom = (side * scale for side in around)
-        across, down = picture.width * 0.8, picture.height * 0.035
-        corner = min(picture.width, right + across), min(picture.height, bottom + down)
-        picture = picture.crop((max(0, left - across), max(0, top - down), *corner))
-    save(picture, target, LARGE)
-    return target
-
-
-def save(picture: Image.Image, target: Path, longest: int) -> None:
+def save(picture: Image.Image, target: Path, longest: int = SMALL) -> Path:
     picture.thumbnail((longest, longest))
     with replacing(target) as file:
         picture.save(file, "JPEG", quality=88)
+    return target
 
 
-@lru_cache(4)  # A visitor goes through the fields of one page.
-def _large_page(file: Path, number: int) -> tuple[Image.Image, float]:
-    """Return a page, and its pixels for each of the file's own units."""
-    page = read_page(file, number, LARGE**2, with_text=True)
-    picture = Image.fromarray(page.rgb)
-    width_in_units = picture.width * (page.text.points if page.text else page.reduction)
-    picture.thumbnail((LARGE, LARGE))
-    return picture, picture.width / width_in_units
+def picture_of(file: Path, row: Row) -> Image.Image:
+    """Return a picture of a file, or of the page or scene that `row` names."""
+    if "time" in row or not is_video(file):
+        return Image.fromarray(read_item(Item({"page": 1} | row, images=(file,)), SMALL**2).rgb)
+    (frame,) = read_frames_at(file, [(row.get("start", 0) + row.get("end", 0)) / 2])
+    return Image.fromarray(frame.rgb)
+
+
+def thumbnail_path(file: Path, row: Row) -> Path:
+    return file.with_name(f"{digest(row.get('page'), row.get('time'))}.jpg")
 
 
 def mosaic(views: Views) -> Image.Image:
     """Return an image's tiles side by side, each in a frame, or its one view."""
-    rows, columns = views.tiles
-    if not rows * columns:
-        return Image.fromarray(views.pixels[0])
-    tiles = [ImageOps.expand(Image.fromarray(tile), 6, SURE) for tile in views.pixels[: rows * columns]]
+    rows, columns = views.tiles if all(views.tiles) else (1, 1)
+    tiles = [ImageOps.expand(Image.fromarray(tile), 6, "#4f46e5") for tile in views.pixels[: rows * columns]]
     width, height = tiles[0].size
     whole = Image.new("RGB", (columns * width, rows * height))
     for place, tile in enumerate(tiles):
@@ -93,6 +50,24 @@ def mosaic(views: Views) -> Image.Image:
     return whole
 
 
-def placeholder() -> Image.Image:
-    """Return what stands for a file that is gone or cannot be read."""
-    return Image.new("RGB", (SMALL, SMALL), "lightgrey")
+def sheet(file: Path, row: Row, boxes: list[list[float]], is_doubtful: bool) -> str:
+    """Return the HTML of the page or scene that `row` names, with marks on it. A close-up shows the first mark."""
+    try:
+        picture, width, height = _large(file, row.get("page", 1), row.get("time"))
+    except VlmError:
+        return ""
+    insets = [(y0 / height, 1 - x1 / width, 1 - y1 / height, x0 / width) for x0, y0, x1, y1 in boxes]
+    marks = "".join('<i style="inset: {:.2%} {:.2%} {:.2%} {:.2%}"></i>'.format(*inset) for inset in insets)
+    focus = (boxes[0][1] + boxes[0][3]) / 2 / height if boxes else 0
+    looks = f'class="sheet{" doubtful" * is_doubtful}" style="--focus: {-focus:.2%}"'
+    return f'<div class="frame"><div {looks}><img src="{url_of(picture)}" alt="The chosen page">{marks}</div></div>'
+
+
+@lru_cache(1024)
+def _large(file: Path, number: int, time: float | None) -> tuple[Path, float, float]:
+    """Return a picture of a page or frame, and its width and height in the file's own units."""
+    place: Row = {"page": number} if time is None else {"time": time}
+    page = read_item(Item(place, images=(file,)), LARGE**2, with_text=True)
+    picture, unit = Image.fromarray(page.rgb), page.text.points if page.text else page.reduction
+    width, height = picture.width * unit, picture.height * unit
+    return save(picture, file.with_name(f"{digest(place)}.jpg"), LARGE), width, height

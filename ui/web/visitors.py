@@ -6,73 +6,60 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from threading import RLock
-from typing import Any, ClassVar, TypeVar
+from threading import Event, Lock
+from typing import Any
 
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.isolation import ReadingThreads
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pipeline import Pipeline
+from vlm_pipeline.pool import ModelPool, Models, Status
+from vlm_pipeline.runs.store import Store
 from vlm_pipeline.storage.atomic import replacing
 from vlm_pipeline.storage.formats import read_record
-from vlm_pipeline.ui.web.jobs import BackgroundJob
-from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.settings import explain
 
 FORMAT_VERSION = 1
 KEPT_DAYS = 30  # after the last visit
-IDLE_SECONDS = 3600  # After this a visitor leaves memory, and an upload to `/ask` leaves the disk.
-CLOSING_SECONDS = 10  # A job stops sooner, unless it is scanning a long video.
+IDLE_SECONDS = 3600  # After this a visitor leaves memory.
+FRESH_SECONDS = 60  # A newer file may be about to become part of some work.
+CLOSING_SECONDS = 10
 MAX_VISITOR_BYTES = 4 << 30
 MIN_FREE_BYTES = 1 << 30
-
-W = TypeVar("W", bound="Work")
 
 
 class Visitor:
     """One browser's work. The folder is made when there is first something to keep."""
 
-    def __init__(self, folder: Path, host: ModelHost) -> None:
-        self.folder, self.host = folder, host
-        self.lock = RLock()
-        self.seen = time.monotonic()
-        self.is_deleted = False
-        self.lost_upload = False  # The latest upload broke off or was refused.
-        self._parts: dict[type[Work], Any] = {}
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.seen = folder, time.monotonic()
+        self.lock, self._saving = Lock(), Lock()  # Each event holds the first. Background steps do not.
+        self.uploads: dict[object, str] = {}  # What to say of each upload that is under way, or has failed.
+        self.works: dict[str, Work] = {}
         record = read_record(folder / "work.json", FORMAT_VERSION)
         if record == {}:
             (folder / "work.json").replace(folder / "work.damaged")
-        self.record: dict[str, Any] = record or {"format_version": FORMAT_VERSION}
+        self.record: dict[str, Any] = record or {}
 
-    def work(self, kind: type[W]) -> W:
-        """Return the visitor's work in one tab."""
-        with self.lock:
-            if kind not in self._parts:
-                self._parts[kind] = kind(self)
-            part: W = self._parts[kind]
-            return part
+    def work(self, title: str) -> "Work":
+        return self.works.get(title) or self.works.setdefault(title, Work(self, title.lower()))
 
     def save(self) -> None:
-        with self.lock:
-            if self.is_deleted:
-                return
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            with replacing(self.folder / "work.json") as file:
-                file.write(json.dumps(self.record).encode())
-
-    @contextmanager
-    def receiving(self) -> Iterator[None]:
-        """Remember whether an upload fails, since its browser may have been reloaded."""
-        self.lost_upload = False
-        try:
-            yield
-        except BaseException:
-            self.lost_upload = True
-            raise
+        self.folder.mkdir(exist_ok=True)
+        with self._saving, replacing(self.folder / "work.json") as file:
+            file.write(json.dumps(self.record | {"format_version": FORMAT_VERSION}).encode())
 
     def new_path(self, name: str) -> Path:
-        """Return a place for a file of this name."""
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        folder = self.folder / "files" / secrets.token_hex(8)
+        """Return a place for a file of this name, in a folder that pictures made of it will share."""
+        folder = self.folder / "files" / secrets.token_hex(16)
         folder.mkdir(parents=True)
         return folder / name
 
@@ -80,96 +67,160 @@ class Visitor:
         """Return what `work.json` calls one of the visitor's files. It still holds after `VLM_HOME` has moved."""
         return Path(path).relative_to(self.folder).as_posix()
 
-    def discard(self, stored_name: str) -> None:
-        """Delete a file with the pictures that were made of it."""
-        shutil.rmtree((self.folder / stored_name).parent, ignore_errors=True)
+    def sweep(self) -> None:
+        """Delete the files that no work names. A program has no work, and its call may wait long for its turn."""
+        named = json.dumps(self.record)
+        unused = (each for each in self.folder.glob("files/*") if each.name not in named)
+        _delete_older(unused, FRESH_SECONDS if self.works else IDLE_SECONDS)
 
-    @property
-    def size(self) -> int:
-        total = 0
-        for file in self.folder.glob("files/*/*"):
-            with suppress(OSError):
-                total += file.stat().st_size
-        return total
-
-    @property
-    def is_busy(self) -> bool:
-        return any(part.is_busy for part in list(self._parts.values()))
+    def check_room(self, size: int) -> None:
+        self.sweep()
+        with suppress(FileNotFoundError):  # A picture's draft has just been renamed.
+            used = sum(file.stat().st_size for file in self.folder.glob("files/*/*"))
+            if self.works and used + size > MAX_VISITOR_BYTES:
+                raise InputError(f"A visitor may keep {MAX_VISITOR_BYTES >> 30} GiB. Clear a tab to make room.")
+        if shutil.disk_usage(self.folder.parent).free - size < MIN_FREE_BYTES:
+            raise InputError("The server's disk is nearly full. Free some space on it.")
 
     def close(self) -> None:
-        for part in list(self._parts.values()):
-            part.close()
+        for work in list(self.works.values()):
+            work.close()
+
+    def delete(self) -> None:
+        self.close()
+        self.record, self.works, self.uploads = {}, {}, {}
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class Work:
-    """What a visitor has in one tab. `data` is plain JSON, and lasts once the visitor is saved."""
+    """What a visitor has in one tab. What is slow runs in a thread, and goes on whatever becomes of the browser.
 
-    name: ClassVar[str]
+    `data` is plain JSON, and lasts once the visitor is saved. `memory` holds what a restart may lose.
+    """
 
-    def __init__(self, visitor: Visitor) -> None:
-        self.visitor = visitor
-        self.data: dict[str, Any] = visitor.record.setdefault(self.name, {})
-        self.job: BackgroundJob | None = None
-        self.problem = ""  # Why the latest action was refused.
+    def __init__(self, visitor: Visitor, name: str) -> None:
+        self.visitor, self._folder = visitor, visitor.folder / name
+        self.data: dict[str, Any] = defaultdict(dict, visitor.record.get(name, {}))
+        visitor.record[name] = self.data
+        self.memory: dict[object, Any] = {}
+        self.problem = ""  # Why the latest action was refused, or failed.
+        self.is_interrupted = False  # The server stopped it, and the visitor did not.
+        self._steps: list[Future[None]] = []
+        self._cancel, self._thread = Event(), ReadingThreads(1, "vlm-page")  # It can end a video's scan midway.
+        self._cancel_step: Callable[[], None] | None = None
+        self._loading: Callable[[], Status | None] = lambda: None
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self._folder)
 
     @property
     def is_busy(self) -> bool:
-        return self.job is not None and self.job.is_running
+        return not all(step.done() for step in self._steps)
+
+    def activity(self, otherwise: str) -> str:
+        """Say what holds the work up, such as a download, if anything does."""
+        status = self._loading()
+        if self._cancel.is_set() or status is None:
+            return "Stopping…" if self._cancel.is_set() else otherwise
+        return f"{status.stage}…" if status.done is None else f"{status.stage}: {status.done:.0%}"
+
+    def start(self, pool: ModelPool, options: ModelOptions, step: Callable[[Models], None]) -> None:
+        """Do a step in the background, after any that are still to do, and then save the visitor."""
+        if self._cancel.is_set():
+            wait(self._steps)
+            self._cancel, self._thread, self._steps = Event(), ReadingThreads(1, "vlm-page"), []
+            self.is_interrupted = False
+
+        def attempt(models: Models) -> None:
+            self._loading = lambda: pool.loading_for(models)
+            try:
+                with models, suppress(CancelledError):
+                    step(models)
+            except Exception as error:
+                self.problem = explain(error)
+            self._cancel_step = None  # A stream would keep its model in memory.
+            self.visitor.save()
+
+        models = _PrivateModels(options, pool, self._cancel)
+        models.salt = self.visitor.folder.name.encode()
+        self._steps.append(self._thread.submit(attempt, models))
+
+    def on_stop(self, cancel: Callable[[], None]) -> None:
+        """Say how the present step is cancelled."""
+        self._cancel_step = cancel
+        if self._cancel.is_set():
+            cancel()
 
     def stop(self) -> None:
-        if self.job:
-            self.job.stop()
+        self._cancel.set()
+        self._thread.interrupt()
+        if cancel := self._cancel_step:
+            cancel()
+
+    def clear(self) -> None:
+        """Delete all but what is typed."""
+        self.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for key in self.data.keys() - {"settings", "draft"}:
+            del self.data[key]
+        self.memory = {}
+        self.visitor.sweep()
 
     def close(self) -> None:
-        if self.job:
-            self.job.is_interrupted = True
-            self.job.stop()
-            self.job.finished.wait(CLOSING_SECONDS)
+        self.is_interrupted = not self._cancel.is_set()
+        self.stop()
+        wait(self._steps, CLOSING_SECONDS)
+        if "store" in vars(self):
+            vars(self).pop("store").close()
+
+
+class _PrivateModels(Models):
+    """Shares no cached image with other visitors, because a quick answer would give theirs away."""
+
+    salt: bytes
+
+    @property
+    def pipeline(self) -> Pipeline:
+        shared = super().pipeline
+
+        def prepare(*arguments: Any) -> Any:
+            image = shared.prepare(*arguments)
+            return replace(image, key=hashlib.sha256(self.salt + image.key).digest())
+
+        private = copy(shared)
+        private.prepare = prepare  # type: ignore[assignment]
+        return private
 
 
 class Visitors:
     """All visitors of a page, under a folder that only this account can open."""
 
-    def __init__(self, root: Path, host: ModelHost) -> None:
-        for folder in (root, root / "visitors"):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def __init__(self, root: Path) -> None:
+        (root / "visitors").mkdir(parents=True, exist_ok=True)
         root.chmod(0o700)
-        self.root, self._host = root.resolve(), host
+        self.root, self._lock = root.resolve(), Lock()
         self._present: dict[Path, Visitor] = {}
-        self._lock = RLock()
 
     def find(self, token: str) -> Visitor:
         """The folder's name is a digest, so that a path gives no cookie away."""
         folder = self.root / "visitors" / hashlib.sha256(token.encode()).hexdigest()[:32]
         with self._lock:
-            if folder not in self._present:
-                self._present[folder] = Visitor(folder, self._host)
-            self._present[folder].seen = time.monotonic()
-            return self._present[folder]
-
-    def check_room(self, visitor: Visitor | None, size: int) -> None:
-        if visitor and visitor.size + size > MAX_VISITOR_BYTES:
-            raise InputError(f"A visitor may keep {MAX_VISITOR_BYTES >> 30} GiB of files. Clear a tab to make room.")
-        if shutil.disk_usage(self.root).free - size < MIN_FREE_BYTES:
-            raise InputError("The server's disk is nearly full. Free some space on it.")
-
-    def delete(self, visitor: Visitor) -> None:
-        visitor.close()
-        with self._lock, visitor.lock:
-            visitor.is_deleted = True
-            self._present.pop(visitor.folder, None)
-            shutil.rmtree(visitor.folder, ignore_errors=True)
+            visitor = self._present.get(folder) or self._present.setdefault(folder, Visitor(folder))
+            visitor.seen = time.monotonic()
+            return visitor
 
     def expire(self) -> None:
         """Forget idle visitors, and delete what has been kept long enough."""
-        with self._lock:
-            for folder, visitor in list(self._present.items()):
-                with suppress(FileNotFoundError):
-                    os.utime(folder)
-                if time.monotonic() - visitor.seen > IDLE_SECONDS and not visitor.is_busy:
+        for folder, visitor in list(self._present.items()):
+            visitor.sweep()
+            with self._lock, suppress(FileNotFoundError):
+                is_busy = any(work.is_busy for work in list(visitor.works.values()))
+                if time.monotonic() - visitor.seen > IDLE_SECONDS and not is_busy:
                     self._present.pop(folder).close()
-            _delete_older(self.root.glob("visitors/*"), KEPT_DAYS * 86_400)
-            _delete_older((each for each in self.root.iterdir() if each.name != "visitors"), IDLE_SECONDS)
+                os.utime(folder)
+        _delete_older(self.root.glob("visitors/*"), KEPT_DAYS * 86_400)
+        _delete_older((each for each in self.root.iterdir() if each.name != "visitors"), IDLE_SECONDS)
 
     def close(self) -> None:
         for visitor in list(self._present.values()):

@@ -1,9 +1,9 @@
 """What a task is: it turns one item into one result. Listing items and keeping results belong to runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast, get_type_hints
 
 import numpy as np
 
@@ -70,6 +70,12 @@ class Task(ABC):
     presentation: ClassVar[tuple[str, ...]] = ()  # The options that `present` applies. Changing them runs no model.
     listing: ClassVar[tuple[str, ...]] = ()  # The options that only choose which items there are.
     needs_model: ClassVar[bool] = True  # If not, the default model is not downloaded until an item asks for it.
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Make a task whose option groups each take their own from these keywords."""
+        groups = (hint for hint in get_type_hints(cls).values() if isinstance(hint, type) and issubclass(hint, Options))
+        return cls(*(group.of(keywords) for group in groups))
 
     def check(self, models: Models, item: Item) -> None:  # noqa: B027
         """Raise if the model cannot follow an option, so that the run ends here and does not fail every item."""

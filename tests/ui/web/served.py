@@ -12,8 +12,8 @@ from PIL import Image
 from tests.scripted import echo, scripted_pipeline
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pipeline import Pipeline
-from vlm_pipeline.ui.web.models import ModelHost
 from vlm_pipeline.ui.web.server import PageServer
+from vlm_pipeline.ui.web.settings import Site
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
@@ -54,8 +54,8 @@ class Models:
         self.loaded[options.model], self.options[options.model] = pipeline, options
         return pipeline
 
-    def host(self, **options):
-        return ModelHost(ModelOptions.of(dict(model="scripted", **options)), self)
+    def site(self, flags=None, **options):
+        return Site(ModelOptions.of(dict(model="scripted", **options)), flags or {}, None, self)
 
     @property
     def last_request(self):
@@ -78,13 +78,11 @@ class Models:
 
 
 @contextmanager
-def serving(models, home, auth=None, index=None, port=0, **flags):
-    with socket.create_server(("127.0.0.1", port)) as listener, pytest.MonkeyPatch.context() as patch:
+def serving(models, home, auth=None, **flags):
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLM_HOME", str(home))
         patch.setenv("GRADIO_TEMP_DIR", "")  # The server sets it, and this puts it back.
-        host = models.host()
-        host.index = index
-        server = PageServer(host, flags, listener, auth)
+        server = PageServer(models.site(flags), listener, auth)
         thread = threading.Thread(target=server.serve_page, daemon=True)
         thread.start()
         try:
@@ -101,9 +99,18 @@ class Relay:
     def __init__(self, url):
         self._target = int(url.rpartition(":")[2])
         self.flows, self.is_holding = threading.Event(), False
+        self._is_cut = threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Break off each upload until `hold` is called. A browser may try one more than once."""
+        self._is_cut.set()
+
+    def hold(self):
+        self._is_cut.clear()
+        self.flows.clear()
 
     def close(self):
         self.flows.set()
@@ -120,7 +127,7 @@ class Relay:
     def _copy(self, source, sink):
         held = b""
         with suppress(OSError, ValueError), source:
-            while True:
+            while not (held and self._is_cut.is_set()):
                 if held and self.flows.is_set():
                     sink.sendall(held)
                     held, self.is_holding = b"", False
@@ -132,6 +139,7 @@ class Relay:
                 if b"WebKitFormBoundary" in data and data.endswith(b"--\r\n") and not self.flows.is_set():
                     data, held, self.is_holding = data[:-8], data[-8:], True
                 sink.sendall(data)
+            source.shutdown(socket.SHUT_RDWR)
         self.is_holding = self.is_holding and not held
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
@@ -144,4 +152,4 @@ def serve_until_killed(port):
         return (Models() if options.model == "scripted" else Pipeline.load)(options, progress)
 
     with socket.create_server(("127.0.0.1", port)) as listener:
-        PageServer(ModelHost(ModelOptions(model="scripted"), load), {}, listener, ("ann", "secret")).serve_page()
+        PageServer(Site(ModelOptions(model="scripted"), {}, None, load), listener, ("ann", "secret")).serve_page()

@@ -118,6 +118,7 @@ def saving(page, typed):
 def open_tab(page, name):
     page.get_by_role("tab", name=name).click()
     expect(button(page, name)).to_be_visible()
+    expect(button(page, "Stop")).to_be_disabled()  # The tab's work has been drawn.
 
 
 def last_reply(page):
@@ -173,31 +174,42 @@ def test_a_conversation(page, site, tmp_path):
 
 
 def test_send_stop_and_reload_during_a_slow_upload(page, site, tmp_path):
-    def holds(state):
-        page.wait_for_timeout(20)
-        return relay.is_holding == state
+    def begin_upload(name):  # A browser ignores a choice of the file that is chosen already.
+        relay.hold()
+        attach(page, picture(tmp_path / name, RED))
+        wait_until(lambda: page.wait_for_timeout(20) or relay.is_holding)
+        expect(text(page, "still uploading")).to_be_visible()
 
+    questions = page.locator("#log .user .said")
     with closing(Relay(site)) as relay:
         visit(page, relay.url)
         send(page, "forever")
         expect(last_reply(page)).to_contain_text("on ")
-        attach(page, picture(tmp_path / "red.png", RED))
-        wait_until(lambda: holds(True))
-        expect(text(page, "still uploading")).to_be_visible()
-        enter(page, "What?")
+        begin_upload("slow.png")
+        enter(page, "Which?")
         button(page, "Stop").click()
         expect(text(page, "Stopped.")).to_be_visible()
+        relay.flows.set()
+        expect(last_reply(page)).to_have_text(re.compile(r"^255,0,0 .*Which\?$"))
+        expect(page.locator("#question textarea")).to_have_value("")
+
+        begin_upload("cut.png")
+        enter(page, "Lost?")
+        relay.cut()
+        expect(text(page, "nothing was asked")).to_be_visible()
+        expect(page.locator("#question textarea")).to_have_value("Lost?")
+
+        begin_upload("left.png")
         page.reload()
-        expect(text(page, "A file did not arrive")).to_be_visible()
+        expect(text(page, "Add it again")).to_be_visible()
         relay.flows.set()
         (tmp_path / "bad.png").write_text("no")
         attach(page, tmp_path / "bad.png")
-        expect(text(page, "A file did not arrive")).to_be_hidden()
         expect(button(page, "Remove file")).to_have_count(1)
-        expect(text(page, "still uploading")).to_be_hidden()
         enter(page, "What?")
         expect(text(page, "Cannot read bad.png")).to_be_visible()
-        expect(page.locator("#log .user .said")).to_have_text(["forever"])
+        expect(text(page, "Add it again")).to_be_hidden()
+        expect(questions).to_have_text(["forever", "Which?"])
 
 
 def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
@@ -207,8 +219,8 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     with saving(page, "kept"):
         page.get_by_label("Prefix").fill("kept")
     text(page, "b.png").click()
-    editor = page.locator("#caption-editor textarea")
-    expect(page.locator("#caption-editor")).to_contain_text("b.png")
+    editor = page.locator(".editor:visible textarea")
+    expect(page.locator(".editor:visible")).to_contain_text("b.png")
     editor.fill(MARKUP)
     rows = map(json.loads, download(page, "JSONL").path().read_text().splitlines())
     assert [row["caption"] == MARKUP for row in rows] == [False, True]
@@ -219,14 +231,13 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     )
     run(page, "Extract", bill)
     page.get_by_text("total", exact=True).filter(visible=True).last.click()
-    editor = page.locator("#field-editor textarea")
     expect(editor).to_have_value("40.0")
     editor.fill("41.5")
     editor.press("Enter")
     expect(text(page, "By you")).to_be_visible()
-    expect(page.locator("#field-editor")).to_contain_text("shop of")  # the first in doubt
+    expect(page.locator(".editor:visible")).to_contain_text("shop of")  # the first in doubt
     button(page, "Next").click()
-    expect(page.locator("#field-editor")).to_contain_text("currency of")
+    expect(page.locator(".editor:visible")).to_contain_text("currency of")
     expect(page.get_by_label("Textbox").filter(visible=True)).to_have_count(0)
     page.reload()
     with download(page, "Workbook").path().open("rb") as file:
@@ -242,9 +253,7 @@ def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
 
     with page.expect_event("domcontentloaded"):
         button(page, "Delete my work").click()
-    open_tab(page, "Read")
     expect(button(page, "Try an example")).to_be_visible()
-    expect(button(page, "Stop")).to_be_disabled()  # The work has been drawn.
     expect(page.locator("#page-text")).to_be_hidden()
 
 

@@ -1,17 +1,15 @@
-import json
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
-from types import SimpleNamespace
 
 import pytest
+from referencing.exceptions import Unresolvable
 
-from vlm_pipeline.errors import InputError
-from vlm_pipeline.ui.web.work.tasks import ExtractWork
+from vlm_pipeline.ui.web.tabs.extract import typed_value
 
 
 def corrected(total, text):
     schema = {"$defs": {"money": {"type": "number"}}, "properties": {"total": total}}
-    return ExtractWork._value(SimpleNamespace(data={"run": {"typed": {"schema": json.dumps(schema)}}}), "total", text)
+    return typed_value(schema, "total", text)
 
 
 def test_a_correction_follows_the_schemas_own_definitions():
@@ -30,7 +28,7 @@ def test_checking_a_correction_downloads_nothing():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            with pytest.raises(InputError, match="refers to"):
+            with pytest.raises(Unresolvable):
                 corrected({"$ref": f"http://127.0.0.1:{server.server_port}/money"}, "12.5")
         finally:
             server.shutdown()

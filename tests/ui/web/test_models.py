@@ -12,7 +12,12 @@ from vlm_pipeline.models.store import combinations
 from vlm_pipeline.models.store.manifest import DECODER, Manifest
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pool import Status
-from vlm_pipeline.ui.web.models import MAX_LOADED_MODELS, ModelHost
+from vlm_pipeline.ui.web.settings import MAX_LOADED_MODELS, Site
+
+
+def load(site, name):
+    with site.pool.lease(site.model(name)) as models:
+        return models.pipeline
 
 
 def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path, monkeypatch):
@@ -23,64 +28,64 @@ def test_only_the_start_up_model_aliases_and_stored_models_are_offered(tmp_path,
         (folder / DECODER).touch()
         Manifest(source=source, revision="1", quant="q8_0", files={DECODER: 0}).write(folder)
     (tmp_path / "models" / "damaged" / "q8_0").mkdir(parents=True)
-    host = (models := Models()).host()
-    assert host.names == ["scripted", *list(ALIASES)[:4], "mine", "Some/Model"]
+    site = (models := Models()).site()
+    assert site.models == ["scripted", *list(ALIASES)[:4], "mine", "Some/Model"]
     with pytest.raises(InputError, match="does not offer"):
-        host.load(str(tmp_path / "other.gguf"), Event())
+        load(site, str(tmp_path / "other.gguf"))
     assert models.loaded == {}
 
 
 def test_another_model_gets_the_machine_flags_alone():
-    host = (models := Models()).host(threads=3, lora="adapter.gguf")
+    site = (models := Models()).site(threads=3, lora="adapter.gguf")
     for name in ("scripted", "smolvlm-256m"):
-        host.load(name, Event())
+        load(site, name)
     assert models.options["scripted"].lora.name == "adapter.gguf"
     assert models.options["smolvlm-256m"] == ModelOptions(model="smolvlm-256m", threads=3)
 
 
 def test_a_model_waits_for_room_and_never_closes_one_in_use():
-    host = (models := Models()).host()
-    *others, last, extra = host.names[: MAX_LOADED_MODELS + 1]
+    site = (models := Models()).site()
+    *others, last, extra = site.models[: MAX_LOADED_MODELS + 1]
     with ThreadPoolExecutor() as pool, ExitStack() as answering:
         for name in others:
-            assert answering.enter_context(host.pool.lease(host.options(name))).pipeline
-        with host.pool.lease(host.options(last)) as lease:
+            assert answering.enter_context(site.pool.lease(site.model(name))).pipeline
+        with site.pool.lease(site.model(last)) as lease:
             assert lease.pipeline
-            job = answering.enter_context(host.pool.lease(host.options(extra)))
+            job = answering.enter_context(site.pool.lease(site.model(extra)))
             waiting = pool.submit(lambda: job.pipeline)
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)
-            wait_until(lambda: "Waiting" in str(host.pool.loading_for(job)))
+            wait_until(lambda: "Waiting" in str(site.pool.loading_for(job)))
             assert models.closed == []
         waiting.result(30)
         assert models.closed == [last]
-    host.pool.close()
+    site.pool.close()
     assert sorted(models.closed) == sorted(models.loaded)
 
 
 def test_loading_reports_progress_and_outlives_a_cancelled_wait():
-    host, cancel = (models := Models()).host(), Event()
+    site, cancel = (models := Models()).site(), Event()
     models.gate.clear()
     with ThreadPoolExecutor() as pool:
-        job = host.pool.lease(host.options("scripted"), cancel)
+        job = site.pool.lease(site.model("scripted"), cancel)
         waiting = pool.submit(lambda: job.pipeline)
-        wait_until(lambda: host.pool.loading_for(job) == Status("Downloading", 0.4))
+        wait_until(lambda: site.pool.loading_for(job) == Status("Downloading", 0.4))
         cancel.set()
         assert isinstance(waiting.exception(30), CancelledError)
     models.gate.set()
-    wait_until(lambda: host.pool.loading_for(job) is None)
+    wait_until(lambda: site.pool.loading_for(job) is None)
 
 
 def test_a_failed_load_is_tried_again():
     failures, models = [ModelError("No network.")], Models()
 
-    def load(options, progress):
+    def loader(options, progress):
         if failures:
             raise failures.pop()
         return models(options, progress)
 
-    host = ModelHost(ModelOptions(model="scripted"), load)
+    site = Site(ModelOptions(model="scripted"), {}, None, loader)
     with pytest.raises(ModelError, match="No network"):
-        host.load("scripted", Event())
-    host.load("scripted", Event())
+        load(site, "scripted")
+    load(site, "scripted")
     assert list(models.loaded) == ["scripted"]

@@ -8,15 +8,17 @@ import httpx
 import pytest
 from gradio_client.exceptions import AppError
 
+from tests.images.test_video import film
 from tests.loopback_hub import serving_hub
 from tests.ui.web.served import RED, Models, document, picture, serving
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web import server
 from vlm_pipeline.ui.web.guard import ONLY_UPLOADS
-from vlm_pipeline.ui.web.models import ModelHost
+from vlm_pipeline.ui.web.settings import Site
 
-MAX_UPLOAD_BYTES = 10_000
+MAX_UPLOAD_BYTES = 100_000
+UPLOAD = "Pictures, PDFs and videos"
 LOGIN = ("ann", "secret")
 
 
@@ -41,7 +43,11 @@ class Browser(httpx.Client):
         return self.get(f"/gradio_api/file={quote(str(path))}")
 
     def event(self, name, *data, **headers):
-        index = next(each["id"] for each in self.get("/config").json()["dependencies"] if each["api_name"] == name)
+        """Call the event of this name, or else that of the component which has this label."""
+        config = self.get("/config").json()
+        labels = {each["id"]: each["props"].get("label") for each in config["components"]}
+        events = config["dependencies"]
+        index = next(each["id"] for each in events if name in (each["api_name"], labels.get(each["targets"][0][0])))
         body = {"fn_index": index, "data": data, "session_hash": "any"}
         return self.post("/gradio_api/run/predict", json=body, headers=headers)
 
@@ -57,6 +63,7 @@ def test_ask_is_the_one_endpoint(site, tmp_path):
     client = gradio_client.Client(site, auth=LOGIN, verbose=False, analytics_enabled=False)
     assert list(client.view_api(return_format="dict")["named_endpoints"]) == ["/ask"]
     assert ask(picture(tmp_path / "red.png", RED)) == "255,0,0 Brief. What?"
+    assert "Brief." in ask(film(tmp_path / "clip.mp4"))
     assert ask(document(tmp_path / "doc.pdf", 0, 100)) == "0,0,0 100,100,100 Brief. What?"
     (tmp_path / "bad.png").write_text("no")
     with pytest.raises(AppError, match=r"^Cannot read bad\.png: it is not an image"):
@@ -68,14 +75,14 @@ def test_a_visitor_neither_gets_nor_uses_anothers_file(site, tmp_path):
     ann, bob, content = Browser(site), Browser(site), picture(tmp_path / "red.png", RED).read_bytes()
     (hers,), (his,) = ann.upload("red.png", content).json(), bob.upload("red.png", content).json()
     assert ann.file(hers).content == bob.file(his).content == content
-    assert ann.event("caption_add", [as_file(hers) | {"orig_name": "../A $5 red.png"}]).status_code == 200
+    assert ann.event(UPLOAD, [as_file(hers) | {"orig_name": "../A $5 red.png"}]).status_code == 200
     assert '"A $5 red.png"' in ann.event("draw", "Caption", "{}").text
     assert "red.png" not in bob.event("draw", "Caption", "{}").text
     own_record = his.rsplit("/", 3)[0] + "/work.json"
     for path in (hers, tmp_path / "red.png", own_record):
-        assert bob.file(path).status_code == bob.event("caption_add", [as_file(path)]).status_code == 403
+        assert bob.file(path).status_code == bob.event(UPLOAD, [as_file(path)]).status_code == 403
         assert bob.post("/gradio_api/call/ask", json={"data": [{"path": str(path)}, "What?"]}).status_code == 403
-    bob.event("caption_add", [hers])
+    bob.event(UPLOAD, [hers])
     assert "red.png" not in bob.event("draw", "Caption", "{}").text
     ann.get("/logout?all_session=false")
     ann.post("/login", data={"username": LOGIN[0], "password": LOGIN[1]})
@@ -89,7 +96,7 @@ def test_no_address_is_fetched(site):
         address = f"{other.url}/picture.png"
         for refused in (
             browser.file(address),
-            browser.event("caption_add", [as_file(address)]),
+            browser.event(UPLOAD, [as_file(address)]),
             browser.post("/gradio_api/call/ask", json={"data": [as_file(address), "What?"]}),
         ):
             assert (refused.status_code, refused.json()) == (403, {"error": ONLY_UPLOADS})
@@ -103,7 +110,7 @@ def test_guards(site):
     assert browser.event("draw", "Chat", "{}", **{"Sec-Fetch-Site": "same-site"}).status_code == 403
     assert browser.get("/gradio_api/deep_link?session_hash=any").status_code == 403
     assert [browser.upload("a.png", bytes(MAX_UPLOAD_BYTES + more)).status_code for more in (0, 1)] == [200, 413]
-    browser.event("search_add_folder", "/", **{"X-Forwarded-For": "192.0.2.1"})
+    browser.event("Add a folder", "/", **{"X-Forwarded-For": "192.0.2.1"})
     assert "only on the server&#x27;s own machine" in browser.event("draw", "Search", "{}").text
 
 
@@ -117,7 +124,7 @@ def test_a_start_up_model_that_cannot_load_ends_the_server(tmp_path, monkeypatch
     monkeypatch.setenv("VLM_HOME", str(tmp_path))
     monkeypatch.setenv("GRADIO_TEMP_DIR", "")
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(ModelError, match="Unknown model"):
-        server.PageServer(ModelHost(ModelOptions(model="nothing")), {}, listener, None).serve_page()
+        server.PageServer(Site(ModelOptions(model="nothing"), {}, None), listener, None).serve_page()
 
 
 def test_auth_needs_a_name_and_a_password(run_vlm):

@@ -3,8 +3,7 @@ import pytest
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
-from vlm_pipeline.ui.web.settings import as_typed, keywords_of
-from vlm_pipeline.ui.web.wording import for_page
+from vlm_pipeline.ui.web.settings import as_typed, explain, keywords_of
 
 
 @pytest.mark.parametrize(
@@ -35,4 +34,4 @@ def test_a_setting_never_names_a_file_of_the_server(typed):
 def test_an_error_names_the_control():
     with pytest.raises(InputError) as raised:
         GenerationOptions.of(keywords_of({"top_p": "seven"}))
-    assert for_page(raised.value).startswith("“Top p” cannot be 'seven'.")
+    assert explain(raised.value).startswith("“Top p” cannot be 'seven'.")

@@ -71,8 +71,8 @@ def ui(
     from vlm_pipeline.tasks.search.index_file import default_index
     from vlm_pipeline.ui.server.app import is_loopback, url_of
     from vlm_pipeline.ui.server.logs import log_to_stderr
-    from vlm_pipeline.ui.web.models import ModelHost
     from vlm_pipeline.ui.web.server import PageServer
+    from vlm_pipeline.ui.web.settings import Site
 
     log_to_stderr()
     flags = image_options.changed() | generation.changed() | ({"system": system} if system else {})
@@ -81,7 +81,7 @@ def ui(
         say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")
         # Other machines see the owner's photos only if that was asked for.
         shared = expand_home(index) if index else default_index() if is_loopback(listener) else None
-        PageServer(ModelHost(model, index=shared), flags, listener, login).serve_page()
+        PageServer(Site(model, flags, shared), listener, login).serve_page()
 
 
 def _listener(options: ServerOptions, missing_secret: str | None) -> socket.socket:

@@ -1,20 +1,31 @@
 """Chat, beside what the model sees."""
 
 import shutil
+from concurrent.futures import CancelledError
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 import gradio as gr
 
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.readers.video import is_video
+from vlm_pipeline.images.reading import has_pages
+from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.fields import declared
 from vlm_pipeline.options.generation import GenerationOptions
-from vlm_pipeline.options.image import ImageOptions
+from vlm_pipeline.options.image import DEFAULT_QUESTION, AttachmentOptions, ImageOptions
+from vlm_pipeline.pool import Models
+from vlm_pipeline.prompts import Part, Turn, chat_prompt, user_message
 from vlm_pipeline.samples import SAMPLES
-from vlm_pipeline.ui.web.settings import Typed
-from vlm_pipeline.ui.web.tabs.base import EVENT, Tab, View, escaped, panel, status, url_of
-from vlm_pipeline.ui.web.work.chat import ChatTurn, ChatWork
+from vlm_pipeline.tasks.ask import stream_answer
+from vlm_pipeline.ui.web import pictures
+from vlm_pipeline.ui.web.settings import CUT_SHORT, Typed, explain, keywords_of
+from vlm_pipeline.ui.web.tabs.base import EVENT, QUIET, Tab, View, lines, panel, status
+from vlm_pipeline.ui.web.visitors import Work
 
+MAX_QUESTION_FILES = 16
+MAX_TURNS = 200
 EXAMPLES = {
     "chelsea.png": "What animal is this?",
     "rocket.jpg": "What is happening here?",
@@ -22,10 +33,16 @@ EXAMPLES = {
     "chart.png": "Which fruit sold best?",
 }
 _ANSWER = ("system", "max_new_tokens", "schema", "extraction", "date_order", "choices", "regex", "answer_start", "stop")
+_INTERRUPTED = "The server stopped during this answer. Press “Retry”."
+
+# It has its `text`, `files`, `pages` and `frames`. It may have an `answer`, and the `problem` of the latest try.
+ChatTurn = dict[str, Any]
 
 
-class ChatTab(Tab[ChatWork]):
-    title, kind = "Chat", ChatWork
+class ChatTab(Tab):
+    """A work's `data` has its `turns` and `draft`. Its `memory` has each file's parts, and answers on their way."""
+
+    title = "Chat"
     busy_seconds = 0.25
     sections: ClassVar = {
         "": ("model", "detail"),
@@ -36,158 +53,190 @@ class ChatTab(Tab[ChatWork]):
     }
 
     def build(self) -> None:
+        examples: Any = [{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()]
         with gr.Row():
             with gr.Column(scale=5, min_width=320):
-                self._build_conversation()
-            with gr.Column(scale=2, min_width=280):
-                self.seen = gr.Gallery(
-                    label="What the model sees",
-                    object_fit="contain",
+                self.log = gr.Chatbot(
+                    show_label=False,
+                    height="calc(100dvh - 290px)",
+                    min_height=380,
+                    render_markdown=False,
+                    latex_delimiters=[],
                     buttons=[],
-                    height=340,
-                    visible=False,
-                    elem_id="seen",
+                    elem_id="log",
+                    placeholder="Attach a picture, a PDF or a video, and ask about it. Or try one of these.",
+                    examples=examples,
                 )
-                self.timings = panel()
+                self.status = panel()
+                self.box = box = gr.MultimodalTextbox(
+                    show_label=False,
+                    label="Question",
+                    placeholder="Ask about a picture…",
+                    file_count="multiple",
+                    submit_btn="Send",
+                    max_plain_text_length=1 << 30,  # Otherwise long pasted text becomes a file.
+                    elem_id="question",
+                )
+                with gr.Row(elem_classes="actions"):
+                    webcam, self.stop_button = gr.Button("Webcam", size="md"), gr.Button("Stop", size="md")
+                    self.retry_button = gr.Button("Retry", size="md")
+                    self.clear_button = gr.Button("Clear", size="md", elem_classes="clears")
+                self.camera = gr.Image(sources="webcam", type="filepath", image_mode=None, visible=False)
+            with gr.Column(scale=2, min_width=280, elem_classes="snug"):
+                self.seen = gr.Gallery(label="What the model sees", object_fit="contain", buttons=[], visible=False)
+                self.costs = panel()
                 self.build_settings()
-        self._build_events()
+        self.on([box.submit], self.submit, [box], [box])
+        self.on([box.change], self.keep_draft, [box, self.changed], **QUIET)
+        self.on([self.log.example_select], self.try_example)
+        self.on([self.stop_button.click], Work.stop)
+        self.on([self.retry_button.click], self.retry)
+        self.on([self.clear_button.click, self.log.clear], Work.clear)
+        webcam.click(lambda: gr.update(visible=True), None, self.camera, **EVENT)
+        self.on([self.camera.input], self.attach_photo, [box, self.camera], [box, self.camera])
 
-    def _build_conversation(self) -> None:
-        examples: Any = [{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()]
-        self.log = gr.Chatbot(
-            show_label=False,
-            label="Conversation",
-            height="calc(100dvh - 280px)",
-            min_height=380,
-            render_markdown=False,
-            latex_delimiters=[],
-            buttons=[],
-            feedback_options=None,
-            elem_id="log",
-            placeholder="Attach a picture, a PDF or a video, and ask about it. Or try one of these.",
-            examples=examples,
-        )
-        self.notice = panel()
-        self.box = gr.MultimodalTextbox(
-            show_label=False,
-            label="Question",
-            placeholder="Ask about a picture…",
-            file_count="multiple",
-            submit_btn="Send",
-            max_plain_text_length=1 << 30,  # Otherwise long pasted text becomes a file.
-            elem_id="question",
-        )
-        gr.HTML('<p class="status">A file is still uploading. Send once it is there.</p>', elem_id="uploading")
-        with gr.Row(elem_classes="actions"):
-            self.show_camera, self.stop, self.retry, self.take_back, self.clear, self.restore = (
-                gr.Button(label, size="md")
-                for label in ("Webcam", "Stop", "Retry", "Edit question", "Clear", "Undo clear")
-            )
-        self.camera = gr.Image(sources=["webcam"], type="filepath", image_mode=None, label="Webcam", visible=False)
-
-    def _build_events(self) -> None:
-        box, camera = self.box, self.camera
-        self.on([box.submit], self._ask, [box], [box])
-        drafting: dict[str, Any] = {"is_quiet": True, "trigger_mode": "always_last"}
-        self.on([box.change], self._keep_draft, [box, self.is_restored], **drafting)
-        self.on([self.log.example_select], self._ask_example)
-        self.on([self.stop.click], ChatWork.stop)
-        self.on([self.retry.click], ChatWork.retry)
-        self.on([self.take_back.click], self._take_back, [], [box])
-        self.on([self.clear.click, self.log.clear], ChatWork.clear)
-        self.on([self.restore.click], ChatWork.restore)
-        self.show_camera.click(lambda: gr.update(visible=True), None, camera, **EVENT)
-        self.on([camera.input], self._attach_photo, [box, camera], [box, camera])
-
-    def view(self, work: ChatWork) -> View:
-        turns, is_busy = list(work.turns), work.is_busy
-        loading = work.job.loading if work.job else ""
-        answer: dict[str, Any] = next((turn["answers"][-1] for turn in reversed(turns) if turn["answers"]), {})
-        seen = [(str(work.visitor.folder / file), label) for file, label, _ in answer.get("seen", ())]
+    def view(self, work: Work) -> View:
+        turns, is_busy = list(work.data["turns"]), work.is_busy
+        answer: dict[str, Any] = next((turn["answer"] for turn in reversed(turns) if "answer" in turn), {})
+        seen = [(str(work.visitor.folder / file), label) for file, label in answer.get("seen", ())]
         return {
-            self.log: {"value": [each for turn in turns for each in _messages(turn, work.visitor.folder, loading)]},
-            self.notice: status("", self.problem(work)),
-            self.seen: {"value": seen, "visible": bool(seen), "columns": 1 if len(seen) < 2 else 2},
-            self.timings: {"value": _timings(answer) if answer else ""},
-            self.stop: {"interactive": is_busy},
-            self.retry: {"interactive": bool(turns) and not is_busy},
-            self.take_back: {"interactive": bool(turns) and not is_busy},
-            self.clear: {"interactive": bool(turns)},
-            self.restore: {"visible": bool(work.data.get("cleared")) and not turns},
+            self.log: [message for turn in turns for message in _messages(work, turn)],
+            self.status: status(work),
+            self.seen: gr.update(value=seen, visible=bool(seen), columns=min(len(seen), 2)),
+            self.costs: lines("note", *answer.get("costs", ())),
+            self.stop_button: gr.update(interactive=is_busy),
+            self.retry_button: gr.update(interactive=bool(turns) and not is_busy),
+            self.clear_button: gr.update(interactive=bool(turns)),
         }
 
-    def restored(self, work: ChatWork) -> View:
-        return super().restored(work) | self._draft(work)
+    def restore(self, work: Work) -> View:
+        files = [work.visitor.folder / file for file in work.data["draft"].get("files", ())]
+        draft = {"text": work.data["draft"].get("text", ""), "files": [str(file) for file in files if file.exists()]}
+        return super().restore(work) | {self.box: draft}
 
-    def _draft(self, work: ChatWork) -> View:
-        draft = work.data.get("draft", {})
-        files = [work.visitor.folder / file for file in draft.get("files", ())]
-        value = {"text": draft.get("text", ""), "files": [str(file) for file in files if file.exists()]}
-        return {self.box: {"value": value}} if any(value.values()) else {}
-
-    def _keep_draft(self, work: ChatWork, box: dict[str, Any], is_restored: bool) -> None:
+    def keep_draft(self, work: Work, box: dict[str, Any], is_restored: str) -> None:
         if is_restored:
             work.data["draft"] = {"text": box["text"], "files": list(map(work.visitor.stored_name, box["files"]))}
 
-    def _ask(self, work: ChatWork, box: dict[str, Any], typed: Typed) -> View:
-        if work.visitor.lost_upload:
-            work.visitor.lost_upload = False
+    def submit(self, work: Work, box: dict[str, Any], typed: Typed) -> View:
+        """Gradio holds a question back while its file uploads, and then sends it even if the upload has failed."""
+        if work.visitor.uploads:
+            work.visitor.uploads = {}
             raise InputError("A file did not arrive, so nothing was asked. Attach it again, or send without it.")
-        work.ask(box["text"], box["files"], typed)
-        return {self.box: {"value": None}}
+        if box["text"].strip() or box["files"]:
+            self.ask(work, box["text"], list(map(Path, box["files"])), typed)
+        return {self.box: None}
 
-    def _ask_example(self, work: ChatWork, typed: Typed, event: Any) -> None:
+    def try_example(self, work: Work, typed: Typed, event: Any) -> None:
         name, question = list(EXAMPLES.items())[event.index]
-        work.ask(question, [shutil.copyfile(SAMPLES / name, work.visitor.new_path(name))], typed)
+        self.ask(work, question, [shutil.copyfile(SAMPLES / name, work.visitor.new_path(name))], typed)
 
-    def _take_back(self, work: ChatWork) -> View:
-        work.take_back()
-        return self._draft(work)
+    def attach_photo(self, work: Work, box: dict[str, Any], photo: str | None) -> View:
+        attached = box | {"files": [*box["files"], photo]}
+        return {self.box: attached, self.camera: gr.update(value=None, visible=False)} if photo else {}
 
-    def _attach_photo(self, work: ChatWork, box: dict[str, Any], photo: str | None) -> View:
-        value = box | {"files": [*box["files"], photo]}
-        return {self.box: {"value": value}, self.camera: {"value": None, "visible": False}} if photo else {}
+    def ask(self, work: Work, text: str, files: list[Path], typed: Typed) -> None:
+        """During an answer, the question waits its turn. If this raises, nothing was asked."""
+        if len(files) > MAX_QUESTION_FILES:
+            raise InputError(f"A question takes up to {MAX_QUESTION_FILES} files. Remove some.")
+        if len(work.data["turns"]) >= MAX_TURNS:
+            raise InputError(f"A conversation takes up to {MAX_TURNS} questions. Press “Clear”.")
+        for file in files:
+            pictures.save(pictures.picture_of(file, {}), pictures.thumbnail_path(file, {}))
+        turn = {"text": text if text.strip() else DEFAULT_QUESTION, "files": list(map(work.visitor.stored_name, files))}
+        self._start(work, [*work.data["turns"], turn], typed)
+
+    def retry(self, work: Work, typed: Typed) -> None:
+        if work.data["turns"] and not work.is_busy:
+            self._start(work, work.data["turns"], typed)
+
+    def _start(self, work: Work, turns: list[ChatTurn], typed: Typed) -> None:
+        """Answer the last of these turns. A bad setting is refused here, while the question is still in its box."""
+        keywords, turn = keywords_of(typed), turns[-1]
+        choice, *_ = AttachmentOptions.of(keywords), ImageOptions.of(keywords), GenerationOptions.of(keywords)
+        model = self.site.model(keywords.get("model"))
+
+        def step(models: Models) -> None:
+            try:
+                turn.update(answer=_answer(work, models, turns, keywords), problem="")
+            except CancelledError:
+                turn["problem"] = _INTERRUPTED if work.is_interrupted else CUT_SHORT["cancelled"]
+            except Exception as error:
+                turn["problem"] = explain(error)
+            work.memory.pop(id(turn), None)
+
+        turn.update(pages=choice.pages, frames=choice.frames, problem=_INTERRUPTED)  # It shows after a crash.
+        work.memory[id(turn)] = {"text": "", "thinking": ""}
+        work.data["turns"] = turns
+        work.start(self.site.pool, model, step)
 
 
-def _messages(turn: ChatTurn, folder: Path, loading: str) -> list[dict[str, Any]]:
+def _answer(work: Work, models: Models, turns: list[ChatTurn], keywords: dict[str, Any]) -> dict[str, Any]:
+    """An earlier turn that has no answer is left out, with its files."""
+    *earlier, turn = [each for each in turns if "answer" in each or each is turns[-1]]
+    options, writing = ImageOptions.of(keywords), work.memory[id(turn)]
+
+    def parts(asked: ChatTurn, file: str) -> tuple[Part, ...]:
+        """An earlier file keeps its pages and frames, and follows the present model and image settings."""
+        path = work.visitor.folder / file
+        if is_video(path):
+            sources, attached = [], AttachmentOptions(video=path, frames=asked["frames"])
+        else:
+            sources, attached = [path], AttachmentOptions(pages=asked["pages"] if has_pages(path) else None)
+        read_with = models.options, options, attached
+        if file not in work.memory or work.memory[file][0] != read_with:
+            work.memory[file] = read_with, user_message(models.pipeline, "", sources, attached, options).parts[:-1]
+        return tuple(work.memory[file][1])
+
+    def message(asked: ChatTurn) -> Message:
+        return Message("user", (*(part for file in asked["files"] for part in parts(asked, file)), asked["text"]))
+
+    history = [Turn(message(each), each["answer"]["text"]) for each in earlier]
+    prompt = chat_prompt(keywords.get("system"), history, message(turn))
+    with stream_answer(models, prompt, GenerationOptions.of(keywords)) as stream:
+        work.on_stop(stream.close)
+        for chunk in stream:
+            writing["text"] += chunk.text
+            writing["thinking"] += chunk.thinking
+    answer = stream.answer
+    # A Retry that is stopped leaves the earlier answer as it was.
+    if answer is None or (answer.finish_reason == "cancelled" and ("answer" in turn or not answer.text)):
+        raise CancelledError
+    latest = next((each for each in [turn, *reversed(earlier)] if each["files"]), turn)
+    seen = [view for file in latest["files"] for view in _views(work, file)]
+    confidence = "" if answer.confidence is None else f"Confidence {answer.confidence:.2f}"
+    tokens = f"{answer.prompt_tokens} tokens in, {answer.completion_tokens} out"
+    seconds = ", ".join(f"{stage} {taken:.1f} s" for stage, taken in asdict(answer.timings).items())
+    notes = [confidence, CUT_SHORT.get(answer.finish_reason), *map(explain, answer.notes)]
+    costs = [*dict.fromkeys(answer.images[-len(seen) :]), tokens, seconds]
+    return {"text": answer.text, "thinking": answer.thinking, "notes": notes, "seen": seen, "costs": costs}
+
+
+def _views(work: Work, file: str) -> list[tuple[str, str]]:
+    """Return a picture of each of a file's images as the encoder got it, with its label."""
+    path, images = work.visitor.folder / file, [part for part in work.memory[file][1] if isinstance(part, PromptImage)]
+    views = []
+    for number, image in enumerate(images, 1):
+        target = path.with_name(f"{image.key.hex()[:32]}.jpg")
+        if not target.exists():
+            pictures.save(pictures.mosaic(image.views), target, 2 * pictures.SMALL)
+        views.append((work.visitor.stored_name(target), path.name + f", {number} of {len(images)}" * (len(images) > 1)))
+    return views
+
+
+def _messages(work: Work, turn: ChatTurn) -> list[dict[str, Any]]:
     """Every piece of text is escaped, so a model's or a visitor's markup stays text."""
-    covers = "".join(
-        f'<figure><img src="{url_of(folder / cover)}" alt="">'
-        f"<figcaption>{escaped(Path(file).name)}</figcaption></figure>"
-        for file, cover in zip(turn["files"], turn["covers"], strict=True)
-    )
-    writing, answers = turn.get("writing"), turn["answers"]
-    shown, earlier = (writing, answers) if writing else (answers[-1] if answers else {}, answers[:-1])
-    reply = _folded("Thinking", [shown["thinking"]] if shown.get("thinking") else [])
-    reply += _said(shown["text"]) if shown.get("text") else _small(loading or "Looking…") * bool(writing)
-    if shown.get("confidence") is not None:
-        reply += _small(f"Confidence {shown['confidence']:.2f}")
-    reply += "".join(map(_small, shown.get("notes", ())))
-    reply += _folded("Earlier answers", [each["text"] for each in earlier])
-    if turn["problem"]:
-        kept = "Retry gave no new answer. " * bool(answers)
-        reply += f'<p class="problem">{kept}{escaped(turn["problem"])}</p>'
-    question = f'<div class="covers">{covers}</div>' * bool(covers) + _said(turn["question"])
-    said = (("user", question), ("assistant", reply or _small("The answer is empty.")))
-    return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in said]
-
-
-def _said(text: str) -> str:
-    return f'<p class="said" dir="auto">{escaped(text)}</p>'
-
-
-def _small(text: str) -> str:
-    return f'<p class="status">{escaped(text)}</p>'
-
-
-def _folded(title: str, texts: list[str]) -> str:
-    return f"<details><summary>{title}</summary>{''.join(map(_said, texts))}</details>" if texts else ""
-
-
-def _timings(answer: dict[str, Any]) -> str:
-    stages = answer["timings"].items()
-    bar = "".join(f'<i class="{name}" style="flex: {1000 * seconds:.0f}"></i>' for name, seconds in stages)
-    legend = "".join(f'<span><i class="{name}"></i>{name} <b>{seconds:.2f} s</b></span>' for name, seconds in stages)
-    tokens = _small(f"{answer['prompt_tokens']} tokens in, {answer['completion_tokens']} out")
-    views = "".join(map(_small, dict.fromkeys(summary for _, _, summary in answer["seen"])))
-    return f'{views}<div class="timings"><div class="bar">{bar}</div>{legend}</div>{tokens}'
+    covers = ""
+    for file in (work.visitor.folder / file for file in turn["files"]):
+        address = pictures.url_of(pictures.thumbnail_path(file, {}))
+        covers += f'<figure><img src="{address}" alt="">{lines("note", file.name)}</figure>'
+    writing = work.memory.get(id(turn))
+    answer = writing or turn.get("answer", {})
+    reply = lines("note", answer.get("thinking")) + lines("said", answer.get("text"))
+    reply += lines("note", *answer.get("notes", ()))
+    if writing and not writing["text"]:
+        reply += lines("note", work.activity("Looking…"))
+    elif not writing and turn["problem"]:
+        reply += lines("problem", "Retry gave no new answer. " * ("answer" in turn) + turn["problem"])
+    said = {"user": covers + lines("said", turn["text"]), "assistant": reply or lines("note", "The answer is empty.")}
+    return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in said.items()]

@@ -1,122 +1,115 @@
 """Fields in a table with the doubtful ones first, beside the place where the chosen one is printed."""
 
-from typing import Any, ClassVar, NamedTuple
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
 
 import gradio as gr
+from jsonschema import Draft202012Validator as Validator
+from referencing import Registry
 
+from vlm_pipeline.errors import InputError
 from vlm_pipeline.runs.rows import cell_text
-from vlm_pipeline.ui.web import pictures
-from vlm_pipeline.ui.web.tabs.base import View, panel, status
-from vlm_pipeline.ui.web.tabs.runs import DOUBTFUL_ROW, FAILED_ROW, RunTab, page_picture, styled, table
-from vlm_pipeline.ui.web.work.runs import ListedItem
-from vlm_pipeline.ui.web.work.tasks import ExtractWork
+from vlm_pipeline.tasks.base import Item
+from vlm_pipeline.tasks.extract.options import ExtractOptions
+from vlm_pipeline.tasks.extract.task import Extracting
+from vlm_pipeline.ui.web.pictures import sheet
+from vlm_pipeline.ui.web.settings import keywords_of
+from vlm_pipeline.ui.web.tabs.base import View, panel
+from vlm_pipeline.ui.web.tabs.runs import (
+    Listed,
+    Place,
+    RunTab,
+    as_table,
+)
+from vlm_pipeline.ui.web.visitors import Work
 
 
-class _Cell(NamedTuple):
-    item: ListedItem
-    field: str  # It is empty for a file that has no result.
+class ExtractTab(RunTab):
+    """A work's `data` also has the values that the visitor has typed or `confirmed`, by file and field."""
 
-    @property
-    def doubt(self) -> str:
-        return str(self.item.row.get("doubts", {}).get(self.field, ""))
-
-    @property
-    def value(self) -> Any:
-        return self.item.row["fields"][self.field] if self.field else None
-
-
-class ExtractTab(RunTab[ExtractWork]):
-    title, kind = "Extract", ExtractWork
+    title, task = "Extract", Extracting
     accepts = "Receipts, invoices and forms"
-    invitation = (
-        "### Documents to a workbook\nEach value is shown where it is printed, and the doubtful ones come first."
-    )
+    welcome = "### Documents to a workbook\nEach value is shown where it is printed, and the doubtful ones come first."
     examples = ("receipt.png", "invoice.pdf")
-    defaults: ClassVar = {"schema": "receipt"}
     formats: ClassVar = {"xlsx": "Workbook", "csv": "CSV", "jsonl": "JSONL"}
+    columns: ClassVar = {"File": "23%", "Field": "19%", "Value": "40%", "State": "18%"}
+    defaults: ClassVar = {"schema": "receipt"}
     sections: ClassVar = {"": ("model", "schema"), "More settings": ("date_order", "pages", "detail")}
 
-    def build_review(self) -> None:
-        with gr.Row():
-            with gr.Column(scale=5, min_width=320):
-                # It keeps its height when it is empty, so that the table does not move under the pointer.
-                self.close_up = gr.Image(show_label=False, interactive=False, buttons=[], height=120)
-                self.editor = gr.Textbox(
-                    label="Value", max_lines=4, interactive=True, submit_btn="Keep", elem_id="field-editor"
-                )
-                self.table = table(["File", "Field", "Value", "State"], ["23%", "19%", "40%", "18%"], max_height=380)
-                self.notes = panel()
-            with gr.Column(scale=4, min_width=280):
-                self.picture = page_picture("The document")
-        self.unsaved = [self.label, self.field, self.shown, self.editor]
-        # Choosing another row must not hide why a correction was refused.
-        self.on([self.table.select], self._choose, is_quiet=True, trigger_mode="always_last")
-        self.on([self.editor.focus], self._stay, [self.label, self.field], is_quiet=True)
-        self.on([self.editor.blur], self.correct, self.unsaved, trigger_mode="multiple")
-        self.on([self.editor.submit], self._keep, [self.label, self.field, self.editor])
+    def items_of(self, file: Path, keywords: dict[str, Any]) -> list[Item]:
+        return [Item({}, images=(str(file),))]
 
-    def places(self, items: list[ListedItem]) -> list[list[str]]:
-        return [[cell.item.label, cell.field] for cell in _cells(items)]
+    def build_details(self) -> None:
+        self.close_up = panel(elem_id="close-up")
+        super().build_details()
 
-    def remark(self, items: list[ListedItem]) -> str:
-        doubtful = sum(len(item.row.get("doubts", ())) for item in items)
-        return (
-            f"Values to check: {doubtful:,}."
-            if doubtful
-            else "No value is in doubt." * any(each.is_done for each in items)
-        )
+    def places(self, items: list[Listed]) -> list[Place]:
+        places = [(item, field) for item in items for field in item.row.get("fields") or [""]]
+        return sorted(places, key=lambda place: (not self.doubt(*place), "error" not in place[0].row))
 
-    def review(self, work: ExtractWork, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
-        cell = _Cell(chosen, *rest)
-        text = "" if cell.value is None else cell_text(cell.value)
-        if isinstance(cell.value, list):
+    def doubt(self, item: Listed, field: str) -> str:
+        return str(item.row.get("doubts", {}).get(field, ""))
+
+    def cells(self, work: Work, item: Listed, field: str) -> list[str]:
+        if not field:
+            return ["", item.state, ""]
+        state = "Check" if self.doubt(item, field) else "✓ By you" * _is_confirmed(work, item, field)
+        return [field, _brief(item.row["fields"][field]), state]
+
+    def review(self, item: Listed, field: str) -> View:
+        value, source = item.row.get("fields", {}).get(field), item.row.get("sources", {}).get(field, {})
+        text = "" if value is None else cell_text(value)
+        if isinstance(value, list):
             text = text.replace('}, {"', '},\n{"')  # An item on each line.
-        source = chosen.row.get("sources", {}).get(cell.field, {})
-        page, colour = source.get("page", 1), pictures.DOUBTFUL if cell.doubt else pictures.SURE
-        marks = [(part["box"], colour) for part in source.get("parts", [source]) if part.get("page") == page]
-        place = f"Printed on page {page}." if source else "It has no place in the print."
-        label = f"{cell.field} of {chosen.label}. {cell.doubt or place}" if cell.field else chosen.label
+        page, doubt = source.get("page", 1), self.doubt(item, field)
+        boxes = [part["box"] for part in source.get("parts", [source]) if part.get("page") == page]
+        picture = sheet(item.file, source, boxes, bool(doubt))
+        where = f"Printed on page {page}." if source else "It has no place in the print."
+        label = f"{field} of {item.label}. {doubt or where}" if field else item.label
         return {
-            self.table: styled(self.table, [_table_row(work, each) for each in _cells(items)]),
-            self.picture: {"value": pictures.marked(chosen.file, page, marks)},
-            self.close_up: {"value": pictures.marked(chosen.file, page, marks, source["box"]) if source else None},
-            self.editor: {"value": text, "label": label, "interactive": bool(cell.field)},
-            self.shown: {"value": text},
-            self.field: {"value": cell.field},
-            self.notes: status(" ".join(chosen.row.get("notes", ()))),
+            self.picture: picture,
+            self.close_up: picture if boxes else '<div class="frame"></div>',  # The table stays under the pointer.
+            self.editor: gr.update(value=text, label=label, interactive=bool(field)),
+            self.shown: text,
         }
 
-    def correct(self, work: ExtractWork, *unsaved: Any) -> None:
-        label, field, shown, text = unsaved
-        if text.splitlines() != shown.splitlines():
-            work.correct(label, field, text)
+    def listed(self, work: Work) -> list[Listed]:
+        items = super().listed(work)
+        for item in (item for item in items if item.is_done):
+            doubts = {name: why for name, why in item.row["doubts"].items() if not _is_confirmed(work, item, name)}
+            item.row.update(doubts=doubts, doubtful=list(doubts))
+        return items
 
-    def _stay(self, work: ExtractWork, label: str, field: str) -> None:
-        """Until something is chosen the first row is shown, and a new result could take its place."""
-        work.data.setdefault("chosen", [label, field])
+    def edit(self, work: Work, item: Listed, field: str, text: str) -> None:
+        if field in item.row["fields"]:
+            value = typed_value(ExtractOptions.of(keywords_of(work.data["run"]["typed"])).schema, field, text.strip())
+            work.store.edit(item.entry, {f"fields.{field}": value})
+            work.data["confirmed"].setdefault(item.label, {})[field] = value
 
-    def _keep(self, work: ExtractWork, label: str, field: str, text: str) -> None:
-        """Go on to the next doubtful value, if there is one."""
-        work.correct(label, field, text)
-        doubtful = ([cell.item.label, cell.field] for cell in _cells(work.listed()) if cell.doubt)
-        work.data["chosen"] = next(doubtful, [label, field])
-
-    def _choose(self, work: ExtractWork, event: Any) -> None:
-        work.data["chosen"] = event.row_value[:2]
+    def export(self, items: list[Listed], kind: str) -> tuple[str, bytes]:
+        return f"fields.{kind}", as_table(items, kind)
 
 
-def _cells(items: list[ListedItem]) -> list[_Cell]:
-    cells = [_Cell(item, field) for item in items for field in (item.row["fields"] if item.is_done else [""])]
-    return sorted(cells, key=lambda cell: (not cell.doubt, "error" not in cell.item.row))
+def typed_value(schema: dict[str, Any], field: str, text: str) -> Any:
+    """Return the text, or else the JSON value that it spells, if the field's schema accepts that."""
+    # Without an empty registry, a visitor's $ref would be downloaded.
+    whole = Validator(schema, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
+    is_valid = whole.evolve(schema=schema.get("properties", {}).get(field, {})).is_valid
+    if not text or is_valid(text):
+        return text or None
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text, parse_constant=str)
+        if value is None or is_valid(value):
+            return value
+    remedy = "Write a number as 1234.50, a date as 2024-03-14, and a list as JSON."
+    raise InputError(f"“{field}” cannot be {text[:80]!r}. {remedy}")
 
 
-def _table_row(work: ExtractWork, cell: _Cell) -> tuple[list[str], str]:
-    item = cell.item
-    if not item.is_done:
-        error = item.row.get("error", "")
-        return [item.label, "", error, "Failed" if error else "Waiting"], FAILED_ROW if error else ""
-    state = "Check" if cell.doubt else "✓ By you" if cell.field in work.checked(item) else ""
-    return [item.label, cell.field, _brief(cell.value), state], DOUBTFUL_ROW if cell.doubt else ""
+def _is_confirmed(work: Work, item: Listed, field: str) -> bool:
+    """A later run may have given the field another value."""
+    return (field, item.row["fields"].get(field)) in work.data["confirmed"].get(item.label, {}).items()
 
 
 def _brief(value: Any) -> str:

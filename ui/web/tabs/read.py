@@ -1,55 +1,52 @@
 """Each page beside its text, with the doubtful words marked on both."""
 
-from typing import ClassVar
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar
 
-import gradio as gr
+from vlm_pipeline.options.model import READING_MODEL
+from vlm_pipeline.tasks.read.task import Reading
+from vlm_pipeline.tasks.read.transcript import SUFFIXES, Transcript, page_html, page_of
+from vlm_pipeline.ui.web.pictures import sheet
+from vlm_pipeline.ui.web.tabs.base import View, lines, panel
+from vlm_pipeline.ui.web.tabs.runs import Listed, RunTab, as_zip
+from vlm_pipeline.ui.web.visitors import Work
 
-from vlm_pipeline.tasks.read.transcript import page_html, page_of
-from vlm_pipeline.ui.web import pictures
-from vlm_pipeline.ui.web.tabs.base import View, panel, status
-from vlm_pipeline.ui.web.tabs.runs import RunTab, page_picture
-from vlm_pipeline.ui.web.work.runs import ListedItem
-from vlm_pipeline.ui.web.work.tasks import ReadWork
 
-
-class ReadTab(RunTab[ReadWork]):
-    title, kind = "Read", ReadWork
+class ReadTab(RunTab):
+    title, task = "Read", Reading
     accepts = "Scans, photos of pages and PDFs"
-    invitation = "### Pages to text\nEach page stands beside its text, and doubtful words are marked on both."
+    welcome = "### Pages to text\nEach page stands beside its text, and doubtful words are marked on both."
     examples = ("invoice.pdf", "receipt.png")
     formats: ClassVar = {"markdown": "Markdown", "html": "HTML", "json": "JSON"}
     sections: ClassVar = {"": ("pages", "text_layer")}
+    columns: ClassVar = {"Page": "60%", "State": "40%"}
+    defaults: ClassVar = {"model": READING_MODEL}
 
-    def build_review(self) -> None:
-        self.pages = gr.Dropdown(label="Page", container=False, interactive=True, allow_custom_value=True)
-        self.notes = panel()
-        with gr.Row():
-            self.picture = page_picture("The page")
-            with gr.Column(min_width=280):
-                self.text = panel(elem_id="page-text")
-        self.on([self.pages.input], lambda work, label: work.data.update(chosen=[label]), [self.pages])
+    def build_details(self) -> None:
+        self.text = panel(elem_id="page-text")
 
-    def remark(self, items: list[ListedItem]) -> str:
-        doubtful = sum(len(_doubtful_boxes(item)) for item in items)
-        return f"Words to check: {doubtful:,}." if doubtful else ""
+    def doubt(self, item: Listed, field: str) -> str:
+        count = len(_doubtful_boxes(item))
+        return "Not read whole" if item.row.get("problems") else f"Doubtful words: {count:,}" * bool(count)
 
-    def review(self, work: ReadWork, items: list[ListedItem], chosen: ListedItem, *rest: str) -> View:
-        marks = [(box, pictures.DOUBTFUL) for box in _doubtful_boxes(chosen)]
-        text = page_html(page_of(chosen.row)) if chosen.entry else "<p>This page has not been read yet.</p>"
-        return {
-            self.pages: {"choices": [(item.label + _state(item), item.label) for item in items], "value": chosen.label},
-            self.picture: {"value": pictures.marked(chosen.file, chosen.row.get("page", 1), marks)},
-            self.text: {"value": text.replace("@", "&#64;")},
-            self.notes: status(" ".join(chosen.row.get("notes", ()))),
-        }
+    def cells(self, work: Work, item: Listed, field: str) -> list[str]:
+        return [item.state or self.doubt(item, field) or "Read"]
+
+    def review(self, item: Listed, field: str) -> View:
+        text = page_html(page_of(item.row)).replace("@", "&#64;") if item.is_done else lines("note", item.state)
+        picture = sheet(item.file, item.row, _doubtful_boxes(item), is_doubtful=True)
+        return {self.picture: picture, self.text: lines("note", item.label) + text}
+
+    def export(self, items: list[Listed], kind: Any) -> tuple[str, bytes]:
+        """A document that is not finished says which pages it lacks."""
+        rows = (item.row if item.entry else item.row | {"error": "It has not been read yet."} for item in items)
+        texts = [
+            (Path(name).stem + SUFFIXES[kind], getattr(Transcript.of(name, pages), kind).encode(errors="replace"))
+            for name, pages in groupby(rows, lambda row: row["path"])
+        ]
+        return texts[0] if len(texts) == 1 else ("text.zip", as_zip(texts))
 
 
-def _doubtful_boxes(item: ListedItem) -> list[list[float]]:
+def _doubtful_boxes(item: Listed) -> list[list[float]]:
     return [word["box"] for block in item.row.get("blocks", ()) for word in block["doubtful"]]
-
-
-def _state(item: ListedItem) -> str:
-    if not item.is_done:
-        return " (failed)" if item.entry else " (waiting)"
-    doubtful = len(_doubtful_boxes(item))
-    return " (not read whole)" if item.row.get("problems") else f" ({doubtful} to check)" * bool(doubtful)

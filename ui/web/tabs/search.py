@@ -1,143 +1,181 @@
-"""Search hits in a gallery, with the reason for each and a way to its original."""
+"""Search hits in a gallery, with the reason for each and a way to its original. Folders can be added to the index."""
 
-import re
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from PIL import Image
 
-from vlm_pipeline.errors import InputError
+from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.index import IndexReader, fill_index, search_model
+from vlm_pipeline.pool import Models
+from vlm_pipeline.runs.rows import place_of
+from vlm_pipeline.runs.run import Run
+from vlm_pipeline.samples import SAMPLES
+from vlm_pipeline.storage.paths import as_path, expand_home
 from vlm_pipeline.tasks.base import Row
-from vlm_pipeline.ui.web.tabs.base import Tab, View, escaped, panel, status
-from vlm_pipeline.ui.web.wording import label_of
-from vlm_pipeline.ui.web.work.search import SearchWork
+from vlm_pipeline.tasks.search.index_file import IndexFile
+from vlm_pipeline.ui.server.settings import host_name
+from vlm_pipeline.ui.web import pictures
+from vlm_pipeline.ui.web.settings import explain
+from vlm_pipeline.ui.web.tabs.base import QUIET, Tab, View, invitation, lines, panel, status
+from vlm_pipeline.ui.web.visitors import Work
 
+HITS = 24
+FAILURES_SHOWN = 5
 EXAMPLE = "a cup of coffee"
 _REASONS = {"print": "printed words", "caption": "caption", "picture": "what it shows"}
 
 
-class SearchTab(Tab[SearchWork]):
-    title, kind = "Search", SearchWork
+class SearchTab(Tab):
+    """A visitor gets only files that are among the `hits` of their work. Each is known by its `picture`."""
+
+    title = "Search"
 
     def build(self) -> None:
+        self.shown = gr.Textbox(visible="hidden")  # The hit that this browser shows.
         with gr.Row():
             with gr.Column(scale=1, min_width=260):
-                self.words = gr.Textbox(
-                    label="Words", placeholder="a red bus", max_lines=1, submit_btn="Find", elem_id="query"
-                )
-                self.like = gr.File(label="Or a picture like it", height=110, elem_classes="drop")
-                with gr.Accordion("Add a folder to the index", open=True, visible=self.site.is_local):
-                    self.folder = gr.Textbox(label="Folder", placeholder="~/Pictures", max_lines=1, submit_btn="Index")
-                    self.indexed = panel()
-                    self.stop = gr.Button("Stop", size="md", visible=False)
+                self.words = gr.Textbox(label="Words", placeholder="a red bus", submit_btn="Find")
+                self.like = gr.File(label="Or a picture like it", height=140, elem_classes="drop")
+                folder = gr.Textbox(label="Add a folder", submit_btn="Index", visible=self.site.is_local)
+                self.stop_button = gr.Button("Stop", size="md")
             with gr.Column(scale=4, min_width=320):
-                self.status = panel(elem_classes="headline")
-                with gr.Column(elem_classes="invitation") as self.empty:
-                    gr.Markdown("### Find a photo or a page\nSearch by what it shows, or by the words printed on it.")
-                    example = gr.Button("Try an example", variant="primary")
-                with gr.Row(visible=False) as self.results:
-                    with gr.Column(scale=3, min_width=320):
-                        self.hits = gr.Gallery(
-                            label="Results",
-                            show_label=False,
-                            columns=4,
-                            allow_preview=False,
-                            buttons=[],
-                            elem_id="hits",
-                        )
+                self.status = panel()
+                self.empty, example = invitation("### Find a photo or a page\nBy what it shows, or the words on it.")
+                with gr.Row(visible=False, elem_classes="snug") as self.results:
+                    self.hits = gr.Gallery(show_label=False, columns=4, allow_preview=False, buttons=[], scale=3)
                     with gr.Column(scale=2, min_width=260):
-                        self.picture = gr.Image(show_label=False, interactive=False, buttons=[], height=280)
                         self.about = panel()
                         with gr.Row(elem_classes="actions"):
                             original = gr.Button("Open the original", size="md")
                             similar = gr.Button("More like this", size="md")
-        self.shown = gr.Textbox(visible="hidden")  # Of the hit that this browser shows.
-        self.on([self.words.submit], self._find, [self.words])
-        self.on([self.like.upload], self._find_like, [self.like], [self.like, self.words])
-        self.on([example.click], self._try_example, [], [self.words])
-        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index), is_quiet=True)
-        self.on([similar.click], self._find_similar, [self.shown], [self.words])
-        self.offer_file(original, SearchWork.original, [self.shown], opens=True)
-        if self.site.is_local:
-            self.on([self.folder.submit], self._add_folder, [self.folder])
-            self.on([self.stop.click], SearchWork.stop)
+        self.on([self.words.submit], self.find, [self.words])
+        self.on([self.like.upload], self.find_like, [self.like], [self.like, self.words])
+        self.on([example.click], self.try_example, [], [self.words])
+        self.on([self.hits.select], lambda work, event: work.data.update(chosen=event.index), **QUIET)
+        self.on([similar.click], self.find_similar, [self.shown], [self.words])
+        self.offer_file(original, self.original, [self.shown], "target: '_blank'")
+        self.on([folder.submit], self.add_folder, [folder])
+        self.on([self.stop_button.click], Work.stop)
 
-    def view(self, work: SearchWork) -> View:
-        hits, folder = work.data.get("hits", []), work.visitor.folder
-        chosen = hits[work.data["chosen"] % len(hits)] if hits else None
-        shown = [(str(folder / hit["picture"]), _reason(hit).capitalize()) for hit in hits]
-        matches = sum(bool(hit["matched"]) for hit in hits)
-        text = ""
-        if work.job and work.job.is_running:
-            text = work.job.loading or "Searching…"
-        elif "for" in work.data:
-            subject = work.data["for"] + " among the samples" * work.data["in_samples"]
-            text = f"Matches for {subject}: {matches or 'none'}." + " What is only close is marked." * (
-                matches < len(hits)
-            )
-        progress, indexed = (
-            work.progress,
-            status(work.data.get("indexed", ""), work.indexing.error if work.indexing else ""),
-        )
-        if work.is_indexing:
-            done = progress.total - progress.left if progress else 0
-            share = done / progress.total if progress and progress.total else 0
-            indexed = status(
-                f"Indexed {done:,} of {progress.total:,}."
-                if progress
-                else (work.indexing and work.indexing.loading) or "Starting…",
-                share=share,
-            )
-        return {
-            self.status: status(text, self.problem(work), work.job.error if work.job else ""),
-            self.empty: {"visible": not hits},
-            self.results: {"visible": bool(hits)},
-            self.hits: {"value": shown, "selected_index": hits.index(chosen) if hits else None},
-            self.picture: {"value": chosen and str(folder / chosen["picture"])},
-            self.about: {"value": _about(chosen) if chosen else ""},
-            self.shown: {"value": chosen["id"] if chosen else ""},
-            self.indexed: indexed,
-            self.stop: {"visible": work.is_indexing},
+    def view(self, work: Work) -> View:
+        hits, progress = work.data["hits"], work.memory.get("progress")
+        doing = work.activity(f"Indexing, {progress.left:,} to go." if progress else "Working…")
+        view = {
+            self.status: status(work, doing if work.is_busy else work.data.get("summary", "")),
+            self.empty: gr.update(visible=not hits),
+            self.results: gr.update(visible=bool(hits)),
+            self.stop_button: gr.update(interactive=work.is_busy),
+        }
+        if not hits:
+            return view
+        gallery = [(str(work.visitor.folder / hit["picture"]), _reason(hit)) for hit in hits]
+        place = work.data["chosen"] % len(hits)
+        return view | {
+            self.hits: gr.update(value=gallery, selected_index=place),
+            self.about: _about(hits[place]),
+            self.shown: hits[place]["picture"],
         }
 
-    def restored(self, work: SearchWork) -> View:
-        return {self.words: {"value": work.data["words"]}} if work.data.get("words") else {}
+    def find(self, work: Work, words: str) -> None:
+        self._search(work, words, None, in_samples=False)
 
-    def _find(self, work: SearchWork, words: str) -> None:
-        work.find(words)
-
-    def _find_like(self, work: SearchWork, path: str) -> View:
+    def find_like(self, work: Work, path: str) -> View:
         """The words go, or they would outweigh the picture."""
-        work.find("", {"path": path})
-        return {self.like: {"value": None}, self.words: {"value": ""}}
+        self._search(work, "", {"path": path}, in_samples=False)
+        return {self.like: None, self.words: ""}
 
-    def _find_similar(self, work: SearchWork, id: str) -> View:
-        work.find_similar(id)
-        return {self.words: {"value": ""}}
+    def find_similar(self, work: Work, picture: str) -> View:
+        self._search(work, "", _hit(work, picture), work.data["in_samples"])
+        return {self.words: ""}
 
-    def _try_example(self, work: SearchWork) -> View:
-        work.try_samples(EXAMPLE)
-        return {self.words: {"value": EXAMPLE}}
+    def try_example(self, work: Work) -> View:
+        """The samples get an index of their own, so that they stay out of the owner's."""
+        self._search(work, EXAMPLE, None, in_samples=True)
+        return {self.words: EXAMPLE}
 
-    def _add_folder(self, work: SearchWork, folder: str, request: Any) -> None:
+    def original(self, work: Work, picture: str) -> Path:
+        """Return a copy of a hit's file, under an address of its own."""
+        source = Path(as_path(_hit(work, picture)["path"]))
+        try:
+            return shutil.copyfile(source, work.visitor.new_path(source.name))
+        except OSError as error:
+            raise InputError(f"Cannot open {source}: {error.strerror}. Index its folder again.") from error
+
+    def add_folder(self, work: Work, folder: str, request: Any) -> None:
         """A proxy on this machine would bring visitors from other machines."""
-        headers = dict(request.headers)
-        is_forwarded = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
-        if is_forwarded or not re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", headers.get("host", "")):
+        index, path = self.site.index, expand_home(folder.strip())
+        is_forwarded = any(name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+        is_here = host_name(request.headers.get("host", "")) in ("localhost", "127.0.0.1", "::1")
+        if not (index and self.site.is_local and is_here) or is_forwarded:
             raise InputError("Folders can be added only on the server's own machine. Run `vlm index` there.")
-        work.add_folder(folder)
+        if not path.is_absolute():
+            raise InputError("Give a folder's whole path on this machine, such as ~/Pictures.")
+        self._start(work, index, lambda models: self._update(work, models, index, path))
+
+    def _start(self, work: Work, index: Path, step: Callable[[Models], None]) -> None:
+        with closing(IndexFile(index, create=not index.exists())) as file:
+            work.start(self.site.pool, search_model(file, None, self.site.startup.for_search()), step)
+
+    def _update(self, work: Work, models: Models, index: Path, folder: Path) -> None:
+        def follow(run: Run) -> None:
+            work.memory["progress"] = run.progress
+            work.on_stop(run.cancel)
+            failures = [explain(outcome.row["error"]) for outcome in run if "error" in outcome.row]
+            work.problem = "Stopped. Index it again to go on. " * run.is_cancelled + " ".join(failures[:FAILURES_SHOWN])
+            work.memory.clear()
+
+        models.embedder(models.options.model)  # Only here is its download shown, and can be stopped.
+        counts = fill_index(index, None, models.options, self.site.pool, [folder], follow)
+        work.data["summary"] = f"Files: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 0}."
+
+    def _search(self, work: Work, words: str, like: Row | None, in_samples: bool) -> None:
+        """Search for words, or for what is like a hit or an upload."""
+        index = work.visitor.folder / "samples.sqlite" if in_samples else self.site.index
+        if index is None or not (in_samples or index.exists()):
+            raise InputError("There is no index to search yet. Add a folder to it first.")
+
+        def step(models: Models) -> None:
+            if in_samples:
+                self._update(work, models, index, SAMPLES)
+            picture = pictures.picture_of(Path(as_path(like["path"])), like) if like else None
+            with closing(IndexReader(index, self.site.startup)) as reader:  # It may be a new file by now.
+                found = reader.search(models, words, picture, HITS)
+            folder = work.visitor.new_path("hits").parent
+            hits = [_with_picture(work, dict(hit), folder / f"{place}.jpg") for place, hit in enumerate(found)]
+            query = (f"pictures like {_name(like)}" if like else f"“{words}”") + " among the samples" * in_samples
+            summary = f"Matches for {query}: {sum(bool(hit['matched']) for hit in hits) or 'none'}."
+            work.data.update(chosen=0, hits=hits, summary=summary, in_samples=in_samples)
+
+        self._start(work, index, step)
+
+
+def _with_picture(work: Work, hit: Row, target: Path) -> Row:
+    picture = Image.new("RGB", (pictures.SMALL, pictures.SMALL), "lightgrey")  # For a file that is gone.
+    with suppress(VlmError, OSError):
+        picture = pictures.picture_of(Path(as_path(hit["path"])), hit)
+    return hit | {"picture": work.visitor.stored_name(pictures.save(picture, target))}
+
+
+def _hit(work: Work, picture: str) -> Row:
+    hit: Row | None = next((hit for hit in work.data["hits"] if hit["picture"] == picture), None)
+    if hit is None:
+        raise InputError("That picture is no longer among the results. Search again.")
+    return hit
+
+
+def _name(hit: Row) -> str:
+    return Path(hit["path"]).name + place_of(hit)
 
 
 def _reason(hit: Row) -> str:
-    return " and ".join(_REASONS[each] for each in hit["matched"]) or "only close"
+    return " and ".join(_REASONS[each] for each in hit["matched"]).capitalize() or "Only close"
 
 
 def _about(hit: Row) -> str:
-    name = label_of(hit | {"path": Path(hit["path"]).name})
-    why = f"Matched by {_reason(hit)}." if hit["matched"] else "It is no match, only among the closest."
-    quoted = hit.get("excerpt") or hit.get("text")
-    lines = (why, "The file is no longer there." * ("missing" in hit), Path(hit["path"]).parent)
-    quote = f"<blockquote>{escaped(quoted)}</blockquote>" if quoted else ""
-    return f"<b>{escaped(name)}</b>{quote}" + "".join(
-        f'<p class="status">{escaped(each)}</p>' for each in lines if each
-    )
+    notes = lines("note", _reason(hit), "The file is gone." * ("missing" in hit), Path(hit["path"]).parent)
+    return lines("headline", _name(hit)) + lines("said", hit.get("excerpt") or hit.get("text")) + notes
