@@ -89,10 +89,15 @@ def test_a_view_that_fails_does_not_fail_the_one_beside_it(graph_path):
     assert good.result()[0][0, 0] == pytest.approx(1)
 
 
-def test_a_view_that_is_cancelled_while_it_waits_is_not_encoded(graph_path):
-    cancels, seen = [Event() for _ in range(3)], []
-    cancels[1].set()
-    calls = ask_together(OnnxEncoder(graph_path, CPU, 2, lambda pixels: seen.append(pixels) or feeds(pixels)), cancels)
+def test_a_view_that_is_cancelled_while_it_waits_leaves_the_queue(graph_path):
+    cancels, seen, calls = [Event() for _ in range(3)], [], []
+    encoder = OnnxEncoder(graph_path, CPU, 2, lambda pixels: seen.append(pixels) or feeds(pixels))
+    with ThreadPoolExecutor(len(cancels)) as pool, CPU_LOCK:
+        for view, cancel in zip(VIEWS, cancels, strict=False):
+            calls.append(pool.submit(list, encoder.encode_all([view], NORM, cancel)))
+            wait_until(lambda: len(encoder._waiting) == len(calls))
+        cancels[1].set()
+        assert calls[1].result(60) == []  # The processor is still taken.
     assert [len(call.result()) for call in calls] == [1, 0, 1]
     assert len(seen) == 2
 
