@@ -77,6 +77,8 @@ def hesitant(text):
         # All of these stay as they were seen.
         ("Your invo[li0]ce", "Your involce"),
         ("Box QO.12 holds 10l", "Box QO.12 holds 10l"),
+        ("Flat 5[B830]", "Flat 5B[?]"),
+        ("Lasts 1[h_30]31", "Lasts 1h31[?]"),
         ("Mr War[_ 2]dwell", "Mr Wardwell"),
         ("Block B1, part WTUE1A, 1 of 10", "Block B1, part WTUE1A, 1 of 10"),
         ("Call 7832[ _40]6929 at 1[_140]2", "Call 7832 6929 at 12"),

@@ -88,11 +88,15 @@ class Speller:
             if len(beam) > BEAM:  # The last word is not judged until it is whole.
                 beam = heapq.nlargest(BEAM, beam, lambda each: each[0] + spelling("".join(each[1]).rpartition(" ")[0]))
         beam.sort(key=lambda each: -each[0] - spelling("".join(each[1])))
+        has_digit = any(slot.text.isdigit() for slot in slots)
         for _, path in beam:
-            drops_digit = any(slot.text.isdigit() and text.isalpha() for slot, text in zip(slots, path, strict=True))
-            # A code such as B1 or WTUE1A mixes letters and digits on purpose.
-            if not drops_digit or all(map(self._is_word, _TOKEN.findall("".join(path)))):
-                return list(map(_changed, slots, path))
+            changed = list(map(_changed, slots, path))
+            # B1, WTUE1A and 1h31 mix letters and digits on purpose, so they may only be unmixed into words.
+            is_unmixed = has_digit and any(
+                new.is_changed and (old.text.isdigit() or not new.text) for old, new in zip(slots, changed, strict=True)
+            )
+            if not is_unmixed or all(map(self._is_word, _TOKEN.findall("".join(path)))):
+                return changed
         return slots
 
     def _is_beyond_doubt(self, word: str, slots: Sequence[Slot]) -> bool:
@@ -157,9 +161,9 @@ def _options(slots: Sequence[Slot]) -> Iterator[dict[str, float]]:
         if _is_letter(slot.text) or slot.text.isdigit():
             for other in _LOOKALIKES.get(slot.text, ""):
                 odds[other] = max(odds.get(other, 0), LOOKALIKE_ODDS * odds[slot.text])
-            allowed = [
-                text for text in odds if _is_letter(text) or text.isdigit() or (not text and slot.text.isalpha())
-            ]
+            # Other letters stay letters, or the 5B of an address and the 2z of a formula would become numbers.
+            digits = [text for text in _LOOKALIKES.get(slot.text, "") if text.isdigit()]
+            allowed = [*filter(_is_letter, odds), *digits, *[""] * slot.text.isalpha()]
         elif slot.text == " " and before.isdigit() and after.isdigit():
             allowed = [".", ","]
         elif not slot.text.strip() and _is_letter(before) and _is_letter(after):
