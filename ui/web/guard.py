@@ -33,7 +33,7 @@ _OPEN_ROUTES = re.compile(
 )
 
 
-class Guard:
+class PageGuard:
     """An HTTP middleware, which also knows each visitor by a cookie."""
 
     def __init__(self, visitors: Visitors, port: int) -> None:

@@ -18,7 +18,7 @@ from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.atomic import writing
 from vlm_pipeline.storage.paths import vlm_home
 from vlm_pipeline.ui.server.app import is_loopback
-from vlm_pipeline.ui.web.guard import Guard
+from vlm_pipeline.ui.web.guard import PageGuard
 from vlm_pipeline.ui.web.page import build_page
 from vlm_pipeline.ui.web.settings import Site
 from vlm_pipeline.ui.web.visitors import Visitors
@@ -75,7 +75,7 @@ class PageServer(uvicorn.Server):
 
 def _app(site: Site, visitors: Visitors, address: tuple[str, int], auth: tuple[str, str] | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.middleware("http")(Guard(visitors, address[1]))
+    app.middleware("http")(PageGuard(visitors, address[1]))
     if site.is_local and not auth:
         # Otherwise any website could reach the page through a name of its own that points here.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", "[::1]", address[0]])
