@@ -9,6 +9,7 @@ import vlm_pipeline as vp
 from tests.images.footage import record, slides, view, with_figure, with_noise
 from tests.runs.commands import write_pictures
 from tests.scripted import scripted_pipeline
+from vlm_pipeline.runs.rows import place_of
 
 
 def saying(text):
@@ -43,6 +44,7 @@ def test_unchanged_spans_are_encoded_once(tmp_path):
     encode = pipeline.vision.encoder.encode
     pipeline.vision.encoder.encode = lambda *arguments: time.sleep(0.1) or encode(*arguments)  # So requests overlap.
     rows = list(vp.Model(pipeline).caption(path.read_bytes(), every=3, prompt="Who?", detail="low"))
+    assert place_of(rows[1]).startswith(", 0:03 to ")
     assert [(row["start"], row["end"]) for row in rows] == [(0, 3), (3, 6), (6, 9), (9, 12), (12, 13)]
     assert 7 <= rows[2]["time"] < 8
     assert pipeline.vision.encoder.calls == 3

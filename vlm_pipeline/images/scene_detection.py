@@ -287,7 +287,7 @@ def _equal_spans(observations: Iterator[_Observation], every: float, scan: Video
 
 
 def _spans(observations: Iterable[_Observation], every: float, scan: VideoScan) -> Iterator[tuple[_Stretch, float]]:
-    number = 1
+    number, every = 1, float(every)  # Rows tell times from other numbers by their type.
     span: _Stretch | None = None
     for now in observations:
         if span is None:

@@ -136,7 +136,7 @@ class Relay:
                 data = source.recv(1 << 16)
                 if not data:
                     break
-                if b"WebKitFormBoundary" in data and data.endswith(b"--\r\n") and not self.flows.is_set():
+                if b"formboundary" in data.lower() and data.endswith(b"--\r\n") and not self.flows.is_set():
                     data, held, self.is_holding = data[:-8], data[-8:], True
                 sink.sendall(data)
             source.shutdown(socket.SHUT_RDWR)
