@@ -1,7 +1,6 @@
 """Reads GGUF files. The `gguf` package's reader takes seconds on a vocabulary and trusts every count."""
 
 import copy
-import hashlib
 import math
 import mmap
 import re
@@ -15,13 +14,13 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, quants
 from numpy.typing import NDArray
 
 from vlm_pipeline.errors import ModelError
+from vlm_pipeline.storage.fingerprints import file_stamp, sampled_digest
 
 MAX_DIMENSIONS = 5
 # Far above any real model's, and low enough that a damaged count or length costs little time and memory.
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # of tensors, and of metadata keys
 MAX_ARRAY_LENGTH = 1 << 21
-SAMPLES, SAMPLE_BYTES = 64, 4096
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 SCALARS = {
     GGUFValueType.UINT8: "<B",
@@ -99,7 +98,7 @@ class GgufFile:
     def identity(self) -> str:
         """Changes when the file is replaced or rewritten."""
         # Images and archives give all their files one time, so a sample of the contents counts too.
-        return repr([(path.stat().st_mtime_ns, _sampled_digest(path)) for path in self.paths])
+        return repr([(file_stamp(path), sampled_digest(path)) for path in self.paths])
 
     @property
     def nbytes(self) -> int:
@@ -134,17 +133,6 @@ class GgufFile:
                 "Convert or download the model again."
             )
         return tensor
-
-
-def _sampled_digest(path: Path) -> str:
-    """Of the size and of pieces spread through the file. Reading all of it would slow every start."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
-            file.seek(offset)
-            digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _parts(path: Path) -> list[Path]:
