@@ -36,6 +36,7 @@ _AMOUNT = re.compile(r"\d([.,])\d\d(?![\d.,])")
 # Faded print loses its decimal points first. A line with only such a number is an amount, on a page that has many.
 _BROKEN_AMOUNT = re.compile(r"\D{0,4}\d{1,4}([.,]? )\d\d(?: ?[^\W\d]{1,2})? ?")
 MIN_AMOUNTS = 4
+_LITRES = re.compile(r"(?<=\d)l(?!\w|[.,]\d)")  # A bottle of 1.5l is no amount of 1.51.
 MAX_POINT_STEPS = 3.1  # In steps from digit to digit. A wider gap parts two cells.
 
 
@@ -153,7 +154,9 @@ def _sure_words(line: Recognition) -> Iterator[str]:
 def _options(slots: Sequence[Slot]) -> Iterator[dict[str, float]]:
     """What each slot may hold, with its score. No digit is added or dropped, and no two numbers are joined."""
     texts = ["", *(slot.text for slot in slots), ""]
-    for before, slot, after in zip(texts, slots, texts[2:], strict=False):
+    places = [at for at, slot in enumerate(slots) if slot.text]
+    litres = {places[unit.start()] for unit in _LITRES.finditer("".join(texts))}
+    for at, (before, slot, after) in enumerate(zip(texts, slots, texts[2:], strict=False)):
         if len(slot.choices) == 1 and slot.text not in _LOOKALIKES:
             yield {slot.text: 0}
             continue
@@ -163,7 +166,7 @@ def _options(slots: Sequence[Slot]) -> Iterator[dict[str, float]]:
                 odds[other] = max(odds.get(other, 0), LOOKALIKE_ODDS * odds[slot.text])
             # Other letters stay letters, or the 5B of an address and the 2z of a formula would become numbers.
             digits = [text for text in _LOOKALIKES.get(slot.text, "") if text.isdigit()]
-            allowed = [*filter(_is_letter, odds), *digits, *[""] * slot.text.isalpha()]
+            allowed = [*filter(_is_letter, odds), *digits * (at not in litres), *[""] * slot.text.isalpha()]
         elif slot.text == " " and before.isdigit() and after.isdigit():
             allowed = [".", ","]
         elif not slot.text.strip() and _is_letter(before) and _is_letter(after):
