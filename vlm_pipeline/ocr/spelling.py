@@ -91,6 +91,8 @@ class Speller:
         beam.sort(key=lambda each: -each[0] - spelling("".join(each[1])))
         has_digit = any(slot.text.isdigit() for slot in slots)
         for _, path in beam:
+            if _spoils_code(slots, path):
+                continue
             changed = list(map(_changed, slots, path))
             # B1, WTUE1A and 1h31 mix letters and digits on purpose, so they may only be unmixed into words.
             is_unmixed = has_digit and any(
@@ -129,6 +131,16 @@ class Speller:
         if frequency:
             gain = max(gain, WORD_GAIN + LETTER_GAIN * len(word) + FREQUENCY_GAIN * math.log(frequency))
         return gain
+
+
+def _spoils_code(slots: Sequence[Slot], path: Sequence[str]) -> bool:
+    """Whether a sure letter becomes a digit and still leaves a mix that is no amount, as ISO9001 would in IS09001."""
+    text = "".join(path)
+    is_overruled = any(
+        slot.text.isalpha() and slot.probability >= SURE and new.isdigit()
+        for slot, new in zip(slots, path, strict=True)
+    )
+    return is_overruled and any(map(_is_letter, text)) and not _AMOUNT.search(text)
 
 
 def _has_plain_case(word: str) -> bool:
