@@ -79,6 +79,7 @@ def hesitant(text):
         ("Box QO.12 holds 10l", "Box QO.12 holds 10l"),
         ("Cola 1.5l, Milch 0,5[l15]", "Cola 1.5l, Milch 0,5l"),
         ("ISO9001 covers Fe2O3", "ISO9001 covers Fe2O3"),
+        ("TAX1 in mode1, Tota1", "TAX1 in mode1, Total[?]"),
         ("Flat 5[B830]", "Flat 5B[?]"),
         ("Lasts 1[h_30]31", "Lasts 1h31[?]"),
         ("Mr War[_ 2]dwell", "Mr Wardwell"),

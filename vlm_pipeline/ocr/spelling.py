@@ -103,8 +103,10 @@ class Speller:
         return slots
 
     def _is_beyond_doubt(self, word: str, slots: Sequence[Slot]) -> bool:
-        """Most words are, and searching them would only cost time."""
-        is_plain = word.isdigit() or (word.lower() in self._listed and _has_plain_case(word))
+        """Most words are, and searching them would only cost time. So is a numbered one, or TAX1 would be a TAXI."""
+        stem = word.rstrip("0123456789")
+        is_listed = word.lower() in self._listed or self._is_word(stem)
+        is_plain = word.isdigit() or (is_listed and _has_plain_case(word))
         return is_plain and all(slot.probability >= SURE for slot in slots)
 
     def _is_word(self, token: str) -> bool:
