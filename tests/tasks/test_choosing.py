@@ -40,6 +40,14 @@ def test_a_question_without_an_image_or_without_room_stays_as_it_is():
     assert asked("Who?", ["cat", "dog"], images=()) == asked("Who?", ["cat", "dog"], context_length=8) == "Who?"
 
 
+def test_a_question_in_a_conversation_points_to_the_latest_picture_alone():
+    pipeline = scripted_pipeline(lambda _, options: [options.choices[0]])
+    conversation = vp.Model(pipeline).chat()
+    for images in ([PICTURE], [PICTURE], []):
+        conversation.ask("Anyone?", images, choices="yes,no", detail="low")
+        assert texts_in(pipeline.decoder.requests[-1][0])[-1] == "In this image: Anyone?\nAnswer yes or no."
+
+
 def test_a_real_model_chooses_what_is_there(model, samples):
     def ask(question, choices, **options):
         return model.ask(question, [samples / "coffee.png"], choices=choices, detail="low", **options)

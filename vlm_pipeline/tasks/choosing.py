@@ -21,11 +21,11 @@ _VERDICTS = (("yes", "no"), ("true", "false"))
 def answer_choice(asker: Asker, prompt: Prompt, options: GenerationOptions) -> Chunks:
     """A strategy. Only a question about images is reworded."""
     as_given = asker.start(prompt, options)  # This refuses a bad request in the user's own terms.
-    count = len(list(images_in(prompt)))
-    if isinstance(prompt, RawPrompt) or not count or blank_in(prompt) or not asker.decoder.is_steerable:
+    has_images = any(images_in(prompt))
+    if isinstance(prompt, RawPrompt) or not has_images or blank_in(prompt) or not asker.decoder.is_steerable:
         return as_given
     try:
-        reworded = _reworded(asker, prompt, options, count)
+        reworded = _reworded(asker, prompt, options)
     except ContextOverflowError:
         return as_given
     if reworded is None:
@@ -34,7 +34,7 @@ def answer_choice(asker: Asker, prompt: Prompt, options: GenerationOptions) -> C
     return reworded
 
 
-def _reworded(asker: Asker, messages: Sequence[Message], options: GenerationOptions, images: int) -> Chunks | None:
+def _reworded(asker: Asker, messages: Sequence[Message], options: GenerationOptions) -> Chunks | None:
     choices = options.choices
     question = " ".join(part for part in messages[-1].parts if isinstance(part, str))
     # A lone letter counts only in its own case, since "a" is in most questions.
@@ -43,7 +43,9 @@ def _reworded(asker: Asker, messages: Sequence[Message], options: GenerationOpti
     verdicts = next((pair for pair in _VERDICTS if sorted(pair) == sorted(map(str.lower, choices))), None)
     if verdicts:
         # Unless it is pointed to the picture, SmolVLM finds a person in half of those that have none.
-        before = "In this image: " if images == 1 else "In these images: "
+        counts = (len(list(images_in([message]))) for message in reversed(messages))
+        latest = next(filter(None, counts))  # A conversation's earlier pictures are not asked about.
+        before = "In this image: " if latest == 1 else "In these images: "
         return asker.start(
             _around(messages, before, "" if are_named else "\nAnswer {} or {}.".format(*verdicts)), options
         )
