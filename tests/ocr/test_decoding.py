@@ -101,6 +101,7 @@ def test_words_decide_where_the_recogniser_hesitates_and_a_changed_letter_is_dou
         ("2,40 4,80 0,66 11,60", "170, 00 A", "170,00 A"),
         ("2.40 4.80 0.66 11.60", "Tel 03 5567 12", "Tel 03 5567 12"),
         ("2.40 4.80 0.66 11.60", "223 ___25", "223 25"),
+        *[("2.40 4.80 0.66 11.60", line, line) for line in ("Qty 2 12", "MAY 12 25", "2 16 oz")],
         ("Version 2.40", "10 94", "10 94"),
     ],
 )

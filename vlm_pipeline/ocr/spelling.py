@@ -34,7 +34,8 @@ SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\uffff]+")
 _AMOUNT = re.compile(r"\d([.,])\d\d(?![\d.,])")
 # Faded print loses its decimal points first. A line with only such a number is an amount, on a page that has many.
-_BROKEN_AMOUNT = re.compile(r"\D{0,4}\d{1,4}([.,]? )\d\d(?: ?[^\W\d]{1,2})? ?")
+# A currency's sign may come before it and a tax code after, but no word, month or unit.
+_BROKEN_AMOUNT = re.compile(r" ?(?:[^\d\s]{1,2} ?)?\d{1,4}([.,]? )\d\d(?: ?[A-Z]{1,2})? ?")
 MIN_AMOUNTS = 4
 _LITRES = re.compile(r"(?<=\d)l(?!\w|[.,]\d)")  # A bottle of 1.5l is no amount of 1.51.
 MAX_POINT_STEPS = 3.1  # In steps from digit to digit. A wider gap parts two cells.
