@@ -20,7 +20,8 @@ MAX_REGIONS = 12  # That are read again on one page.
 def read_with_model_alone(model: PageModel, blocks: list[Block]) -> None:
     """Add the print that the blocks lack. What the model cannot read either is added as unreadable."""
     if not blocks:
-        found = {block.box: block for band in model.bands() for block in model.blocks(band)}.values()
+        by_place = {block.box: block for band in model.bands() for block in model.blocks(band)}
+        found = [_with_cells(model, block) for block in by_place.values()]
         counts = Counter(block.text for block in found if len(block.text) > LOOP_LETTERS)
         kept = (block for block in found if counts[block.text] < LOOP_BLOCKS and not block.is_empty)
         blocks += [replace(block, is_checked=False) for block in kept]
@@ -46,6 +47,13 @@ def fits_ink(model: PageModel, blocks: Sequence[Block], box: Box) -> bool:
     expected = LETTERS_PER_MARK * model.ink.count_in(box)
     slack = min(max(expected, SLACK / 2), SLACK)
     return bool(letters and expected) and max(letters, expected) + slack <= WRONG * (min(letters, expected) + slack)
+
+
+def _with_cells(model: PageModel, block: Block) -> Block:
+    """The model often leaves a table empty, and fills it when it is asked for that table alone."""
+    if block.kind == "table" and not fits_ink(model, [block], block.box):
+        return model.table(block.box) or block
+    return block
 
 
 def _insert_in_order(blocks: list[Block], new: Block) -> None:

@@ -25,7 +25,8 @@ from vlm_pipeline.tasks.read.markdown_blocks import parse_markdown
 from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.ink import Ink
 
-PAGE_PROMPT, FORMULA_PROMPT = "Convert this page to docling.", "Convert formula to LaTeX."
+PAGE_PROMPT, TABLE_PROMPT = "Convert this page to docling.", "Convert table to OTSL."
+FORMULA_PROMPT = "Convert formula to LaTeX."
 MARKDOWN_PROMPT = (
     "Transcribe this page as Markdown, in reading order. Write tables with pipes and formulas between $$. "
     "Leave out running heads and page numbers, and add nothing."
@@ -83,6 +84,9 @@ class PageModel:
         """The model derails on a few words alone, unless its answer is begun with their box."""
         return self._one_block(box, PAGE_PROMPT, "text")
 
+    def table(self, box: Box) -> Block | None:
+        return self._one_block(box, TABLE_PROMPT, "otsl")
+
     def formula(self, box: Box) -> Block | None:
         return self._one_block(box, FORMULA_PROMPT, "formula")
 
@@ -90,7 +94,7 @@ class PageModel:
         """None if the answer was cut off or is empty."""
         region = box.grown(0.8 * self.ink.print_height(box)).within(self.ink.page)
         image, shown = self._show(region)
-        start = "<doctag>" * (tag == "text") + opening_of(tag, box, shown)
+        start = "<doctag>" * (tag == "text") + opening_of(tag, box, shown) + "<ched>" * (tag == "otsl")
         answer = self._ask(image, prompt, region, start, f"</{tag}>")
         block = parse_doctags(answer.text, shown)[0].block
         return block if answer.finish_reason == "stop" and not block.is_empty else None
