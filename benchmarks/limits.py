@@ -29,6 +29,7 @@ from vlm_pipeline.options.model import ModelOptions
 VIEW_OPERATIONS = 12 * (2 * 1024 * 768 * (4 * 768 + 2 * 3072) + 4 * 1024 * 1024 * 768)
 CHAINS = 12  # of multiplications that do not wait for each other
 STREAMS, STREAM_RUN = 8, 512
+PASSES = 20  # One is over before the system has given each thread a core of its own.
 
 
 def _module():
@@ -69,12 +70,12 @@ def bandwidth():
     code, length = Code(_module(), "read", 2), 101_111 * STREAM_RUN
     start, size = code.arguments
     total = Variable(code.value(0))
-    with code.loop(0, size, STREAM_RUN) as at, code.loop(0, STREAMS) as stream:
+    with code.loop(0, PASSES), code.loop(0, size, STREAM_RUN) as at, code.loop(0, STREAMS) as stream:
         for line in range(0, STREAM_RUN, CACHE_LINE):
             total.value += (start + stream * size + at + line).load()
     start.store(total.value)
     buffers = [np.ones(STREAMS * length, np.uint8) for _ in range(THREADS)]
-    return THREADS * STREAMS * length / _fastest_seconds(code, length, buffers)
+    return THREADS * PASSES * STREAMS * length / _fastest_seconds(code, length, buffers)
 
 
 @dataclass(frozen=True)
