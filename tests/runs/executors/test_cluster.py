@@ -90,7 +90,7 @@ def test_pages_are_read_on_ray(run_vlm, ray_environment, tmp_path):
 @pytest.mark.full
 def test_no_row_is_lost_when_a_node_is_killed(cluster, start, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    write_records(source, [{"id": number, "query": f"{number}, {number + 1}, {number + 2},"} for number in range(60)])
+    write_records(source, [{"id": number, "query": f"{number}, {number + 1}, {number + 2},"} for number in range(150)])
     arguments = ["batch", "--input-file", source, "-o", output, *MODEL, "--raw", "--output-max-tokens", 12]
     arguments += ["--batch-size", 2, "--runner", "ray", "--ray-address", cluster.address]
     run = start([sys.executable, "-m", "vlm_pipeline.ui.cli", *arguments], has_rows(output, 12))
@@ -99,7 +99,7 @@ def test_no_row_is_lost_when_a_node_is_killed(cluster, start, tmp_path):
     assert run.returncode == 0, remarks
     assert "Replicas on Ray: 2" in remarks and "worker was lost" in remarks
     rows = read_rows(output)
-    assert [row["id"] for row in rows] == list(range(60)) and all(row["output"] for row in rows)
+    assert [row["id"] for row in rows] == list(range(150)) and all(row["output"] for row in rows)
 
 
 @pytest.mark.full
