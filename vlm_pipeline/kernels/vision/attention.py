@@ -19,6 +19,7 @@ from vlm_pipeline.kernels.vision.attention_heads import (
     TOKENS_AHEAD,
     HeadTask,
     head_space,
+    longest_over_tokens,
     span_squares,
     whole_runs,
     write_packing,
@@ -31,7 +32,6 @@ from vlm_pipeline.kernels.vision.packing import (
     QUAD,
     QUERY_LENGTH,
     RUN,
-    SPAN,
     TILE_ROWS,
 )
 from vlm_pipeline.kernels.vision.rounding import (
@@ -159,19 +159,14 @@ def _shorten(floats: Value, keys: Value, weights: Value) -> Value:
     """Rounds half a panel of weights, scaled so that AVX2's sums fit 16 bits. Returns each query's scale."""
     code = floats.code
 
-    def quad_at(key: Value) -> list[Value]:
-        return [(floats + key * PANEL_ROW + each * PANEL_ROW).load(RUN_FLOATS) for each in range(QUAD)]
+    def weights_of(key: Value) -> Value:
+        return (floats + key * PANEL_ROW).load(RUN_FLOATS)
 
-    greatest = Variable(code.value(0.0, RUN_FLOATS))
-    with code.loop(0, keys, SPAN) as start:
-        halves = [Variable(code.value(0.0, RUN_FLOATS)) for _ in range(2)]
-        with code.loop(start, start + SPAN, QUAD) as key:
-            for each, weight in enumerate(quad_at(key)):
-                halves[each // 2].value = multiply_add(weight, weight, halves[each // 2].value)
-        greatest.value = halves[0].value.at_least(halves[1].value).at_least(greatest.value)
-    scale = greatest.value.like(float(ATTENTION_LENGTH)) / square_root(greatest.value)
+    longest = longest_over_tokens(keys, code.value(0.0, RUN_FLOATS), weights_of)
+    scale = longest.like(float(ATTENTION_LENGTH)) / longest
     with code.loop(0, keys, QUAD) as key:
-        (weights + key * PANEL_COLUMNS).store(to_quads([weight * scale for weight in quad_at(key)], signed=False))
+        quad = [weights_of(key + each) * scale for each in range(QUAD)]
+        (weights + key * PANEL_COLUMNS).store(to_quads(quad, signed=False))
     return scale
 
 

@@ -66,6 +66,19 @@ def span_squares(size: Value, floats_at: Callable[[Value], Value]) -> Value:
     return greatest.value
 
 
+def longest_over_tokens(tokens: Value, zero: Value, floats_of: Callable[[Value], Value]) -> Value:
+    """For each lane, the greatest length among the tokens that AVX2 adds up in 16 bits."""
+    code, greatest = tokens.code, Variable(zero)
+    with code.loop(0, tokens, SPAN) as start:
+        halves = [Variable(zero) for _ in range(2)]
+        with code.loop(start, (start + SPAN).at_most(tokens), QUAD) as first:
+            for each in range(QUAD):
+                floats = floats_of(first + each)
+                halves[each // 2].value = multiply_add(floats, floats, halves[each // 2].value)
+        greatest.value = halves[0].value.at_least(halves[1].value).at_least(greatest.value)
+    return square_root(greatest.value)
+
+
 def head_space(tokens: Value, size: Value) -> Value:
     return whole_runs(tokens) * whole_runs(size) * 2 + 3 * TABLE_BYTES
 
@@ -137,16 +150,12 @@ def _longest_keys(code: HeadTask, centres: Value, balances: Value) -> Value:
 
 
 def _longest_values(code: HeadTask, at: Value, mean: Value) -> Value:
-    """For each of eight channels, the greatest length among the tokens that AVX2 adds up in 16 bits."""
-    greatest = Variable(mean.like(0.0))
-    with code.loop(0, code.tokens, SPAN) as start:
-        halves = [Variable(mean.like(0.0)) for _ in range(2)]
-        with code.loop(start, (start + SPAN).at_most(code.tokens), QUAD) as first:
-            for each in range(QUAD):
-                centred = _floats(code.source(VALUES, (first + each).at_most(code.tokens - 1)), at) - mean
-                halves[each // 2].value = multiply_add(centred, centred, halves[each // 2].value)
-        greatest.value = halves[0].value.at_least(halves[1].value).at_least(greatest.value)
-    return square_root(greatest.value)
+    """The last quad repeats the last token, as it does in the tiles."""
+
+    def centred(token: Value) -> Value:
+        return _floats(code.source(VALUES, token.at_most(code.tokens - 1)), at) - mean
+
+    return longest_over_tokens(code.tokens, mean.like(0.0), centred)
 
 
 def _pack_values(code: HeadTask) -> None:
