@@ -83,12 +83,6 @@ class Ribbon:
         return np.column_stack(columns[:2]), np.column_stack(columns[2:])
 
 
-def axes_at(angle: float) -> Points:
-    """The unit steps along and down a line that is turned clockwise by this many degrees."""
-    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-    return np.array([[cos, sin], [-sin, cos]])
-
-
 def turn_between(first: float, second: float, period: float = 360) -> float:
     """The smallest turn in degrees between two directions that repeat with this period."""
     return abs((first - second + period / 2) % period - period / 2)

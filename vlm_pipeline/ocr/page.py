@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 Point = tuple[float, float]
 # The corners as the reader of the text sees them: top left, top right, bottom right and bottom left.
@@ -59,8 +59,8 @@ class PageText:
     @property
     def text(self) -> str:
         """The lines in rows from top to bottom. Columns are not told apart."""
-        cos, sin = math.cos(math.radians(self.angle)), math.sin(math.radians(self.angle))
-        middles = {line: np.mean(line.quad, axis=0) @ [(cos, -sin), (sin, cos)] for line in self.lines}
+        axes = axes_at(self.angle)
+        middles = {line: np.mean(line.quad, axis=0) @ axes.T for line in self.lines}
         rows: list[list[PrintedLine]] = []
         for line in sorted(self.lines, key=lambda line: middles[line][1]):
             if rows and middles[line][1] - middles[rows[-1][0]][1] < min(line.height, rows[-1][0].height) / 2:
@@ -68,6 +68,12 @@ class PageText:
             else:
                 rows.append([line])
         return "\n".join(" ".join(each.text for each in sorted(row, key=lambda line: middles[line][0])) for row in rows)
+
+
+def axes_at(angle: float) -> NDArray[np.float64]:
+    """The unit steps along and down a line that is turned clockwise by this many degrees."""
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    return np.array([[cos, sin], [-sin, cos]])
 
 
 def as_quad(corners: ArrayLike) -> Quad:
