@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import importlib
 import io
 import os
 import pkgutil
@@ -13,24 +12,21 @@ import typer
 
 from vlm_pipeline import __version__
 from vlm_pipeline.errors import InputError, VlmError, template_of
-from vlm_pipeline.ui.cli import commands
 from vlm_pipeline.ui.cli.command_table import COMMANDS
 from vlm_pipeline.ui.cli.console import print_notices, say
+from vlm_pipeline.ui.cli.groups import expand_options
 from vlm_pipeline.ui.cli.help import HelpfulCommand, HelpfulGroup
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, collecting takes a tenth of a short command
 
 
 def build_app(command: str = "") -> typer.Typer:
-    """Gather the commands. Their flags take long to build, so if one is named, only its module is loaded."""
+    """Gather the commands. Their flags take long to build, so if one is named, the others are left out."""
     app = typer.Typer(cls=HelpfulGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    modules = [each.name for each in pkgutil.iter_modules(commands.__path__)]
-    for name in [COMMANDS[command].module] if command in COMMANDS else modules:
-        part = importlib.import_module(f"{commands.__name__}.{name}").app
-        for registered in part.registered_commands:
-            registered.cls = HelpfulCommand
-        app.add_typer(part)
+    for name in [command] if command in COMMANDS else COMMANDS:
+        function = pkgutil.resolve_name(f"vlm_pipeline.ui.cli.commands.{COMMANDS[name].function}")
+        app.command(name, cls=HelpfulCommand)(expand_options(function))
     return app
 
 

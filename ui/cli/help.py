@@ -52,9 +52,9 @@ class HelpfulGroup(TyperGroup):
         self.format_help_text(ctx, formatter)
         width = max(map(len, COMMANDS))
         for section in get_args(Section):
+            names = [name for name, row in COMMANDS.items() if row.section == section]
             with formatter.section(section):
-                rows = [(name.ljust(width), row.summary) for name, row in COMMANDS.items() if row.section == section]
-                formatter.write_dl(rows)
+                formatter.write_dl([(name.ljust(width), _first_sentence(self.commands[name].help)) for name in names])
         if HELP_ALL in ctx.help_option_names:
             _write_parameters(ctx, formatter, "Flags", self.params)
         formatter.write("\n`vlm COMMAND --help` shows a command's examples and everyday flags.\n")
@@ -63,6 +63,10 @@ class HelpfulGroup(TyperGroup):
 def _accept_help_all(ctx: Any, args: list[str]) -> None:
     """Make it a help flag only when it is given, or usage errors would point to it and not to `--help`."""
     ctx.help_option_names = [*HELP_FLAGS, HELP_ALL] if HELP_ALL in args else HELP_FLAGS
+
+
+def _first_sentence(text: str | None) -> str:
+    return (text or "").partition(".")[0]
 
 
 def _write_examples(formatter: Any, examples: Iterable[str]) -> None:

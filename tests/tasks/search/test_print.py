@@ -17,7 +17,7 @@ from tests.tasks.search.colours import colour_embedder
 from vlm_pipeline.embedder import Embedder
 from vlm_pipeline.ocr.reader import TextReader
 from vlm_pipeline.tasks.search import index_file, queries, words
-from vlm_pipeline.ui.cli.commands.search import app
+from vlm_pipeline.ui.cli.app import build_app
 
 FORMAT_1 = Path(__file__).parents[2] / "compatibility" / "released" / "index-v1" / "photos.sqlite"
 
@@ -86,7 +86,7 @@ def test_a_name_is_found_inside_japanese_and_chinese_captions(index):
 
 def test_the_command_says_what_matched_or_that_nothing_did(index, text_reader):
     def search(text):
-        return CliRunner().invoke(app, ["search", text, "--index", "photos.sqlite", "--limit", "1"])
+        return CliRunner().invoke(build_app("search"), ["search", text, "--index", "photos.sqlite", "--limit", "1"])
 
     index.update("files")
     assert search("order").stdout.endswith("receipt.png  [print: Order 993548900 Total RM26.75]\n")

@@ -23,8 +23,7 @@ def help_of(capsys, monkeypatch):
     return help_of
 
 
-def test_each_command_has_a_row_and_is_listed_in_its_section(help_of):
-    assert ROOT.commands.keys() == COMMANDS.keys(), "Give the command a row in ui/cli/command_table.py."
+def test_each_command_is_listed_in_its_section(help_of):
     text = help_of("--help")
     assert re.findall(r"^(\w+):$", text, re.MULTILINE) == ["Examples", "Everyday", "Serving", "Models", "Advanced"]
     assert all(f"\n  {name} " in text for name in COMMANDS)

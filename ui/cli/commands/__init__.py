@@ -1,1 +1,1 @@
-"""Each module here has a Typer `app`. It imports heavy code inside its commands, so that --help is quick."""
+"""A function for each row of the command table. Heavy code is imported inside them, so that --help is quick."""

@@ -15,9 +15,6 @@ from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import PromptFile, PromptFlag, one_prompt
 from vlm_pipeline.ui.cli.console import open_models, say
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 Images = Annotated[
     list[str] | None, typer.Option("--image", "-i", help="An image or PDF: a file, a URL, or - for stdin. Repeatable.")
@@ -25,8 +22,6 @@ Images = Annotated[
 System = Annotated[str | None, typer.Option("--system", help="A system prompt.")]
 
 
-@app.command()
-@expand_options
 def ask(
     model: ModelOptions,
     image_options: ImageOptions,
@@ -70,8 +65,6 @@ def ask(
         print_answer(stream, as_json=as_json, hide_stats=hide_stats)
 
 
-@app.command()
-@expand_options
 def chat(
     model: ModelOptions,
     image_options: ImageOptions,
@@ -84,7 +77,7 @@ def chat(
     system: System = None,
     hide_stats: HideStats = False,
 ) -> None:
-    """Talk in the terminal. /image FILE attaches, /clear starts again, /exit or Ctrl-D leaves."""
+    """Talk about images in the terminal. /image FILE attaches, /clear starts again, /exit or Ctrl-D leaves."""
     from vlm_pipeline.ui.cli.named_files import with_video
     from vlm_pipeline.ui.cli.terminal_chat import TerminalChat
 

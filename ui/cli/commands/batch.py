@@ -17,13 +17,10 @@ from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.caption.options import CaptionOptions
 from vlm_pipeline.tasks.options import RecordOptions
 from vlm_pipeline.ui.cli.arguments import PromptFile, one_prompt
-from vlm_pipeline.ui.cli.groups import expand_options
 
 if TYPE_CHECKING:
     from vlm_pipeline.runs.export.base import Exporter
     from vlm_pipeline.tasks.base import Item, Task
-
-app = typer.Typer()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +40,6 @@ class OutputTokenOptions(GenerationOptions):
     )
 
 
-@app.command()
-@expand_options
 def caption(
     paths: Annotated[
         list[str], typer.Argument(help="Pictures, PDFs, videos, folders, globs, and lists of them.", metavar="PATH...")
@@ -65,7 +60,7 @@ def caption(
     ] = "auto",
     report: Annotated[Path | None, typer.Option(help="Also write a contact sheet to this .html file.")] = None,
 ) -> None:
-    """Caption files and folders. The same command resumes a run that was stopped."""
+    """Caption and tag files and folders. The same command resumes a run that was stopped."""
     from vlm_pipeline.runs.export.report import Report
     from vlm_pipeline.runs.export.sidecars import Sidecars
     from vlm_pipeline.runs.export.xmp_sidecars import XmpSidecars
@@ -88,8 +83,6 @@ def caption(
     run_command(task, items, exporters, model, run, [*lists, prompt_file] if prompt_file else lists)
 
 
-@app.command()
-@expand_options
 def batch(
     input_file: Annotated[Path, typer.Option(help="JSONL, a JSON array, CSV or TSV; - is stdin.")],
     records: RecordOptions,
@@ -98,7 +91,7 @@ def batch(
     image_options: ImageOptions,
     generation: OutputTokenOptions,
 ) -> None:
-    """Answer each record of a file. The same command resumes a run that was stopped."""
+    """Answer each record of a JSONL or CSV file. The same command resumes a run that was stopped."""
     from vlm_pipeline.runs.inputs.lists import ListFile
     from vlm_pipeline.runs.inputs.records import record_items
     from vlm_pipeline.tasks.records import Answering

@@ -10,13 +10,8 @@ import typer
 from vlm_pipeline.errors import InputError, as_flag
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.cli.console import open_models, say
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 
-@app.command()
-@expand_options
 def doctor(
     model: ModelOptions,
     self_test: Annotated[
@@ -26,7 +21,7 @@ def doctor(
         Path | None, typer.Option(help="In the self-test, a second encoder to compare with --vision-encoder.")
     ] = None,
 ) -> None:
-    """Check the CPU, the GPU providers and any Rockchip NPU, and say how to fix what is wrong."""
+    """Check the CPU, GPU and NPU, and say how to fix what is wrong."""
     from vlm_pipeline.diagnostics.doctor import examine
     from vlm_pipeline.diagnostics.rkllm_self_test import SelfTest
     from vlm_pipeline.models.store.combinations import apply_saved
@@ -46,8 +41,6 @@ def doctor(
         raise typer.Exit(1)
 
 
-@app.command()
-@expand_options
 def bench(
     model: ModelOptions,
     repeats: Annotated[int, typer.Option(min=1, help="Runs behind each figure.")] = 5,

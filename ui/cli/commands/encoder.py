@@ -11,20 +11,15 @@ from vlm_pipeline.options.model import EXPORTED_SUFFIXES, ModelOptions
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 
-@app.command()
-@expand_options
 def embed(
     image: Annotated[list[str], typer.Option(help="An image file. Repeat it to join several images' rows.")],
     output_file: Annotated[Path, typer.Option("--output-file", "-o", help="The .npy file to write.")],
     model: ModelOptions,
     view: ImageOptions,
 ) -> None:
-    """Save what the encoder makes of images, as float32 rows of (tokens, width)."""
+    """Save the vision encoder's output for images. It is float32 rows of (tokens, width)."""
     from vlm_pipeline.models.embeddings import embed_images
     from vlm_pipeline.ui.cli.arrays import check_array_target, write_array
 
@@ -34,14 +29,13 @@ def embed(
     write_array(rows, output_file)
 
 
-@app.command()
 def export(
     encoder: Annotated[Path, typer.Option(help="The .onnx file to write.")],
     name: ModelArgument = None,
     model: ModelFlag = None,
     vision_encoder: Annotated[Path | None, typer.Option(help="An mmproj .gguf, in place of the model's own.")] = None,
 ) -> None:
-    """Write a model's vision encoder as fp32 ONNX with standard operators, ready for RKNN conversion."""
+    """Write a vision encoder as ONNX. It is fp32 with standard operators, ready for RKNN conversion."""
     from vlm_pipeline.models.loading import export_encoder
 
     if encoder.suffix.lower() != ".onnx" or not encoder.parent.is_dir():

@@ -9,13 +9,8 @@ from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.runs.options import BatchOptions
 from vlm_pipeline.tasks.extract.options import ExtractOptions
 from vlm_pipeline.ui.cli.commands.batch import row_exporters, run_command, with_lists
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 
-@app.command()
-@expand_options
 def extract(
     paths: Annotated[
         list[str], typer.Argument(help="Pictures, PDFs, folders, globs, and lists of them.", metavar="PATH...")
@@ -25,7 +20,7 @@ def extract(
     model: ModelOptions,
     image_options: ImageOptions,
 ) -> None:
-    """Find a schema's fields in each file, and mark those to check. The same command resumes a run."""
+    """Put the fields of receipts, invoices and forms in a table. Doubts are marked. The same command resumes a run."""
     from vlm_pipeline.runs.inputs.pages import whole_file_items
     from vlm_pipeline.tasks.extract.task import Extracting
 

@@ -16,15 +16,10 @@ from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, PromptFile, PromptFlag, one_model, one_prompt
 from vlm_pipeline.ui.cli.console import open_models
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 Text = Annotated[str | None, typer.Argument(help="The prompt.")]
 
 
-@app.command()
-@expand_options
 def generate(
     model: ModelOptions,
     generation: GenerationOptions,
@@ -40,7 +35,7 @@ def generate(
     as_json: JsonFlag = False,
     hide_stats: HideStats = False,
 ) -> None:
-    """Continue a raw prompt, with no chat template; or give its hidden states or logits."""
+    """Continue a raw prompt, or give its hidden states or logits. No chat template is applied."""
     from vlm_pipeline.conversation import with_parsed
     from vlm_pipeline.messages import RawPrompt
     from vlm_pipeline.tasks.ask import stream_answer
@@ -71,11 +66,10 @@ def generate(
             write_array(models.pipeline.decoder.forward(RawPrompt(contents[0]), mode), output_file)
 
 
-@app.command()
 def tokenize(
     text: Text = None, prompt: PromptFlag = None, prompt_file: PromptFile = None, model: ModelFlag = None
 ) -> None:
-    """Print a text's token ids as a JSON list, with no special token added."""
+    """Print a text's token ids as a JSON list. No special token is added."""
     from vlm_pipeline.decoders.gguf.text.tokenizer import Tokenizer
     from vlm_pipeline.gguf_format.reader import GgufFile
     from vlm_pipeline.models.loading import locate
@@ -88,15 +82,13 @@ def tokenize(
     print(json.dumps(Tokenizer(file.metadata).encode(written, special=True)))
 
 
-@app.command()
-@expand_options
 def inspect(
     model: ModelOptions,
     name: ModelArgument = None,
     dot: Annotated[bool, typer.Option("--dot", help="Print the decoder's graph for Graphviz.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Describe a GGUF decoder: its shape, types, placement and memory pools."""
+    """Describe a GGUF decoder's shape, types, placement and memory."""
     from vlm_pipeline.decoders.gguf.inspection import describe, to_dot
     from vlm_pipeline.models.loading import load_engine
 

@@ -11,14 +11,9 @@ import typer
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.storage.paths import expand_home
-from vlm_pipeline.ui.cli.groups import expand_options
 from vlm_pipeline.ui.server.settings import MEMORY_HELP
 
-app = typer.Typer()
 
-
-@app.command()
-@expand_options
 def mcp(
     model: ModelOptions,
     folders: Annotated[
@@ -27,7 +22,7 @@ def mcp(
     index: Annotated[Path | None, typer.Option(help="The index to search. Default: that of `vlm index`.")] = None,
     memory_limit: Annotated[float | None, typer.Option(min=0, metavar="GIB", help=MEMORY_HELP)] = None,
 ) -> None:
-    """Offer ask, caption, extract, read and search to an agent, over stdio. An MCP host starts this command."""
+    """Offer ask, caption, extract, read and search to an agent. An MCP host starts this command, over stdio."""
     try:
         import_module("mcp.server.mcpserver")  # The SDK's first version lacks this too.
     except ImportError:

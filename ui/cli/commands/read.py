@@ -13,9 +13,6 @@ from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +20,6 @@ class ReadingModelOptions(ModelOptions):
     model: str = option(READING_MODEL, "Alias, hub id, folder, .gguf or .rkllm file.", flags=("--model", "-m"))
 
 
-@app.command()
-@expand_options
 def read(
     paths: Annotated[
         list[str], typer.Argument(help="Scans, PDFs, folders, globs, and lists of them.", metavar="FILE...")

@@ -11,18 +11,15 @@ from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import Only, expand_options
+from vlm_pipeline.ui.cli.groups import Only
 
 if TYPE_CHECKING:
     from vlm_pipeline.tasks.search.queries import SearchHit
 
-app = typer.Typer()
 
 IndexFlag = Annotated[Path | None, typer.Option("--index", help="The index's file. Default: index.sqlite in VLM_HOME.")]
 
 
-@app.command()
-@expand_options
 def index(
     paths: Annotated[
         list[str], typer.Argument(help="Pictures, PDFs, videos, folders, globs, and lists of them.", metavar="PATH...")
@@ -60,8 +57,6 @@ def index(
         raise typer.Exit(1)
 
 
-@app.command()
-@expand_options
 def search(
     placement: Annotated[ModelOptions, Only("threads")],
     words: Annotated[list[str] | None, typer.Argument(help="What to look for, in any major language.")] = None,
@@ -70,7 +65,7 @@ def search(
     limit: Annotated[int, typer.Option(help="How many to list.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")] = False,
 ) -> None:
-    """List the indexed photos and pages that match best."""
+    """Find indexed photos and pages by words, or by another photo."""
     from vlm_pipeline.index import Index
 
     with Index(file, threads=placement.threads) as opened:

@@ -16,18 +16,13 @@ from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import expand_options
 from vlm_pipeline.ui.server.settings import RequestDefaults, ServerOptions
 
-app = typer.Typer()
 
-
-@app.command()
-@expand_options
 def serve(
     options: ServerOptions, model: ModelOptions, image_options: ImageOptions, generation: RequestDefaults
 ) -> None:
-    """Serve answers, fields, text, embeddings and search. Image and generation flags are the defaults for requests."""
+    """Serve OpenAI's and Ollama's clients. Image and generation flags are the defaults for requests."""
     from vlm_pipeline.pool import ModelPool, memory_limit_for
     from vlm_pipeline.ui.server.app import is_loopback, make_server, shared_index, url_of
     from vlm_pipeline.ui.server.logs import log_to_stderr
@@ -49,8 +44,6 @@ def serve(
         server.run([listener])
 
 
-@app.command()
-@expand_options
 def ui(
     model: ModelOptions,
     image_options: ImageOptions,

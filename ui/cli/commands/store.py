@@ -12,12 +12,8 @@ from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, one_model
 from vlm_pipeline.ui.cli.console import say
-from vlm_pipeline.ui.cli.groups import expand_options
-
-app = typer.Typer()
 
 
-@app.command()
 def pull(
     name: ModelArgument = None,
     model: ModelFlag = None,
@@ -29,7 +25,7 @@ def pull(
         Path | None, typer.Option("--from", metavar="FOLDER", help="For pp-ocr: take its graphs from this folder.")
     ] = None,
 ) -> None:
-    """Download, convert and compile a model, so that it starts quickly and needs no network."""
+    """Download, convert and compile a model. It then starts quickly and needs no network."""
     if one_model(name, model).lower() == stored_reader.NAME:
         if quant or precision:
             raise InputError(f"{stored_reader.NAME} comes in one form. Leave out --quant and --precision.")
@@ -64,11 +60,10 @@ def _megabytes(folder: Path) -> str:
     return f"{sum(path.stat().st_size for path in folder.rglob('*') if path.is_file()) / 1e6:.0f} MB"
 
 
-@app.command("list")
 def list_models(
     available: Annotated[bool, typer.Option("--available", help="List the models that have an alias.")] = False,
 ) -> None:
-    """List the stored models and saved combinations."""
+    """List the stored models and combinations, or what can be pulled."""
     if available:
         return _list_available()
     from vlm_pipeline.models.resolver import alias_of
@@ -107,7 +102,6 @@ def _list_available() -> None:
     say(f"The text reader, {stored_reader.NAME}, takes 31 MB and works beside any of them.")
 
 
-@app.command()
 def rm(
     model: Annotated[str, typer.Argument(help="A name from `vlm list`.")],
     quant: Annotated[Quant | None, typer.Option(help="Remove only this copy.")] = None,
@@ -122,14 +116,12 @@ def rm(
         say(f"Removed {removed}")
 
 
-@app.command()
-@expand_options
 def save(
     name: Annotated[str, typer.Argument(help="What --model will call it.")],
     model: ModelOptions,
     force: Annotated[bool, typer.Option("--force", help="Replace a combination of this name.")] = False,
 ) -> None:
-    """Save a model with its encoder, family and other loading flags under a name."""
+    """Give a name to a model with its encoder and other loading flags."""
     from vlm_pipeline.models.store import combinations
 
     if not any(model.changed()):
