@@ -2,39 +2,21 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from threading import Lock
-from typing import Self, TypedDict, cast
+from typing import Self
 
-from vlm_pipeline.errors import InputError, VlmError, notify
+from vlm_pipeline.errors import VlmError, notify
 from vlm_pipeline.images.reading import ImageSource
-from vlm_pipeline.models.resolver import absolute_name
-from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
+from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.pool import ModelPool, Models
-from vlm_pipeline.runs.executors.dispatch import Dispatcher
-from vlm_pipeline.runs.export.index import update_index
+from vlm_pipeline.runs.export.index import IndexCounts, update_index
 from vlm_pipeline.runs.inputs.paths import Paths
-from vlm_pipeline.runs.options import RunnerOptions
 from vlm_pipeline.runs.run import Run
 from vlm_pipeline.runs.settings import model_settings
 from vlm_pipeline.runtime.progress import terminal_progress
-from vlm_pipeline.storage.paths import expand_home
-from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
+from vlm_pipeline.tasks.search.index_file import IndexFile, index_path
 from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, Searcher, SearchHit
-
-
-class IndexCounts(TypedDict, total=False):
-    """What an update did, as numbers of files."""
-
-    indexed: int
-    read: int  # gained their printed words, and were not encoded again
-    failed: int
-    unchanged: int
-    moved: int
-    removed: int
-    unreachable: int  # kept, though their drive or folder is away
 
 
 class Index:
@@ -49,7 +31,7 @@ class Index:
     def __init__(
         self, file: str | os.PathLike[str] | None = None, *, model: str | None = None, threads: int | None = None
     ) -> None:
-        self._path = expand_home(file) if file else default_index()
+        self._path = index_path(file)
         self._model, self._placement = model, ModelOptions(threads=threads)
         self._pool = ModelPool()
         self._reader = IndexReader(self._path, self._placement, model)
@@ -73,9 +55,17 @@ class Index:
         Returns:
             How many files there were of each kind. A kind with none is left out.
         """
-        listings = list(map(expand_home, [captions] if isinstance(captions, str | os.PathLike) else captions))
-        settings = self._model, self._placement, self._pool
-        return fill_index(self._path, *settings, paths, _warn_of_failures, listings, prune, videos)
+        return update_index(
+            self._path,
+            paths,
+            _warn_of_failures,
+            self._placement,
+            self._model,
+            self._pool,
+            captions=[captions] if isinstance(captions, str | os.PathLike) else captions,
+            prune=prune,
+            videos=videos,
+        )
 
     def search(self, text: str = "", *, like: ImageSource | None = None, limit: int = DEFAULT_LIMIT) -> list[SearchHit]:
         """Find the indexed photos and pages that match best.
@@ -121,13 +111,13 @@ class IndexReader:
         model: str | None = None,
         accepts: Callable[[str], bool] | None = None,
     ) -> None:
-        self._path, self._placement, self._model, self._accepts = path, placement.for_search(), model, accepts
+        self._path, self._placement, self._model, self._accepts = path, placement, model, accepts
         self._searcher: Searcher | None = None
         self._lock = Lock()
 
     def model_options(self) -> ModelOptions:
         """Return the options with which to lease the models for `search`."""
-        return search_model(self._opened().file, self._model, self._placement)
+        return self._opened().file.model_options(self._placement, self._model)
 
     def search(self, models: Models, text: str, like: ImageSource | None, limit: int) -> list[SearchHit]:
         """Return the best hits first."""
@@ -148,46 +138,13 @@ class IndexReader:
     def _open(self) -> Searcher:
         file = IndexFile(self._path)
         try:
-            _check_weights(file, search_model(file, self._model, self._placement))
+            with terminal_progress() as progress:
+                settings = model_settings(file.model_options(self._placement, self._model), progress)
+            file.check_weights(settings.values["model"])
         except VlmError:
             file.close()
             raise
         return Searcher(file, self._accepts)
-
-
-def fill_index(
-    path: Path,
-    model: str | None,
-    placement: ModelOptions,
-    pool: ModelPool,
-    paths: Paths,
-    follow: Callable[[Run], None],
-    captions: Sequence[Path] = (),
-    prune: bool = False,
-    videos: bool = False,
-) -> IndexCounts:
-    """Do `Index.update` with the models of the caller's pool. `follow` iterates over the run, if there is one."""
-    with closing(IndexFile(path, create=True)) as file:
-        options = search_model(file, model, placement)
-        executor = Dispatcher(options, RunnerOptions(), pool)
-        counts = update_index(file, paths, options.model, executor, follow, captions, prune, videos)
-    return cast(IndexCounts, dict(+counts))
-
-
-def _check_weights(file: IndexFile, options: ModelOptions) -> None:
-    """Refuse to search an index that other weights made."""
-    with terminal_progress() as progress:
-        weights = model_settings(options, progress).values["model"]
-    made_with = file.settings.get("weights")
-    if made_with not in (None, weights):
-        raise InputError(
-            f"{file.path} was made with {made_with}, and this is {weights}. Index the photos into a new file."
-        )
-
-
-def search_model(file: IndexFile, named: str | None, options: ModelOptions) -> ModelOptions:
-    """The one that is named, or else the index's own."""
-    return replace(options, model=absolute_name(named or file.settings.get("model", SEARCH_MODEL)))
 
 
 def _warn_of_failures(run: Run) -> None:

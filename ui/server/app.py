@@ -15,8 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from vlm_pipeline.errors import InputError, VlmError
 from vlm_pipeline.index import IndexReader
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.storage.paths import expand_home
-from vlm_pipeline.tasks.search.index_file import default_index
+from vlm_pipeline.tasks.search.index_file import index_path
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.guard import OPEN_PATHS, Guard
 from vlm_pipeline.ui.server.lifecycle import ModelResponse, ModelRoute
@@ -72,12 +71,11 @@ def url_of(listener: socket.socket) -> str:
 
 def shared_index(options: ServerOptions, model: ModelOptions, on_loopback: bool) -> IndexReader | None:
     """Return the index that clients may search. Other machines and web pages see one only if that was asked for."""
+    index = IndexReader(index_path(options.index), model)
     if options.index:
-        index = IndexReader(expand_home(options.index), model)
         index.model_options()  # A wrong file fails now, not on each request.
-        return index
     is_private = on_loopback and not (options.allow_host or options.allow_origin)
-    return IndexReader(default_index(), model) if is_private else None
+    return index if options.index or is_private else None
 
 
 def make_server(service: Service, on_loopback: bool) -> uvicorn.Server:

@@ -9,19 +9,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock, Timeout
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.storage.atomic import locked, replacing
-from vlm_pipeline.storage.paths import vlm_home
+from vlm_pipeline.storage.paths import state_folder
 
 
 @contextmanager
 def claimed_folders(folders: Iterable[str]) -> Iterator[None]:
     """Be the only run that writes sidecars in these folders. A killed run's claim lapses with it."""
     wanted = {os.path.normcase(os.path.realpath(folder)) for folder in folders}
-    register = _register()
+    register = state_folder("xmp-runs")
     with ExitStack() as stack:
         with locked(register):
             register.mkdir(exist_ok=True)
@@ -33,12 +32,6 @@ def claimed_folders(folders: Iterable[str]) -> Iterator[None]:
             with replacing(claim) as file:
                 file.write(json.dumps(sorted(wanted)).encode())
         yield
-
-
-def _register() -> Path:
-    home = vlm_home()
-    is_read_only = home.exists() and not os.access(home, os.W_OK)
-    return (Path(platformdirs.user_cache_dir("vlm", appauthor=False)) if is_read_only else home) / "xmp-runs"
 
 
 def _folders_held(claim: Path) -> list[str]:

@@ -36,6 +36,14 @@ def vlm_home() -> Path:
     return expand_home(os.environ.get("VLM_HOME") or platformdirs.user_data_dir("vlm", appauthor=False))
 
 
+def state_folder(name: str) -> Path:
+    """A folder for runs' records and claims: in VLM_HOME or, if it cannot be written there, in the user's cache."""
+    folder = vlm_home() / name
+    nearest = folder if folder.exists() else folder.parent
+    is_read_only = nearest.exists() and not os.access(nearest, os.W_OK)
+    return Path(platformdirs.user_cache_dir("vlm", appauthor=False), name) if is_read_only else folder
+
+
 def same_file(first: str | Path, second: str | Path) -> bool:
     try:
         return Path(first).samefile(second)

@@ -4,6 +4,7 @@ import errno
 import os
 from pathlib import Path
 
+import platformdirs
 import pytest
 from PIL import Image
 
@@ -94,6 +95,17 @@ def test_a_blank_sidecar_is_written(vlm, blank):
     Path("p/00.txt").write_bytes(blank)
     vlm("caption", "p", "--sidecar", "--prompt", "new")
     assert sidecars()[0] == "0,0,0 new"
+
+
+@pytest.mark.parametrize("flag", ["--sidecar", "--xmp"])
+def test_sidecars_are_written_and_resumed_beside_a_read_only_model_store(vlm, monkeypatch, flag):
+    home, may_access = Path("home").absolute(), os.access
+    home.mkdir()
+    monkeypatch.setattr(os, "access", lambda path, *rest, **more: path != home and may_access(path, *rest, **more))
+    monkeypatch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: str(home.with_name("cache")))
+    assert vlm("caption", "p", flag).asked > 0
+    assert vlm("caption", "p", flag).asked == 0
+    assert not any(home.iterdir())
 
 
 def test_sidecar_runs_that_share_a_folder_exclude_each_other(vlm, start):

@@ -10,7 +10,6 @@ import typer
 
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.server.settings import MEMORY_HELP
 
 
@@ -31,7 +30,7 @@ def mcp(
     from vlm_pipeline.models.resolver import resolve
     from vlm_pipeline.models.store.combinations import apply_saved
     from vlm_pipeline.pool import ModelPool, memory_limit_for
-    from vlm_pipeline.tasks.search.index_file import default_index
+    from vlm_pipeline.tasks.search.index_file import index_path
     from vlm_pipeline.ui.mcp.calls import CallRunner
     from vlm_pipeline.ui.mcp.folders import AllowedFolders
     from vlm_pipeline.ui.mcp.tools import make_mcp_server
@@ -42,7 +41,7 @@ def mcp(
     log_to_stderr()
     # Otherwise Ctrl-C would wait for the SDK's next line of input. No call has anything to save.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    reader = IndexReader(expand_home(index) if index else default_index(), model, accepts=allowed.allows)
+    reader = IndexReader(index_path(index), model, accepts=allowed.allows)
     with (
         closing(reader),
         ModelPool(memory_limit=memory_limit_for(model, memory_limit)) as pool,

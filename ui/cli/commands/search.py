@@ -1,7 +1,6 @@
 """`vlm index` and `vlm search`."""
 
 import json
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +8,6 @@ import typer
 
 from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.runs.options import RunnerOptions
-from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.console import say
 from vlm_pipeline.ui.cli.groups import Only
 
@@ -39,20 +37,17 @@ def index(
     ] = None,
 ) -> None:
     """Make photos and documents searchable. The same command brings the index up to date."""
-    from vlm_pipeline.index import search_model
-    from vlm_pipeline.runs.executors.dispatch import Dispatcher
     from vlm_pipeline.runs.export.index import update_index
-    from vlm_pipeline.tasks.search.index_file import IndexFile, default_index
+    from vlm_pipeline.tasks.search.index_file import index_path
     from vlm_pipeline.ui.cli.batch_progress import BatchProgress
 
-    with closing(IndexFile(expand_home(file) if file else default_index(), create=True)) as opened:
-        options = search_model(opened, model, placement)
-        progress, executor = BatchProgress(prints_rows=False), Dispatcher(options, run)
-        listings = list(map(expand_home, captions or ()))
-        counts = +update_index(opened, paths, options.model, executor, progress.follow, listings, prune, videos)
+    path, progress = index_path(file), BatchProgress(prints_rows=False)
+    counts = update_index(
+        path, paths, progress.follow, placement, model, runner=run, captions=captions or (), prune=prune, videos=videos
+    )
     if away := counts.pop("unreachable", 0):
         say(f"Files that are kept though their drive or folder is away: {away:,}. --prune forgets them.")
-    say(f"{opened.path}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 'no change'}.")
+    say(f"{path}: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 'no change'}.")
     if progress.counts.failed:
         raise typer.Exit(1)
 

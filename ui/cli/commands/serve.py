@@ -60,8 +60,7 @@ def ui(
 ) -> None:
     """Chat, caption, extract, read and search in a web page. Image and generation flags become its settings."""
     login = None if auth is None else _login(auth)
-    from vlm_pipeline.storage.paths import expand_home
-    from vlm_pipeline.tasks.search.index_file import default_index
+    from vlm_pipeline.tasks.search.index_file import index_path
     from vlm_pipeline.ui.server.app import is_loopback, url_of
     from vlm_pipeline.ui.server.logs import log_to_stderr
     from vlm_pipeline.ui.web.server import PageServer
@@ -73,7 +72,7 @@ def ui(
         listener.listen()
         say(f"Open {url_of(listener)} in a browser. Ctrl-C stops the server.")
         # Other machines see the owner's photos only if that was asked for.
-        shared = expand_home(index) if index else default_index() if is_loopback(listener) else None
+        shared = index_path(index) if index or is_loopback(listener) else None
         PageServer(Site(model, flags, shared), listener, login).serve_page()
 
 

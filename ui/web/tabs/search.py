@@ -10,8 +10,9 @@ import gradio as gr
 from PIL import Image
 
 from vlm_pipeline.errors import InputError, VlmError
-from vlm_pipeline.index import IndexReader, fill_index, search_model
+from vlm_pipeline.index import IndexReader
 from vlm_pipeline.pool import Models
+from vlm_pipeline.runs.export.index import update_index
 from vlm_pipeline.runs.rows import place_of
 from vlm_pipeline.runs.run import Run
 from vlm_pipeline.samples import SAMPLES
@@ -119,7 +120,7 @@ class SearchTab(Tab):
 
     def _start(self, work: Work, index: Path, step: Callable[[Models], None]) -> None:
         with closing(IndexFile(index, create=not index.exists())) as file:
-            work.start(self.site.pool, search_model(file, None, self.site.startup.for_search()), step)
+            work.start(self.site.pool, file.model_options(self.site.startup), step)
 
     def _update(self, work: Work, models: Models, index: Path, folder: Path) -> None:
         def follow(run: Run) -> None:
@@ -130,7 +131,7 @@ class SearchTab(Tab):
             work.memory.clear()
 
         models.embedder(models.options.model)  # Only here is its download shown, and can be stopped.
-        counts = fill_index(index, None, models.options, self.site.pool, [folder], follow)
+        counts = update_index(index, [folder], follow, models.options, pool=self.site.pool)
         work.data["summary"] = f"Files: {', '.join(f'{count:,} {kind}' for kind, count in counts.items()) or 0}."
 
     def _search(self, work: Work, words: str, like: Row | None, in_samples: bool) -> None:

@@ -17,7 +17,7 @@ from vlm_pipeline.runs.items import Items
 from vlm_pipeline.runs.store import FILE_NAME, Store
 from vlm_pipeline.storage.atomic import replacing, writing
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import common_folder, vlm_home
+from vlm_pipeline.storage.paths import common_folder, state_folder
 from vlm_pipeline.storage.text import read_text
 from vlm_pipeline.tasks.base import Row
 
@@ -66,7 +66,7 @@ def open_store_of(folders: set[str], *kind: str) -> Store:
     and a new store starts as a copy of one that knows some of its folders.
     """
     root = common_folder(folders) or Path(min(folders))
-    folder = vlm_home() / "-".join(("runs", *kind)) / digest(str(root))
+    folder = state_folder("-".join(("runs", *kind))) / digest(str(root))
     is_new = not (folder / FILE_NAME).exists()
     store = Store(folder, root)
     try:

@@ -8,21 +8,26 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TypedDict, cast
 
 from vlm_pipeline.errors import InputError, notify
 from vlm_pipeline.images.sources import is_url
 from vlm_pipeline.metadata.reading import sidecar_names, words_of
 from vlm_pipeline.models.text_reader import can_have_text_reader
+from vlm_pipeline.options.model import ModelOptions
+from vlm_pipeline.pool import ModelPool
+from vlm_pipeline.runs.executors.dispatch import Dispatcher
 from vlm_pipeline.runs.export.base import Exporter
 from vlm_pipeline.runs.inputs.jsonl import json_records
 from vlm_pipeline.runs.inputs.lists import ListFile
 from vlm_pipeline.runs.inputs.pages import file_items
 from vlm_pipeline.runs.inputs.paths import Paths, find_pictures
 from vlm_pipeline.runs.items import Outcome, batches, file_digest, stamp_of
-from vlm_pipeline.runs.run import Executor, Run
+from vlm_pipeline.runs.options import RunnerOptions
+from vlm_pipeline.runs.run import Run
 from vlm_pipeline.storage.atomic import claimed
 from vlm_pipeline.storage.cache import digest
-from vlm_pipeline.storage.paths import as_path, as_text, expand_home, vlm_home
+from vlm_pipeline.storage.paths import as_path, as_text, expand_home, state_folder
 from vlm_pipeline.tasks.base import Item, Row
 from vlm_pipeline.tasks.options import SceneOptions
 from vlm_pipeline.tasks.search.index_file import IndexFile, PrintState
@@ -32,25 +37,39 @@ from vlm_pipeline.tasks.search.words import as_stored
 _VECTOR_COLUMNS = "page, start, end, print_state, step, codes"
 
 
+class IndexCounts(TypedDict, total=False):
+    """What an update did, as numbers of files."""
+
+    indexed: int
+    read: int  # gained their printed words, and were not encoded again
+    failed: int
+    unchanged: int
+    moved: int
+    removed: int
+    unreachable: int  # kept, though their drive or folder is away
+
+
 def update_index(
-    file: IndexFile,
+    path: Path,
     paths: Paths,
-    model: str,
-    executor: Executor,
     follow: Callable[[Run], None],
-    captions: Sequence[Path] = (),
+    placement: ModelOptions,
+    model: str | None = None,
+    pool: ModelPool | None = None,
+    *,
+    runner: RunnerOptions | None = None,
+    captions: Sequence[str | os.PathLike[str]] = (),
     prune: bool = False,
     videos: bool = False,
-) -> Counter[str]:
-    """Count the files that were `indexed`, `read` (for their print alone), `failed`,
-    `unchanged`, `moved`, `removed` and `unreachable`.
-
-    `follow` iterates over the run, if there is anything to embed.
-    """
+) -> IndexCounts:
+    """Do what `Index.update` documents. `follow` iterates over the run, if there is anything to embed."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if link := next(filter(is_url, given), None):
         raise InputError(f"{link} is a URL, and an index holds files. Download it first.")
-    with claimed(vlm_home() / "runs" / digest(str(file.path.resolve())), file.path):
+    claim = claimed(state_folder("runs") / digest(str(path.resolve())), path)
+    with claim, closing(IndexFile(path, create=True)) as file:
+        options = file.model_options(placement, model)
+        executor = Dispatcher(options, runner or RunnerOptions(), pool)
         update = _IndexUpdate(file)
         roots = [_absolute(expand_home(each)) for each in given]
         # A folder that the index knows may be empty or away without being a mistake.
@@ -59,15 +78,15 @@ def update_index(
             may_be_empty=any(map(update.knows, roots)),
             videos=videos,
         )
-        update.check_model(model, str(executor.settings(Indexing()).values["model"]))
+        update.set_model(options.model, str(executor.settings(Indexing()).values["model"]))
         pictures = list(dict.fromkeys(map(_absolute, pictures)))
         items = update.plan(pictures)
         for root in roots:
             update.remove_missing(root, prune)
-        update.read_words(pictures, captions)
+        update.read_words(pictures, map(expand_home, captions))
         if items:
             follow(Run(Indexing(), items, executor, [update]))
-        return update.counts
+        return cast(IndexCounts, dict(+update.counts))
 
 
 class _IndexUpdate(Exporter):
@@ -83,13 +102,9 @@ class _IndexUpdate(Exporter):
         with self._file.transaction() as sql:
             return _under(sql, root).fetchone() is not None
 
-    def check_model(self, model: str, weights: str) -> None:
-        before = self._file.settings
+    def set_model(self, model: str, weights: str) -> None:
+        self._file.check_weights(weights)
         with self._file.transaction() as sql:
-            if before.get("weights", weights) != weights and sql.execute("SELECT 1 FROM vectors").fetchone():
-                raise InputError(
-                    f"{self._file.path} was made with {before['weights']}. Use that model, or another [[index]]."
-                )
             sql.executemany("REPLACE INTO settings VALUES (?, ?)", (("model", model), ("weights", weights)))
 
     def plan(self, pictures: Iterable[str]) -> list[Item]:
@@ -109,7 +124,7 @@ class _IndexUpdate(Exporter):
             sql.executemany("DELETE FROM files WHERE id = ?", gone)
         self.counts += Counter(removed=len(gone), unreachable=len(missing) - len(gone))
 
-    def read_words(self, pictures: Iterable[str], captions: Sequence[Path]) -> None:
+    def read_words(self, pictures: Iterable[str], captions: Iterable[Path]) -> None:
         for group in batches(pictures):
             with self._file.transaction() as sql:
                 for path in group:

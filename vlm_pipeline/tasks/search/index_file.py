@@ -12,8 +12,10 @@ import numpy as np
 
 from vlm_pipeline.encoders.base import Embeddings
 from vlm_pipeline.errors import InputError, VlmError
+from vlm_pipeline.models.resolver import absolute_name
+from vlm_pipeline.options.model import SEARCH_MODEL, ModelOptions
 from vlm_pipeline.storage.formats import check_version
-from vlm_pipeline.storage.paths import vlm_home
+from vlm_pipeline.storage.paths import expand_home, vlm_home
 from vlm_pipeline.tasks.search.words import as_stored
 
 FORMAT_VERSION = 2
@@ -80,8 +82,9 @@ class PrintState(IntEnum):
     READ = 2
 
 
-def default_index() -> Path:
-    return vlm_home() / "index.sqlite"
+def index_path(named: str | os.PathLike[str] | None) -> Path:
+    """Return the file that the user named, or else that of `vlm index`."""
+    return expand_home(named) if named else vlm_home() / "index.sqlite"
 
 
 def quantised(vector: Embeddings) -> tuple[float, bytes]:
@@ -121,6 +124,20 @@ class IndexFile:
         """`model` is a name to load it by, and `weights` tells it from any other."""
         with self.transaction() as sql:
             return dict(sql.execute("SELECT name, value FROM settings"))
+
+    def model_options(self, placement: ModelOptions, named: str | None = None) -> ModelOptions:
+        """Return the options of the search model that is named, or else of the index's own."""
+        return placement.for_search(absolute_name(named or self.settings.get("model", SEARCH_MODEL)))
+
+    def check_weights(self, weights: str) -> None:
+        """Refuse a model whose vectors cannot be compared with those that the index holds."""
+        made_with = self.settings.get("weights", weights)
+        with self.transaction() as sql:
+            if made_with != weights and sql.execute("SELECT 1 FROM vectors").fetchone():
+                raise InputError(
+                    f"{self.path} was made with {made_with}, and this is {weights}. "
+                    "Use that model, or another [[index]]."
+                )
 
     def close(self) -> None:
         with self._lock:
