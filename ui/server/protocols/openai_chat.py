@@ -10,27 +10,18 @@ from uuid import uuid4
 
 from fastapi import APIRouter
 from pydantic import BeforeValidator
-from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.options.image import Detail
-from vlm_pipeline.ui.server.answering import (
-    Question,
-    ResponseFormat,
-    answer,
-    answering_model,
-    assessment,
-    logprob_entries,
-    protocol_reason,
-)
+from vlm_pipeline.ui.server.answering import Question, ResponseFormat, assessment, logprob_entries, protocol_reason
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, thinking_asked
 from vlm_pipeline.ui.server.protocols.shaping import ShapingFields, Switches
-from vlm_pipeline.ui.server.service import AdmittedRequest, Service
+from vlm_pipeline.ui.server.service import Service
 from vlm_pipeline.ui.server.tools import Tools, calls_of
 
 DETAILS: dict[str, Detail] = {"low": "low", "high": "high", "original": "high"}
@@ -136,6 +127,9 @@ class ChatRequest(ShapingFields):
         tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, served.card.tool_format, notes)
         return Question(served, turns, options, notes, self.stream, tools)
 
+    def reply_format(self, model: str) -> ResponseFormat:
+        return ChatCompletionFormat(model, "chatcmpl", self.stream_options.include_usage)
+
 
 class ChoicesFormat(ResponseFormat):
     """What the two kinds of completion share."""
@@ -220,13 +214,6 @@ def _listed(served: ServedModel, created: float) -> Json:
     }
 
 
-async def _chat(admitted: AdmittedRequest, body: Json) -> Response:
-    request = ChatRequest.read(body)
-    served = await answering_model(admitted, request.model)
-    response_format = ChatCompletionFormat(served.name, "chatcmpl", request.stream_options.include_usage)
-    return await answer(admitted, request.question(served), response_format)
-
-
 def _thoughts(text: str) -> Json:
     """llama.cpp's name, and vLLM's."""
     return {"reasoning_content": text, "reasoning": text} if text else {}
@@ -267,4 +254,4 @@ def _extras(answer: Answer) -> Json:
     return {"timings": timings} | assessment(answer)
 
 
-ROUTE = ModelRoute(ChatCompletionFormat.path, _chat, ChatRequest)
+ROUTE = ModelRoute(ChatCompletionFormat.path, ChatRequest.respond, ChatRequest)

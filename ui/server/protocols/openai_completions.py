@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, StrictInt
-from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import RawPrompt
-from vlm_pipeline.ui.server.answering import Question, answer, answering_model
+from vlm_pipeline.ui.server.answering import Question, ResponseFormat
 from vlm_pipeline.ui.server.failures import Json
 from vlm_pipeline.ui.server.lifecycle import ModelRoute
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.protocols.openai_chat import ChoicesFormat
 from vlm_pipeline.ui.server.protocols.shaping import ShapingFields
-from vlm_pipeline.ui.server.service import AdmittedRequest
 
 
 def _several(given: Any) -> Any:
@@ -30,6 +29,15 @@ class CompletionRequest(ShapingFields):
 
     prompt: RawPrompts
     logprobs: int | None = None
+
+    def question(self, served: ServedModel) -> Question:
+        if len(self.prompt) != 1:
+            raise InputError(f"`prompt` holds {len(self.prompt)} prompts. Send one in each request; they run together.")
+        options = self.over_defaults(served, self.limit, **self.shape(), logprobs=self.logprobs)
+        return Question(served, RawPrompt(self.prompt[0]), options, self.notes(), self.stream)
+
+    def reply_format(self, model: str) -> ResponseFormat:
+        return TextCompletionFormat(model, "cmpl", self.stream_options.include_usage)
 
 
 class TextCompletionFormat(ChoicesFormat):
@@ -57,16 +65,4 @@ class TextCompletionFormat(ChoicesFormat):
         return columns if logprobs else None
 
 
-async def _complete(admitted: AdmittedRequest, body: Json) -> Response:
-    request = CompletionRequest.read(body)
-    served = await answering_model(admitted, request.model)
-    if len(request.prompt) != 1:
-        raise InputError(f"`prompt` holds {len(request.prompt)} prompts. Send one in each request; they run together.")
-    options = request.over_defaults(served, request.limit, **request.shape(), logprobs=request.logprobs)
-    question = Question(served, RawPrompt(request.prompt[0]), options, request.notes(), request.stream)
-    return await answer(
-        admitted, question, TextCompletionFormat(served.name, "cmpl", request.stream_options.include_usage)
-    )
-
-
-ROUTE = ModelRoute(TextCompletionFormat.path, _complete, CompletionRequest)
+ROUTE = ModelRoute(TextCompletionFormat.path, CompletionRequest.respond, CompletionRequest)

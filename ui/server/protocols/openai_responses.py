@@ -9,19 +9,11 @@ from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 from pydantic import BeforeValidator, Field
-from starlette.responses import Response
 
 from vlm_pipeline.answers import Answer, Chunk
 from vlm_pipeline.errors import InputError
 from vlm_pipeline.messages import ToolCall
-from vlm_pipeline.ui.server.answering import (
-    Question,
-    ResponseFormat,
-    answer,
-    answering_model,
-    assessment,
-    logprob_entries,
-)
+from vlm_pipeline.ui.server.answering import Question, ResponseFormat, assessment, logprob_entries
 from vlm_pipeline.ui.server.failures import Json, RequestError
 from vlm_pipeline.ui.server.fitting import RequestMessage
 from vlm_pipeline.ui.server.lifecycle import ModelRoute
@@ -30,7 +22,6 @@ from vlm_pipeline.ui.server.pictures import Picture
 from vlm_pipeline.ui.server.protocols.fields import BaseMessage, Body, JsonOrItsText, thinking_asked
 from vlm_pipeline.ui.server.protocols.openai_chat import DETAILS, DetailName
 from vlm_pipeline.ui.server.protocols.shaping import RequestedFormat, ShapingFields
-from vlm_pipeline.ui.server.service import AdmittedRequest
 from vlm_pipeline.ui.server.tools import Tools, calls_of
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -117,6 +108,9 @@ class ResponseRequest(ShapingFields):
         )
         tools = Tools.read(self.tools, self.tool_choice, self.parallel_tool_calls, served.card.tool_format, notes)
         return Question(served, self._turns(), options, notes, self.stream, tools)
+
+    def reply_format(self, model: str) -> ResponseFormat:
+        return ResponsesFormat(model, self)
 
     def _turns(self) -> list[RequestMessage]:
         turns = [RequestMessage("system", (self.instructions,))] if self.instructions else []
@@ -238,10 +232,4 @@ class ResponsesFormat(ResponseFormat):
         }
 
 
-async def _respond(admitted: AdmittedRequest, body: Json) -> Response:
-    request = ResponseRequest.read(body)
-    served = await answering_model(admitted, request.model)
-    return await answer(admitted, request.question(served), ResponsesFormat(served.name, request))
-
-
-ROUTE = ModelRoute(ResponsesFormat.path, _respond, ResponseRequest)
+ROUTE = ModelRoute(ResponsesFormat.path, ResponseRequest.respond, ResponseRequest)

@@ -1,12 +1,17 @@
 """The fields by which OpenAI's, llama.cpp's and vLLM's clients shape an answer."""
 
+from abc import abstractmethod
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
+from starlette.responses import Response
 
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.ui.server.answering import Question, ResponseFormat, answer, answering_model
 from vlm_pipeline.ui.server.failures import Json
+from vlm_pipeline.ui.server.models import ServedModel
 from vlm_pipeline.ui.server.protocols.fields import ANY_OBJECT, Body, JsonOrItsText, SamplingFields
+from vlm_pipeline.ui.server.service import AdmittedRequest
 
 
 class Schema(Body):
@@ -42,6 +47,8 @@ class Switches(Body):
 
 
 class ShapingFields(SamplingFields):
+    """A request on any of OpenAI's routes that write an answer."""
+
     model: str | None = None
     stream: bool = False
     stream_options: Switches = Switches()
@@ -52,6 +59,18 @@ class ShapingFields(SamplingFields):
     guided_json: JsonOrItsText | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, min_length=1)
+
+    @classmethod
+    async def respond(cls, admitted: AdmittedRequest, body: Json) -> Response:
+        request = cls.read(body)
+        served = await answering_model(admitted, request.model)
+        return await answer(admitted, request.question(served), request.reply_format(served.name))
+
+    @abstractmethod
+    def question(self, served: ServedModel) -> Question: ...
+
+    @abstractmethod
+    def reply_format(self, model: str) -> ResponseFormat: ...
 
     def shape(self) -> dict[str, Any]:
         """The option that the request sets, if any."""
