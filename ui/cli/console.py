@@ -2,13 +2,8 @@
 
 import logging
 import sys
-from typing import TYPE_CHECKING
 
 from vlm_pipeline.errors import Notice, as_flag, log, spell
-from vlm_pipeline.options.model import ModelOptions
-
-if TYPE_CHECKING:
-    from vlm_pipeline.pool import Models
 
 
 def say(message: object) -> None:
@@ -23,10 +18,3 @@ class _NoticePrinter(logging.Handler):
 def print_notices() -> None:
     """Have `notify` print as `say` does."""
     log.handlers = [_NoticePrinter()]
-
-
-def open_models(options: ModelOptions) -> "Models":
-    """Return a command's models, which close when it ends. Each loads on first need, showing any download."""
-    from vlm_pipeline.pool import Models
-
-    return Models(options)

@@ -6,7 +6,6 @@ from typing_extensions import TypedDict
 
 from vlm_pipeline.answers import FieldSource, FinishReason
 from vlm_pipeline.tasks.caption.row import CaptionRow
-from vlm_pipeline.tasks.search.queries import SearchHit
 
 
 class AskResult(TypedDict):
@@ -65,11 +64,4 @@ class ReadResult(TypedDict):
     pages: list[int]
     doubtful: list[DoubtfulWord]
     problems: list[str]
-    notes: list[str]
-
-
-class SearchResult(TypedDict):
-    """The best hits first. One with an empty `matched` is no good match, but only among the closest."""
-
-    hits: list[SearchHit]
     notes: list[str]

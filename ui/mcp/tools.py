@@ -27,18 +27,10 @@ from vlm_pipeline.tasks.extract.task import Extracting
 from vlm_pipeline.tasks.read.options import ReadOptions
 from vlm_pipeline.tasks.read.task import Reading
 from vlm_pipeline.tasks.read.transcript import Transcript
-from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT
+from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, SearchReply
 from vlm_pipeline.ui.mcp.calls import Call, CallRunner, as_argument
 from vlm_pipeline.ui.mcp.folders import AllowedFolders
-from vlm_pipeline.ui.mcp.results import (
-    AskResult,
-    CaptionResult,
-    DoubtfulWord,
-    ExtractResult,
-    ExtractRow,
-    ReadResult,
-    SearchResult,
-)
+from vlm_pipeline.ui.mcp.results import AskResult, CaptionResult, DoubtfulWord, ExtractResult, ExtractRow, ReadResult
 
 MAX_ITEMS = 128  # files, pages or hits in one result, all of which must fit an agent's context
 DEFAULT_ANSWER_TOKENS = 1024
@@ -165,10 +157,10 @@ class ImageTools:
         query: Annotated[str, Field(description="What a photo shows, or words that are printed on a page.")] = "",
         like: Annotated[str | None, Field(description="The path of a picture to find others like.")] = None,
         limit: Annotated[int, Field(ge=1, le=MAX_ITEMS)] = DEFAULT_LIMIT,
-    ) -> SearchResult:
+    ) -> SearchReply:
         """Find photos and pages among those that the user has indexed with `vlm index`."""
 
-        def work(call: Call) -> SearchResult:
+        def work(call: Call) -> SearchReply:
             picture = None if like is None else self._folders.file(like)
             with call.lease(self._index.model_options()) as models:
                 found = self._index.search(models, query, picture, limit)

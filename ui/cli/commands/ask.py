@@ -14,7 +14,7 @@ from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.storage.paths import expand_home
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import PromptFile, PromptFlag, one_prompt
-from vlm_pipeline.ui.cli.console import open_models, say
+from vlm_pipeline.ui.cli.console import say
 
 Images = Annotated[
     list[str] | None, typer.Option("--image", "-i", help="An image or PDF: a file, a URL, or - for stdin. Repeatable.")
@@ -58,9 +58,10 @@ def ask(
             say("Note: stdin is not read, so the model sees no picture. To show it one from there, add [[images=-]].")
 
     from vlm_pipeline.conversation import Conversation
+    from vlm_pipeline.pool import Models
 
     keywords = asdict(image_options) | asdict(attached) | asdict(generation)
-    with open_models(model) as models:
+    with Models(model) as models:
         stream = Conversation(models, system).stream(DEFAULT_QUESTION if text is None else text, sources, **keywords)
         print_answer(stream, as_json=as_json, hide_stats=hide_stats)
 
@@ -78,6 +79,7 @@ def chat(
     hide_stats: HideStats = False,
 ) -> None:
     """Talk about images in the terminal. /image FILE attaches, /clear starts again, /exit or Ctrl-D leaves."""
+    from vlm_pipeline.pool import Models
     from vlm_pipeline.ui.cli.named_files import with_video
     from vlm_pipeline.ui.cli.terminal_chat import TerminalChat
 
@@ -86,7 +88,7 @@ def chat(
     if "-" in images:
         raise InputError("vlm chat reads questions from stdin, so --image - cannot be used. Name a file.")
     sources = _sources(images, attached)
-    with open_models(model) as models:
+    with Models(model) as models:
         session = TerminalChat(models, system, asdict(image_options) | asdict(generation), hide_stats)
         session.run(sources, attached)
 

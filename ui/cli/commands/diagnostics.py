@@ -9,7 +9,7 @@ import typer
 
 from vlm_pipeline.errors import InputError, as_flag
 from vlm_pipeline.options.model import ModelOptions
-from vlm_pipeline.ui.cli.console import open_models, say
+from vlm_pipeline.ui.cli.console import say
 
 
 def doctor(
@@ -48,8 +48,9 @@ def bench(
 ) -> None:
     """Measure a model on this machine."""
     from vlm_pipeline.diagnostics.bench import Bench
+    from vlm_pipeline.pool import Models
 
-    with open_models(model) as models:
+    with Models(model) as models:
         pipeline = models.pipeline
         say(f"{pipeline.name}: median and range of {repeats} runs. Close other programs for steady figures.")
         figures = Bench(pipeline, repeats).run()

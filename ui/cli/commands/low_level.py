@@ -15,7 +15,6 @@ from vlm_pipeline.options.model import ENCODER_OPTIONS, ModelOptions
 from vlm_pipeline.runtime.progress import terminal_progress
 from vlm_pipeline.ui.cli.answers import HideStats, JsonFlag, print_answer
 from vlm_pipeline.ui.cli.arguments import ModelArgument, ModelFlag, PromptFile, PromptFlag, one_model, one_prompt
-from vlm_pipeline.ui.cli.console import open_models
 
 Text = Annotated[str | None, typer.Argument(help="The prompt.")]
 
@@ -38,6 +37,7 @@ def generate(
     """Continue a raw prompt, or give its hidden states or logits. No chat template is applied."""
     from vlm_pipeline.conversation import with_parsed
     from vlm_pipeline.messages import RawPrompt
+    from vlm_pipeline.pool import Models
     from vlm_pipeline.tasks.ask import stream_answer
     from vlm_pipeline.ui.cli.arrays import check_array_target, load_array, write_array
 
@@ -56,7 +56,7 @@ def generate(
         check_array_target(output_file)
     if mode != "generate" and (unused := next(iter(generation.changed()), None)):
         raise InputError(f"{as_flag(unused)} has no effect with --mode {mode}. Drop it.")
-    with open_models(model) as models:
+    with Models(model) as models:
         if mode == "generate":
             stream = stream_answer(models, RawPrompt(contents[0]), generation)
             if generation.schema is not None:

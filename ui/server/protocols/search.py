@@ -4,11 +4,10 @@ import asyncio
 
 from pydantic import Field
 from starlette.responses import Response
-from typing_extensions import TypedDict
 
 from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.pool import Models
-from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, ENOUGH_PIXELS, SearchHit
+from vlm_pipeline.tasks.search.queries import DEFAULT_LIMIT, ENOUGH_PIXELS, SearchHit, SearchReply
 from vlm_pipeline.ui.server.failures import Json, RequestError, json_response
 from vlm_pipeline.ui.server.lifecycle import ModelRoute
 from vlm_pipeline.ui.server.pictures import Picture, load_files
@@ -24,13 +23,6 @@ class SearchRequest(Body):
     query: str = Field("", description="What to look for, in any major language.")
     like: str | None = Field(None, description="A picture to find others like, as base64 or a data URI.")
     limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_HITS)
-
-
-class SearchReply(TypedDict):
-    """The best hits first. One with an empty `matched` is no good match, but only among the closest."""
-
-    hits: list[SearchHit]
-    notes: list[str]
 
 
 async def _search(admitted: AdmittedRequest, body: Json) -> Response:

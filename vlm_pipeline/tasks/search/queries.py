@@ -55,6 +55,13 @@ class SearchHit(TypedDict):
     missing: NotRequired[bool]  # present if the file is no longer there
 
 
+class SearchReply(TypedDict):
+    """The best hits first. One with an empty `matched` is no good match, but only among the closest."""
+
+    hits: list[SearchHit]
+    notes: list[str]
+
+
 @dataclass(frozen=True)
 class _Vectors:
     version: int
