@@ -31,9 +31,9 @@ def with_noise(picture, deviation=6):
     return cv2.add(picture, cv2.randn(np.empty(picture.shape, np.int16), (0,) * 3, (deviation,) * 3), dtype=cv2.CV_8U)
 
 
-def record(path, seconds, picture_at, rate=2):
+def record(path, seconds, picture_at, rate=2, codec="mp4v"):
     cv2.setRNGSeed(0)
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, picture_at(0).shape[1::-1])
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), rate, picture_at(0).shape[1::-1])
     for number in range(round(seconds * rate)):
         writer.write(np.ascontiguousarray(picture_at(number / rate)))
     writer.release()

@@ -48,6 +48,11 @@ def test_a_small_figure_has_its_own_scene(tmp_path, top, speed):
     assert 5 <= during.time < 9
 
 
+def test_a_visit_in_a_short_clip_is_not_taken_for_a_place_that_always_moves(tmp_path):
+    path = record(tmp_path / "clip.mp4", 5.5, lambda at: with_figure(ROOM, 200) if 1 <= at < 3 else ROOM)
+    assert spans(path) == [(0, 1), (1, 3), (3, 5.5)]
+
+
 def test_each_cut_starts_a_scene(tmp_path):
     assert spans(slides(tmp_path / "clip.mp4", 8, 1)) == [(at, at + 1) for at in range(8)]
 

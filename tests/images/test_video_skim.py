@@ -1,12 +1,14 @@
 """Still stretches of a large video go undecoded, and its scenes stay the same."""
 
 import math
+from itertools import pairwise
 
 import pytest
 
 from tests.images.footage import record, view, with_clock, with_figure, with_noise
 from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images.readers import video_skim
+from vlm_pipeline.images.readers.video_frames import decode_frames, read_packets
 from vlm_pipeline.images.scene_detection import detect
 
 ROOM = view(0)
@@ -29,6 +31,11 @@ def visited(path, start, end, rate=6, noise=0):
     return str(record(path, 40, picture_at, rate))
 
 
+def skimmed_times(path, max_gap=2, step=0.5):
+    positions = video_skim.skim(path, "clip", read_packets(path, "clip"), step, max_gap, lambda _: True)
+    return [seconds for seconds, _ in positions]
+
+
 def starts(path, every=None):
     return [scene.start for scene in detect(path, "clip", every)]
 
@@ -36,8 +43,7 @@ def starts(path, every=None):
 @pytest.mark.parametrize("suffix", [".mp4", ".avi", ".mkv"])
 def test_a_still_video_gives_its_key_frames_and_its_end(tmp_path, suffix):
     path = str(record(tmp_path / f"clip{suffix}", 12, lambda _: ROOM, 6))
-    times = [seconds for seconds, _ in video_skim.skim(path, "clip", 0.5, 2, lambda _: True)]
-    assert times == pytest.approx([0, 2, 4, 6, 8, *(10 + frame / 6 for frame in range(12))], abs=0.001)
+    assert skimmed_times(path) == pytest.approx([0, 2, 4, 6, 8, *(10 + frame / 6 for frame in range(12))], abs=0.001)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +60,27 @@ def test_skimming_finds_the_scenes_that_decoding_everything_does(tmp_path, monke
 @pytest.mark.parametrize(("rate", "max_gap"), [(3, 2), (6, 1)])
 def test_key_frames_that_are_too_far_apart_are_not_relied_on(tmp_path, rate, max_gap):
     path = str(record(tmp_path / "clip.mp4", 12, lambda _: ROOM, rate))
-    assert len(list(video_skim.skim(path, "clip", 0.5, max_gap, lambda _: True))) == 12 * rate
+    assert len(skimmed_times(path, max_gap)) == 12 * rate
+
+
+def test_frames_that_no_other_is_built_on_are_left_out_while_enough_remain(tmp_path):
+    """Two of every three frames of this codec are such."""
+    path = str(record(tmp_path / "clip.mkv", 4, lambda _: ROOM, 25, "mpg2"))
+    thinned = skimmed_times(path, max_gap=0.1)
+    assert len(thinned) < 40
+    assert max(later - earlier for earlier, later in pairwise(thinned)) < 0.125
+    assert len(skimmed_times(path, max_gap=0.1, step=0.1)) == 100
+
+
+def test_a_two_second_visit_is_found_without_those_frames(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_skim, "_gaps", lambda _: [])  # This writer cannot put key frames far apart.
+    visit = with_figure(ROOM, 200, 100, 30)
+    path = str(record(tmp_path / "clip.mkv", 12, lambda at: visit if 4.4 <= at < 6.4 else ROOM, 25, "mpg2"))
+    scenes = list(detect(path, "clip", None))
+    assert [scene.start for scene in scenes] == pytest.approx([0, 4.5, 6.5], abs=0.125)
+    assert scenes[-1].end == pytest.approx(12, abs=0.05)
+    (shown,) = decode_frames(path, "clip", [scenes[1].time])
+    assert shown.rgb[115, 205].max() < 60
 
 
 def test_a_skimmed_video_that_is_cut_off_says_so(tmp_path):

@@ -27,6 +27,7 @@ _LAST_SPLIT_SECONDS = 30
 _ADAPT_SECONDS = 2  # The background follows slow changes with this delay.
 _UNREST_WINDOW_SECONDS = 2
 _UNREST_WINDOWS = 5
+_MIN_UNREST_WINDOWS = 3  # Something that comes and goes changes its place in two.
 _CUT_SHARE = 0.08
 _SURE_CUT_SHARE = 0.35  # Less may be something large that came into the same view.
 _SURGE = 4  # A cut or a newcomer changes this many times as much as the steps before it.
@@ -79,7 +80,7 @@ class _Unrest:
         for _ in range(min(finished, _UNREST_WINDOWS)):
             self._windows.append(self._current)
             self._current = np.zeros_like(self._current)
-        if finished and len(self._windows) > 1:
+        if finished and len(self._windows) >= _MIN_UNREST_WINDOWS:
             self.levels = np.minimum.reduce(self._windows)
         self._current = np.maximum(self._current, frame_changes.local_motion(self._picture, picture))
         self._seconds, self._picture = seconds, picture

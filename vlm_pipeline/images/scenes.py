@@ -17,7 +17,7 @@ from vlm_pipeline.storage.cache import digest
 from vlm_pipeline.storage.fingerprints import file_stamp
 from vlm_pipeline.storage.paths import expand_home, vlm_home
 
-DETECTION_VERSION = 2  # Raise it when scenes would come out differently, so that cached ones are found again.
+DETECTION_VERSION = 3  # Raise it when scenes would come out differently, so that cached ones are found again.
 _MIN_CACHED_BYTES = 4 << 20  # A smaller video is soon looked through again.
 _MIN_ANNOUNCED_BYTES = 50 << 20
 

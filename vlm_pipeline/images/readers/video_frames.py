@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -28,6 +29,19 @@ TOLERANCE_SECONDS = 0.001
 MAX_HIDDEN_FRAMES = 300  # more than the usual distance between key frames
 _FFMPEG_LOG_LEVEL = "OPENCV_FFMPEG_LOGLEVEL"  # OpenCV's only switch, read at first use
 _FFMPEG_OPTIONS = "OPENCV_FFMPEG_CAPTURE_OPTIONS"  # read whenever a video is opened
+_PACKET = np.dtype([("time", np.float64), ("is_key", bool), ("size", np.uint32)])
+
+# The frames that the decoder leaves out, by FFmpeg's names: none, those that no other is built on, or all but keys.
+Discard = Literal["default", "nonref", "nonkey"]
+
+
+class Packets(NamedTuple):
+    """What is known of a video before it is decoded."""
+
+    times: Times  # Of all frames.
+    key_times: NDArray[np.float64]  # In the file's order.
+    gap_bytes: NDArray[np.int64]  # Of the frames between each key frame and the next.
+    pixels_per_second: float
 
 
 def sample_frames(location: str, name: str, count: int) -> Iterator[Frame]:
@@ -52,7 +66,7 @@ def decode_frames(location: str, name: str, times: list[float]) -> Iterator[Fram
 
 def _frame_times(location: str, name: str) -> Times:
     """A clip trimmed without re-encoding starts with packets that are never shown, so align the ends."""
-    packets = packet_times(location, name)
+    packets = read_packets(location, name).times
     earliest_end = packets[-MAX_HIDDEN_FRAMES:][0]
     for start in (packets[-1] - 1, earliest_end, 0):
         if (end := _last_time(location, start, name)) >= earliest_end:
@@ -61,17 +75,26 @@ def _frame_times(location: str, name: str) -> Times:
     raise unreadable(name, "it cannot be decoded to its end. Export it again as H.264 MP4.")
 
 
-def packet_times(location: str, name: str) -> Times:
+def read_packets(location: str, name: str) -> Packets:
     """Decodes nothing. The frame count in a header is often missing or an estimate."""
     with open_capture(location, name) as capture:
+        frame_pixels = capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT)
+        pixel_rate = frame_pixels * capture.get(cv2.CAP_PROP_FPS)
         capture.set(cv2.CAP_PROP_FORMAT, -1)
-        times = np.fromiter(islice(remaining_times(capture), MAX_FILE_FRAMES + 1), np.float64)
-    if not len(times):
+        table = np.fromiter(islice(_remaining_packets(capture), MAX_FILE_FRAMES + 1), _PACKET)
+    if not len(table):
         raise unreadable(name, "it has no frames. Export it again.")
-    if len(times) > MAX_FILE_FRAMES:
+    if len(table) > MAX_FILE_FRAMES:
         raise unreadable(name, f"it is over the limit of {MAX_FILE_FRAMES:,} frames. Split it.")
-    times.sort()
-    return times[np.diff(times, prepend=-math.inf) > 0]
+    keys = np.flatnonzero(table["is_key"])
+    bytes_so_far = np.cumsum(table["size"] * ~table["is_key"], dtype=np.int64)
+    return Packets(np.unique(table["time"]), table["time"][keys], np.diff(bytes_so_far[keys]), pixel_rate)
+
+
+def _remaining_packets(capture: cv2.VideoCapture) -> Iterator[tuple[float, bool, int]]:
+    for seconds in remaining_times(capture):
+        is_read, packet = capture.retrieve()
+        yield seconds, bool(capture.get(cv2.CAP_PROP_LRF_HAS_KEY_FRAME)), packet.size if is_read else 0
 
 
 def _last_time(location: str, start: float, name: str) -> float:
@@ -135,9 +158,9 @@ def _seconds(capture: cv2.VideoCapture) -> float:
 
 
 @contextmanager
-def open_capture(location: str, name: str, key_frames_only: bool = False) -> Iterator[cv2.VideoCapture]:
+def open_capture(location: str, name: str, discard: Discard = "default") -> Iterator[cv2.VideoCapture]:
     _set_for_ffmpeg(_FFMPEG_LOG_LEVEL, os.environ.get(_FFMPEG_LOG_LEVEL, "-8"))  # quiet
-    _set_for_ffmpeg(_FFMPEG_OPTIONS, f"avdiscard;{'nonkey' if key_frames_only else 'default'}")
+    _set_for_ffmpeg(_FFMPEG_OPTIONS, f"avdiscard;{discard}")
     level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     try:
         capture = cv2.VideoCapture(location, cv2.CAP_FFMPEG)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vlm_pipeline.errors import ImageError
 from vlm_pipeline.images.readers.containers import check_video
-from vlm_pipeline.images.readers.video_frames import MAX_HIDDEN_FRAMES, TOLERANCE_SECONDS, packet_times
+from vlm_pipeline.images.readers.video_frames import MAX_HIDDEN_FRAMES, TOLERANCE_SECONDS, read_packets
 from vlm_pipeline.images.readers.video_skim import IsUnchanged, skim
 from vlm_pipeline.images.sources import unreadable
 
@@ -28,23 +28,25 @@ class VideoScan:
             self._is_whole = check_video(file, name)
             file.seek(0)  # On macOS, all who open /dev/fd/N share one position.
         try:
-            self._packets = packet_times(location, name)
+            self._packets = read_packets(location, name)
         except ImageError:
             if self._is_whole:
                 raise
             raise self._nothing_left() from None
-        self.frame_seconds = float(np.median(np.diff(self._packets[-100:]))) if len(self._packets) > 1 else 0.04
-        self.end = float(self._packets[-1]) + self.frame_seconds  # After `frames`, it is where decoding ended.
+        times = self._packets.times
+        self.frame_seconds = float(np.median(np.diff(times[-100:]))) if len(times) > 1 else 0.04
+        self.end = float(times[-1]) + self.frame_seconds  # After `frames`, it is where decoding ended.
 
     def frames(self, step: float, max_gap: float, is_unchanged: IsUnchanged) -> Iterator[tuple[float, NDArray[Any]]]:
         """Yield the time and BGR pixels of a frame every `step` seconds, and of each that is on show for longer.
 
         Where a large video stands still, only its key frames are given, if they are at most `max_gap` seconds apart.
         """
-        held = iter(self._packets[:-1][np.diff(self._packets) > step] - TOLERANCE_SECONDS)
+        times = self._packets.times
+        held = iter(times[:-1][np.diff(times) > step] - TOLERANCE_SECONDS)
         next_held, next_step, latest = next(held, math.inf), -math.inf, None
         out_of_order = 0
-        with closing(skim(self._location, self._name, step, max_gap, is_unchanged)) as positions:
+        with closing(skim(self._location, self._name, self._packets, step, max_gap, is_unchanged)) as positions:
             for seconds, capture in positions:
                 if latest is not None and seconds <= latest:
                     out_of_order += 1
@@ -63,7 +65,7 @@ class VideoScan:
             raise self._nothing_left()
         self.end = latest + self.frame_seconds
         self._restarts = out_of_order * self.frame_seconds > _MAX_UNTIMED_SECONDS
-        self._is_whole &= bool(latest >= self._packets[-MAX_HIDDEN_FRAMES:][0])
+        self._is_whole &= bool(latest >= times[-MAX_HIDDEN_FRAMES:][0])
 
     def check_whole(self) -> None:
         """Raise if `frames` ended before the video should have, or had to pass over a part of it."""

@@ -2,22 +2,28 @@
 
 Decoding is most of the cost of a large video. Whatever lasts as long as the gap between key frames is on one of them.
 Something briefer is caught only if it swells the packets between, which heavy noise can hide.
+
+Where key frames are far apart, only the frames that no other is built on are left out. Packet sizes cannot be relied
+on there, since a figure that crosses a noisy view changes them less than the noise does. Leaving out every B-frame
+would be faster, but other frames may be built on those, and OpenCV has no switch for the loop filter.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
 import cv2
+import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images.readers.video_frames import (
     SEEK_BEYOND_SECONDS,
     TOLERANCE_SECONDS,
+    Packets,
     open_capture,
     remaining_times,
 )
@@ -27,6 +33,7 @@ IsUnchanged = Callable[[NDArray[Any]], bool]  # Whether a BGR frame looks like t
 
 MIN_PIXELS_PER_SECOND = 10_000_000  # Less is decoded whole in little time.
 _MIN_FRAMES_BETWEEN_KEYS = 5  # With fewer, little would be saved.
+_MIN_FRAMES_IN_STEP = 4  # Encoders seldom write more than three frames in a row that no other is built on.
 _SWELLING = 1.15  # times the bytes of most recent gaps
 _RECENT_GAPS = 9
 _MAX_LAG_SECONDS = 0.2  # A key frame's time and its packet's differ where frames are reordered.
@@ -44,17 +51,19 @@ _NO_GAP = _Gap(math.inf, math.inf, False)
 
 
 def skim(
-    location: str, name: str, step: float, max_gap: float, is_unchanged: IsUnchanged
+    location: str, name: str, packets: Packets, step: float, max_gap: float, is_unchanged: IsUnchanged
 ) -> Generator[Position, None, None]:
-    """Yield every frame but those of still gaps, which last at most `max_gap`. Frames are wanted every `step`."""
-    gaps = _gaps(location, name)
+    """Yield enough frames to take one every `step`, except in still gaps, which last at most `max_gap`."""
+    is_large = packets.pixels_per_second >= MIN_PIXELS_PER_SECOND
+    gaps = _gaps(packets) if is_large else []
     longest = max_gap * 1.01  # 60 frames at 29.97 a second count as 2 seconds.
-    if not gaps or median(gap.seconds for gap in gaps) > longest:
-        with open_capture(location, name) as capture:
+    if not gaps or median(gap.seconds for gap in gaps[1:]) > longest:
+        has_frames_to_spare = np.diff(packets.times).max(initial=0) <= step / _MIN_FRAMES_IN_STEP
+        with open_capture(location, name, "nonref" if is_large and has_frames_to_spare else "default") as capture:
             yield from ((seconds, capture) for seconds in remaining_times(capture))
         return
     reached, was_still = -math.inf, False
-    with open_capture(location, name, key_frames_only=True) as keys, closing(_Player(location, name)) as player:
+    with open_capture(location, name, "nonkey") as keys, closing(_Player(location, name)) as player:
         for gap, following, seconds in zip(gaps, [*gaps[1:], _NO_GAP], remaining_times(keys), strict=False):
             if abs(seconds - gap.end) > _MAX_LAG_SECONDS:
                 break
@@ -72,31 +81,17 @@ def skim(
         yield from player.play(reached, math.inf)
 
 
-def _gaps(location: str, name: str) -> list[_Gap]:
-    """Read the packets without decoding them. The list is empty if skimming would not pay, or the times start again."""
-    gaps: list[_Gap] = []
+def _gaps(packets: Packets) -> list[_Gap]:
+    """The list is empty if skimming would not pay, or the times start again."""
+    keys, sizes = packets.key_times.tolist(), packets.gap_bytes.tolist()
+    if not 2 <= len(keys) <= len(packets.times) / _MIN_FRAMES_BETWEEN_KEYS or np.diff(keys).min() <= 0:
+        return []
+    gaps = [_Gap(keys[0], 0, False)]
     recent: deque[int] = deque(maxlen=_RECENT_GAPS)
-    size = frames = 0
-    with open_capture(location, name) as capture:
-        dimensions = cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FPS
-        if math.prod(map(capture.get, dimensions)) < MIN_PIXELS_PER_SECOND:
-            return []
-        capture.set(cv2.CAP_PROP_FORMAT, -1)
-        for seconds in remaining_times(capture):
-            frames += 1
-            if not capture.get(cv2.CAP_PROP_LRF_HAS_KEY_FRAME):
-                is_read, packet = capture.retrieve()
-                size += packet.size if is_read else 0
-                continue
-            if gaps and seconds <= gaps[-1].end:
-                return []
-            if gaps:
-                recent.append(size)
-                gaps.append(_Gap(seconds, seconds - gaps[-1].end, size > _SWELLING * median(recent)))
-            else:
-                gaps.append(_Gap(seconds, 0, False))
-            size = 0
-    return gaps if frames >= _MIN_FRAMES_BETWEEN_KEYS * len(gaps) else []
+    for (start, end), size in zip(pairwise(keys), sizes, strict=True):
+        recent.append(size)
+        gaps.append(_Gap(end, end - start, size > _SWELLING * median(recent)))
+    return gaps
 
 
 class _Player:
