@@ -20,7 +20,7 @@ BEAM, MIN_SCORE = 32, -7
 MIN_ODDS = 0.01  # Of a choice, beside the likeliest.
 SPACE_ODDS = 2.0  # The recogniser gives spaces too little.
 MIN_NEW_SPACE = 0.1  # With less, a name or a compound would be cut into words that are listed.
-LOOKALIKE_ODDS = 0.1  # Many fonts have one shape for these, however sure the recogniser is.
+LOOKALIKE_ODDS = 0.1  # Many fonts have one shape for these, so the least hesitation counts for this much.
 _LOOKALIKES = {"O": "0", "0": "O", "l": "I1", "I": "l1", "1": "lI"}
 SURE = 0.9  # Of each letter of a word that vouches for its other places on the page.
 MIN_LISTED = 0.3  # The share of a page's longer words that the list of its language has.
@@ -33,6 +33,7 @@ SPLIT_COST, MIX_COST, CASE_COST = 1.5, 2.0, 1.5
 
 _TOKEN = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u2e80-\uffff]+")
 _AMOUNT = re.compile(r"\d([.,])\d\d(?![\d.,])")
+_NUMBERED = re.compile(r"[A-Z]+\d+")  # SK1 and O2 are more often meant than SKI and 02.
 # Faded print loses its decimal points first. A line with only such a number is an amount, on a page that has many.
 # A currency's sign may come before it and a tax code after, but no word, month or unit.
 _BROKEN_AMOUNT = re.compile(r" ?(?:[^\d\s]{1,2} ?)?\d{1,4}([.,]? )\d\d(?: ?[A-Z]{1,2})? ?")
@@ -90,24 +91,29 @@ class Speller:
             if len(beam) > BEAM:  # The last word is not judged until it is whole.
                 beam = heapq.nlargest(BEAM, beam, lambda each: each[0] + spelling("".join(each[1]).rpartition(" ")[0]))
         beam.sort(key=lambda each: -each[0] - spelling("".join(each[1])))
-        has_digit = any(slot.text.isdigit() for slot in slots)
-        for _, path in beam:
-            if _spoils_code(slots, path):
-                continue
-            changed = list(map(_changed, slots, path))
-            # B1, WTUE1A and 1h31 mix letters and digits on purpose, so they may only be unmixed into words.
-            is_unmixed = has_digit and any(
-                new.is_changed and (old.text.isdigit() or not new.text) for old, new in zip(slots, changed, strict=True)
-            )
-            if not is_unmixed or all(map(self._is_word, _TOKEN.findall("".join(path)))):
-                return changed
-        return slots
+        path = next((path for _, path in beam if not self._spoils_code(slots, path)), None)
+        return list(map(_changed, slots, path)) if path else slots
+
+    def _spoils_code(self, slots: Sequence[Slot], path: Sequence[str]) -> bool:
+        """B1, WTUE1A and 1h31 mix letters and digits on purpose, and no list can say which mix is meant.
+
+        So a mix is never made or altered. Unsure characters may only turn one into words or numbers, as in INV0ICE.
+        """
+        old, new = "".join(slot.text for slot in slots), "".join(path)
+        if _codes_in(new) - _codes_in(old):
+            return True
+        unmixed = _codes_in(old) - _codes_in(new)
+        if not unmixed or len(_AMOUNT.findall(new)) > len(_AMOUNT.findall(old)):
+            return False
+        changes = [(slot, text) for slot, text in zip(slots, path, strict=True) if slot.text.strip() != text.strip()]
+        if any(slot.probability >= SURE or not text for slot, text in changes):
+            return True
+        are_words = all(self._is_word(token) or token[0].isdigit() for token in _TOKEN.findall(new))
+        return not are_words or any(map(_NUMBERED.fullmatch, unmixed))
 
     def _is_beyond_doubt(self, word: str, slots: Sequence[Slot]) -> bool:
-        """Most words are, and searching them would only cost time. So is a numbered one, or TAX1 would be a TAXI."""
-        stem = word.rstrip("0123456789")
-        is_listed = word.lower() in self._listed or self._is_word(stem)
-        is_plain = word.isdigit() or (is_listed and _has_plain_case(word))
+        """Most words are, and searching them would only cost time."""
+        is_plain = word.isdigit() or (word.lower() in self._listed and _has_plain_case(word))
         return is_plain and all(slot.probability >= SURE for slot in slots)
 
     def _is_word(self, token: str) -> bool:
@@ -136,18 +142,14 @@ class Speller:
         return gain
 
 
-def _spoils_code(slots: Sequence[Slot], path: Sequence[str]) -> bool:
-    """Whether a sure letter becomes a digit and still leaves a mix that is no amount, as ISO9001 would in IS09001."""
-    text = "".join(path)
-    is_overruled = any(
-        slot.text.isalpha() and slot.probability >= SURE and new.isdigit()
-        for slot, new in zip(slots, path, strict=True)
-    )
-    return is_overruled and any(map(_is_letter, text)) and not _AMOUNT.search(text)
+def _codes_in(text: str) -> set[str]:
+    """The runs that have both letters and digits. An amount makes none with its currency or its tax letter."""
+    runs = re.findall(r"[^\W_\u2e80-\uffff]+", re.sub(rf"\d*{_AMOUNT.pattern}", " ", text))
+    return {run for run in runs if not (run.isalpha() or run.isdigit())}
 
 
 def _has_plain_case(word: str) -> bool:
-    return word.isupper() or word.islower() or word.istitle()
+    return word.isupper() or word.islower() or word.removeprefix("Mc").istitle()
 
 
 def _changed(slot: Slot, text: str) -> Slot:
@@ -172,13 +174,13 @@ def _options(slots: Sequence[Slot]) -> Iterator[dict[str, float]]:
     places = [at for at, slot in enumerate(slots) if slot.text]
     litres = {places[unit.start()] for unit in _LITRES.finditer("".join(texts))}
     for at, (before, slot, after) in enumerate(zip(texts, slots, texts[2:], strict=False)):
-        if len(slot.choices) == 1 and slot.text not in _LOOKALIKES:
+        if len(slot.choices) == 1:
             yield {slot.text: 0}
             continue
         odds = {text: each * (SPACE_ODDS if text == " " else 1) for text, each in slot.choices.items()}
         if _is_letter(slot.text) or slot.text.isdigit():
-            for other in _LOOKALIKES.get(slot.text, ""):
-                odds[other] = max(odds.get(other, 0), LOOKALIKE_ODDS * odds[slot.text])
+            for other in odds.keys() & set(_LOOKALIKES.get(slot.text, "")):
+                odds[other] = max(odds[other], LOOKALIKE_ODDS * odds[slot.text])
             # Other letters stay letters, or the 5B of an address and the 2z of a formula would become numbers.
             digits = [text for text in _LOOKALIKES.get(slot.text, "") if text.isdigit()]
             allowed = [*filter(_is_letter, odds), *digits * (at not in litres), *[""] * slot.text.isalpha()]
