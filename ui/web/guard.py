@@ -9,10 +9,12 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -21,7 +23,6 @@ from vlm_pipeline.errors import InputError
 from vlm_pipeline.ui.web.visitors import KEPT_DAYS, Visitor, Visitors
 
 ONLY_UPLOADS = "Only your own uploads are read, never a path or an address. Upload the file."
-UPLOADING, UPLOAD_LOST = "A file is still uploading.", "A file did not arrive. Add it again."
 MAX_EVENT_BYTES = 16 << 20
 
 _API = "/gradio_api/"
@@ -47,6 +48,8 @@ class PageGuard:
             response = await (self._api(request, forward, token) if path.startswith(_API) else forward(request))
         except (InputError, ClientDisconnect) as error:
             response = JSONResponse({"error": str(error)}, 403)
+        except HTTPException as refusal:
+            response = Response(refusal.detail, refusal.status_code)
         response.headers["Content-Security-Policy"] = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
         if path == "/":
             response.set_cookie(self._cookie, token or secrets.token_hex(32), KEPT_DAYS * 86_400, httponly=True)
@@ -66,7 +69,9 @@ class PageGuard:
         visitor, size = self._visitors.find(token), int(request.headers.get("Content-Length", 0))
         request.state.visitor = visitor if token else None
         if route.rstrip("/") == "upload":
-            return await _upload(request, forward, visitor, size)
+            work = visitor.works.get(request.query_params.get("tab", ""))  # page.js names it. A program has none.
+            with work.uploading() if work else nullcontext():
+                return await _upload(request, forward, visitor, size)
         if size > MAX_EVENT_BYTES:
             raise InputError(f"A request may take {MAX_EVENT_BYTES >> 20} MiB. Send less text.")
         named: list[object] = [route.removeprefix("file=")] if route.startswith("file=") else []
@@ -80,25 +85,27 @@ class PageGuard:
 
 
 async def _upload(request: Request, forward: RequestResponseEndpoint, visitor: Visitor, size: int) -> Response:
-    """The visitor remembers an upload that fails, since the browser may have been reloaded."""
-    under_way = {key: state for key, state in visitor.uploads.items() if state == UPLOADING}
-    key = object()
-    visitor.uploads = under_way | {key: UPLOADING}
-    try:
-        await run_in_threadpool(visitor.check_room, size)
-        # The reply is read here, so it must not be compressed.
-        request.scope["headers"] = [each for each in request.headers.raw if each[0] != b"accept-encoding"]
-        response: Any = await forward(request)
-        body = b"".join([part async for part in response.body_iterator])
-        if response.status_code != 200:
-            return Response(body, response.status_code)
-        paths = json.loads(body)
-        moved = {path: Path(path).replace(visitor.new_path(Path(path).name)) for path in set(paths)}
-        visitor.uploads.pop(key, None)
-        return JSONResponse([str(moved[path]) for path in paths])
-    finally:
-        if key in visitor.uploads:
-            visitor.uploads[key] = UPLOAD_LOST
+    """Raises `HTTPException` if Gradio refuses the upload."""
+    await run_in_threadpool(visitor.check_room, size)
+    # The reply is read here, so it must not be compressed.
+    request.scope["headers"] = [each for each in request.headers.raw if each[0] != b"accept-encoding"]
+    response: Any = await forward(request)
+    body = b"".join([part async for part in response.body_iterator])
+    if response.status_code != 200:
+        raise HTTPException(response.status_code, body.decode(errors="replace"))
+    paths = json.loads(body)
+    moved = {path: Path(path).replace(visitor.new_path(Path(path).name)) for path in set(paths)}
+    return JSONResponse([str(moved[path]) for path in paths])
+
+
+def _refuse_broken_upload(request: Request, error: Exception) -> Response:
+    if not request.scope["path"].rstrip("/").endswith(f"{_API}upload"):
+        raise error
+    return Response(f"The upload was cut off or could not be stored. Send it again. {error}", 400)
+
+
+# Gradio lets these escape from an upload that is cut off or malformed, and the server would print their tracebacks.
+UPLOAD_ERROR_HANDLERS = dict.fromkeys((ClientDisconnect, OSError, TypeError, ValueError), _refuse_broken_upload)
 
 
 def _is_own(visitor: Visitor, path: object) -> bool:

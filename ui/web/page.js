@@ -1,6 +1,27 @@
 // page.css hides the tabs until the work is restored, which would undo whatever had been chosen or typed.
 const showTabs = () => document.body.classList.add("restored");
-onpagehide = () => sessionStorage.tab = document.querySelector("[role=tab][aria-selected=true]")?.innerText ?? "";
+const openTab = () => document.querySelector("[role=tab][aria-selected=true]")?.innerText ?? "";
+onpagehide = () => sessionStorage.tab = openTab();
+
+// Gradio's uploads do not say which tab they are for, and one that fails concerns only that tab.
+const plainFetch = fetch;
+fetch = (address, options) => {
+    if (options?.body instanceof FormData) {
+        address = new URL(address, location);
+        address.searchParams.set("tab", openTab());
+    }
+    return plainFetch(address, options);
+};
+
+// Takes a question and its files out of the box, and leaves whatever was added after Send.
+const removeSent = ({ text, files }) => {
+    const box = document.querySelector("#question textarea");
+    const start = box.value.indexOf(text);
+    if (start >= 0) box.setRangeText("", start, start + text.length, "preserve");
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+    const removers = [...document.querySelectorAll("#question [aria-label='Remove file']")];
+    removers.slice(0, files).reverse().forEach((button) => button.click());
+};
 
 // The other tabs of this browser must not go on showing work that was hidden or deleted.
 new BroadcastChannel("vlm").onmessage = () => location.reload();

@@ -18,7 +18,7 @@ from vlm_pipeline.samples import SAMPLES
 from vlm_pipeline.storage.atomic import writing
 from vlm_pipeline.storage.paths import vlm_home
 from vlm_pipeline.ui.server.app import is_loopback
-from vlm_pipeline.ui.web.guard import PageGuard
+from vlm_pipeline.ui.web.guard import UPLOAD_ERROR_HANDLERS, PageGuard
 from vlm_pipeline.ui.web.page import build_page
 from vlm_pipeline.ui.web.settings import Site
 from vlm_pipeline.ui.web.visitors import Visitors
@@ -85,6 +85,7 @@ def _app(site: Site, visitors: Visitors, address: tuple[str, int], auth: tuple[s
         build_page(site, has_login=bool(auth)),
         "/",
         auth=auth,
+        app_kwargs={"exception_handlers": UPLOAD_ERROR_HANDLERS},
         theme=_THEME,
         head=f"<script>{Path(__file__).with_name('page.js').read_text('utf-8')}</script>",
         css_paths=Path(__file__).with_name("page.css"),

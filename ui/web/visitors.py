@@ -7,9 +7,9 @@ import secrets
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -34,6 +34,7 @@ FRESH_SECONDS = 60  # A newer file may be about to become part of some work.
 CLOSING_SECONDS = 10
 MAX_VISITOR_BYTES = 4 << 30
 MIN_FREE_BYTES = 1 << 30
+UPLOADING, UPLOAD_LOST = "A file is still uploading.", "A file did not arrive. Add it again."
 
 
 class Visitor:
@@ -42,7 +43,6 @@ class Visitor:
     def __init__(self, folder: Path) -> None:
         self.folder, self.seen = folder, time.monotonic()
         self.lock, self._saving = Lock(), Lock()  # Each event holds the first. Background steps do not.
-        self.uploads: dict[object, str] = {}  # What to say of each upload that is under way, or has failed.
         self.works: dict[str, Work] = {}
         record = read_record(folder / "work.json", FORMAT_VERSION)
         if record == {}:
@@ -88,7 +88,7 @@ class Visitor:
 
     def delete(self) -> None:
         self.close()
-        self.record, self.works, self.uploads = {}, {}, {}
+        self.record, self.works = {}, {}
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -104,6 +104,7 @@ class Work:
         visitor.record[name] = self.data
         self.memory: dict[object, Any] = {}
         self.problem = ""  # Why the latest action was refused, or failed.
+        self.uploads: dict[object, str] = {}  # What to say of each upload that is under way, or has failed.
         self.is_interrupted = False  # The server stopped it, and the visitor did not.
         self._steps: list[Future[None]] = []
         self._cancel, self._thread = Event(), ReadingThreads(1, "vlm-page")  # It can end a video's scan midway.
@@ -117,6 +118,25 @@ class Work:
     @property
     def is_busy(self) -> bool:
         return not all(step.done() for step in self._steps)
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """An upload that raises is remembered as lost, since the browser may have been reloaded."""
+        key = object()
+        self.forget_lost_uploads()
+        self.uploads[key] = UPLOADING
+        try:
+            yield
+        except BaseException:
+            if key in self.uploads:  # Otherwise the visitor has been told already.
+                self.uploads[key] = UPLOAD_LOST
+            raise
+        self.uploads.pop(key, None)
+
+    def forget_lost_uploads(self) -> None:
+        for key, state in self.uploads.copy().items():
+            if state == UPLOAD_LOST:
+                self.uploads.pop(key, None)
 
     def activity(self, otherwise: str) -> str:
         """Say what holds the work up, such as a download, if anything does."""

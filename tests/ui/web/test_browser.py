@@ -211,6 +211,47 @@ def test_send_stop_and_reload_during_a_slow_upload(page, site, tmp_path):
         expect(text(page, "Add it again")).to_be_hidden()
         expect(questions).to_have_text(["forever", "Which?"])
 
+        open_tab(page, "Caption")
+        relay.hold()
+        relay.cut()
+        page.locator(".drop:visible input[type=file]").set_input_files(picture(tmp_path / "other.png", RED))
+        expect(text(page, "Add it again")).to_be_visible()
+        page.get_by_role("tab", name="Chat").click()
+        button(page, "Remove file").click()
+        send(page, "Still here?")
+        expect(questions).to_have_text(["forever", "Which?", "Still here?"])
+
+
+def test_what_is_typed_or_attached_just_after_send_stays(page, site, tmp_path):
+    def hold_first_question(route):
+        is_question = len(route.request.post_data_json["data"]) > 2  # It comes with the settings, and a draft does not.
+        if is_question and "First?" in route.request.post_data and not held:
+            held.append(route)
+        else:
+            route.continue_()
+
+    visit(page, site)
+    box, held = page.locator("#question textarea"), []
+    attach(page, picture(tmp_path / "red.png", RED))
+    expect(button(page, "Remove file")).to_have_count(1)
+    page.route("**/run/predict*", hold_first_question)
+    enter(page, "First?")
+    wait_until(lambda: page.wait_for_timeout(20) or held)
+    box.press_sequentially("Next")
+    attach(page, picture(tmp_path / "blue.png", BLUE))
+    expect(button(page, "Remove file")).to_have_count(2)
+    open_tab(page, "Read")
+    held[0].continue_()
+    expect(box).to_have_value("Next")
+    page.get_by_role("tab", name="Chat").click()
+    expect(button(page, "Remove file")).to_have_count(1)
+    expect(last_reply(page)).to_have_text("255,0,0 First?")
+    box.press("End")
+    box.press("?")
+    box.press("Enter")
+    expect(page.locator("#log .user .said")).to_have_text(["First?", "Next?"])
+    expect(page.locator("#log figure")).to_have_text(["red.png", "blue.png"])
+
 
 def test_what_is_reviewed_is_what_is_downloaded(page, site, tmp_path):
     visit(page, site)

@@ -1,5 +1,6 @@
 """The HTTP side: `/ask`, the guards, and the command's refusals."""
 
+import logging
 import socket
 from urllib.parse import quote
 
@@ -10,12 +11,13 @@ from gradio_client.exceptions import AppError
 
 from tests.images.test_video import film
 from tests.loopback_hub import serving_hub
-from tests.ui.web.served import RED, Models, document, picture, serving
+from tests.ui.web.served import RED, Models, document, picture, serving, wait_until
 from vlm_pipeline.errors import ModelError
 from vlm_pipeline.options.model import ModelOptions
 from vlm_pipeline.ui.web import server
 from vlm_pipeline.ui.web.guard import ONLY_UPLOADS
 from vlm_pipeline.ui.web.settings import Site
+from vlm_pipeline.ui.web.visitors import UPLOAD_LOST, UPLOADING
 
 MAX_UPLOAD_BYTES = 100_000
 UPLOAD = "Pictures, PDFs and videos"
@@ -36,8 +38,8 @@ class Browser(httpx.Client):
         self.post("/login", data={"username": LOGIN[0], "password": LOGIN[1]}).raise_for_status()
         self.get("/")
 
-    def upload(self, name, content):
-        return self.post("/gradio_api/upload", files={"files": (name, content)})
+    def upload(self, name, content, **query):
+        return self.post("/gradio_api/upload", files={"files": (name, content)}, params=query)
 
     def file(self, path):
         return self.get(f"/gradio_api/file={quote(str(path))}")
@@ -112,6 +114,31 @@ def test_guards(site):
     assert [browser.upload("a.png", bytes(MAX_UPLOAD_BYTES + more)).status_code for more in (0, 1)] == [200, 413]
     browser.event("Add a folder", "/", **{"X-Forwarded-For": "192.0.2.1"})
     assert "only on the server&#x27;s own machine" in browser.event("draw", "Search", "{}").text
+
+
+def test_a_broken_upload_concerns_only_its_tab_and_prints_no_traceback(site, caplog, monkeypatch):
+    def is_shown(tab, notice):
+        return notice in browser.event("draw", tab, "{}").text
+
+    monkeypatch.setattr(logging.getLogger("uvicorn"), "propagate", True)
+    browser = Browser(site)
+    assert not is_shown("Caption", UPLOADING)
+    form = {"Content-Type": "multipart/form-data; boundary=b"}
+    headers = form | {"Host": "localhost", "Content-Length": 999}
+    headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in browser.cookies.items())
+    head = ["POST /gradio_api/upload?tab=Caption HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    with socket.create_connection(("127.0.0.1", browser.base_url.port)) as connection:
+        connection.sendall("\r\n".join([*head, "", "--b"]).encode())
+        wait_until(lambda: is_shown("Caption", UPLOADING))
+    wait_until(lambda: is_shown("Caption", UPLOAD_LOST))
+    assert not is_shown("Chat", UPLOAD_LOST)
+    assert browser.upload("a.png", b"x", tab="Chat").status_code == 200
+    assert is_shown("Caption", UPLOAD_LOST)
+    assert browser.upload("a.png", b"x", tab="Caption").status_code == 200
+    assert not is_shown("Caption", UPLOAD_LOST)
+    assert browser.post("/gradio_api/upload", content=b"junk", headers=form).status_code == 400
+    assert browser.post("/gradio_api/upload", data={"files": "text"}, files={"other": b"x"}).status_code == 400
+    assert "in upload_file" not in caplog.text
 
 
 def test_login(site):

@@ -138,7 +138,7 @@ def lines(kind: str, *texts: object) -> str:
 
 def status(work: Work, text: str = "") -> str:
     """Return HTML that says how the work stands."""
-    uploads = dict.fromkeys(work.visitor.uploads.copy().values())
+    uploads = dict.fromkeys(work.uploads.copy().values())
     return f'<div role="status">{lines("headline", text)}</div>{lines("problem", work.problem, *uploads)}'
 
 

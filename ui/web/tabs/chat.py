@@ -1,5 +1,7 @@
 """Chat, beside what the model sees."""
 
+import json
+import secrets
 import shutil
 from concurrent.futures import CancelledError
 from dataclasses import asdict
@@ -54,6 +56,7 @@ class ChatTab(Tab):
 
     def build(self) -> None:
         examples: Any = [{"text": text, "icon": {"url": f"samples/{name}"}} for name, text in EXAMPLES.items()]
+        self.sent = gr.Textbox(visible="hidden")
         with gr.Row():
             with gr.Column(scale=5, min_width=320):
                 self.log = gr.Chatbot(
@@ -86,7 +89,8 @@ class ChatTab(Tab):
                 self.seen = gr.Gallery(label="What the model sees", object_fit="contain", buttons=[], visible=False)
                 self.costs = panel()
                 self.build_settings()
-        self.on([box.submit], self.submit, [box], [box])
+        self.on([box.submit], self.submit, [box], [self.sent])
+        self.sent.change(None, self.sent, js="(sent) => removeSent(JSON.parse(sent))", **EVENT)
         self.on([box.change], self.keep_draft, [box, self.changed], **QUIET)
         self.on([self.log.example_select], self.try_example)
         self.on([self.stop_button.click], Work.stop)
@@ -120,12 +124,14 @@ class ChatTab(Tab):
 
     def submit(self, work: Work, box: dict[str, Any], typed: Typed) -> View:
         """Gradio holds a question back while its file uploads, and then sends it even if the upload has failed."""
-        if work.visitor.uploads:
-            work.visitor.uploads = {}
+        if work.uploads:
+            work.uploads.clear()
             raise InputError("A file did not arrive, so nothing was asked. Attach it again, or send without it.")
         if box["text"].strip() or box["files"]:
             self.ask(work, box["text"], list(map(Path, box["files"])), typed)
-        return {self.box: None}
+        work.data["draft"] = {}
+        # The visitor may have typed on meanwhile, so the browser takes out only what was sent.
+        return {self.sent: json.dumps({"text": box["text"], "files": len(box["files"]), "id": secrets.token_hex(4)})}
 
     def try_example(self, work: Work, typed: Typed, event: Any) -> None:
         name, question = list(EXAMPLES.items())[event.index]

@@ -221,7 +221,7 @@ class RunTab(Tab):
         task, model = self.task.of(keywords), self.site.model((self.defaults | keywords).get("model"))
         if work.is_busy or not work.data["files"]:
             return
-        work.visitor.uploads = {}  # One that was lost is old news now.
+        work.forget_lost_uploads()
         store = work.store
         store.remove(each.id for each in store.entries() if each.settings is None and not each.edit)  # Old failures.
         settings = store.settings_id(named_model_settings(model).with_task(task))

@@ -139,6 +139,7 @@ class SearchTab(Tab):
         index = work.visitor.folder / "samples.sqlite" if in_samples else self.site.index
         if index is None or not (in_samples or index.exists()):
             raise InputError("There is no index to search yet. Add a folder to it first.")
+        work.forget_lost_uploads()
 
         def step(models: Models) -> None:
             if in_samples:
