@@ -108,3 +108,4 @@ def test_a_cut_off_video_gives_its_scenes_and_says_where_it_ends(vlm):
     *scenes, last = vlm("caption", path, status=1).rows
     assert 3 <= len(scenes) <= 4 and all("caption" in row for row in scenes)
     assert f"cut off at {scenes[-1]['end']:.1f} s" in last["error"]
+    assert place_of(last).startswith(", from 0:")

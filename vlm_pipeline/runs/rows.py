@@ -65,5 +65,8 @@ def with_edit(row: Row, edit: Row) -> Row:
 def place_of(row: Row) -> str:
     """Return what follows a file's name to tell its rows apart, such as ", page 2" or ", 0:05 to 0:12"."""
     if isinstance(row.get("start"), float) and isinstance(row.get("end"), float):
-        return f", {clock_time(row['start'])} to {clock_time(row['end'])}"
+        start, end = clock_time(row["start"]), clock_time(row["end"])
+        return (
+            f", from {start}" if row["start"] == row["end"] else f", {start} to {end}"
+        )  # What was cut off has no end.
     return f", page {row['page']}" if "page" in row else ""
