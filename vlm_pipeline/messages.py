@@ -28,6 +28,7 @@ class PromptImage:
     reread: "Callable[[], Page] | None" = None  # gives the whole page, for its print
     is_glance: bool = False  # low detail was asked for
     blank: "Blank | None" = None  # set if nothing can be seen in it
+    is_pdf: bool = False  # its page may have text of its own
 
 
 @dataclass(frozen=True)

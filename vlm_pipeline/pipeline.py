@@ -58,7 +58,9 @@ class Pipeline:
         down, across = (page.reduction * rgb.shape[axis] / views.pixels[-1].shape[axis] for axis in (0, 1))
         blank = self._require_vision().find_blank(page.rgb)
         key, seconds = fingerprint(views, norm), perf_counter() - started
-        return PromptImage(views, norm, key, seconds, (across, down), notes, page.again(), is_glance, blank)
+        return PromptImage(
+            views, norm, key, seconds, (across, down), notes, page.again(), is_glance, blank, page.is_pdf
+        )
 
     def embed(self, image: PromptImage, cancel: Event | None = None) -> Embeddings:
         """Kept for as long as the image is, so that later turns do not encode it again. May raise `CancelledError`."""

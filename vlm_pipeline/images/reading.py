@@ -40,6 +40,7 @@ class Page:
     reduction: float = 1
     text: "PdfText | None" = None  # if it was asked for, and the file is a PDF
     source: ImageSource | None = None  # if it can be read a second time, as a pipe or a URL cannot
+    is_pdf: bool = False
 
     def again(self) -> Callable[[], "Page"]:
         """A call that gives this page with its text. Where it can, it holds the source and not the pixels."""
@@ -167,7 +168,7 @@ def _chosen_pages(
     for number in choose_pages(None if is_spared else pages, count, name):
         rgb = document.pages[number - 1]()
         text = document.text_of(number - 1) if with_text and document.text_of else None
-        yield Page(rgb, number, count, document.reduction, text)
+        yield Page(rgb, number, count, document.reduction, text, is_pdf=document.is_pdf)
 
 
 def _outline(document: Document, name: str) -> Iterator[tuple[int, bool]]:

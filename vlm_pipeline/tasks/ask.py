@@ -1,13 +1,13 @@
 """A question, as every front end asks it."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import cast
 
 from vlm_pipeline.answers import Chunks, Stream
 from vlm_pipeline.decoders.asker import Asker, Strategy
-from vlm_pipeline.errors import ImageError, IncompleteAnswerError
+from vlm_pipeline.errors import IncompleteAnswerError
 from vlm_pipeline.messages import Message, Prompt, images_in
 from vlm_pipeline.models.text_reader import is_switched_off
 from vlm_pipeline.options.generation import GenerationOptions
@@ -58,7 +58,8 @@ def _refusing_cut_off(options: GenerationOptions, chunks: Chunks) -> Chunks:
 
 def _answer_freely(asker: Asker, prompt: Prompt, options: GenerationOptions, models: Models) -> Chunks:
     def read_print() -> str:
-        if is_switched_off() and not _has_pdf_text(prompt):
+        # Without the text reader only a PDF has print to give, and other pictures are spared the search for it.
+        if is_switched_off() and not any(image.is_pdf for image in images_in(prompt)):
             return ""
         from vlm_pipeline.tasks.extract.pages import print_in  # slow to import
 
@@ -66,10 +67,3 @@ def _answer_freely(asker: Asker, prompt: Prompt, options: GenerationOptions, mod
         return " ".join(word.text for cell in document.cells() for word in cell.words if not word.is_doubtful)
 
     return with_printed_numbers(asker.start(prompt, options), read_print)
-
-
-def _has_pdf_text(prompt: Prompt) -> bool:
-    """Without the text reader that is the only print to be had, and finding this out needs no OpenCV."""
-    with suppress(ImageError):  # The file has gone since it was shown to the model.
-        return any(image.reread().text for image in images_in(prompt) if image.reread)
-    return True

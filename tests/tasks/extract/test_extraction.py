@@ -9,6 +9,7 @@ import vlm_pipeline as vp
 from tests.scripted import scripted_pipeline
 from tests.tasks.extract.printed import PHOTO, answering, questions, typed_pdf
 from tests.tasks.read.pages import scan, text
+from vlm_pipeline.images.reading import Page
 
 FIRST = """
 Seaview Supplies Ltd
@@ -169,6 +170,17 @@ def test_a_number_in_a_free_answer_is_compared_with_the_print(pieces, shown, not
     )
     assert "".join(chunk.text for chunk in stream) == stream.answer.text == shown
     assert [note in each for each in stream.answer.notes] == ([True] if note else [])
+
+
+@pytest.mark.parametrize(("source", "rereads"), [(typed_pdf("Total due: 782.15"), 1), (SCAN, 0)], ids=["PDF", "scan"])
+def test_without_the_reader_only_a_pdf_is_read_again_for_its_print(monkeypatch, source, rereads):
+    def again(page):
+        return lambda: pages.append(page) or plain_again(page)()
+
+    pages, plain_again = [], Page.again
+    monkeypatch.setattr(Page, "again", again)
+    vp.Model(scripted_pipeline(lambda *_: ["782.16"])).ask("?", [source])
+    assert len(pages) == rereads
 
 
 def test_the_sample_invoice_with_real_weights(model, samples):
