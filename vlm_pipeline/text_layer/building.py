@@ -8,8 +8,8 @@ import numpy as np
 
 from vlm_pipeline.encoders.orientation import quarter_turns
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.boxes import Box, Matrix
 from vlm_pipeline.images.reading import Page
-from vlm_pipeline.text_layer.boxes import Box, Matrix
 from vlm_pipeline.text_layer.ink import Ink
 from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer
 from vlm_pipeline.text_layer.pdf_lines import pdf_lines

@@ -16,7 +16,7 @@ from rapidfuzz.distance import Levenshtein
 
 from vlm_pipeline.encoders.orientation import LETTERS, letter_shapes, shape_of
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, Word
 from vlm_pipeline.text_layer.pdf_words import PdfWord
 

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 
 EDGE = 1800  # Pixels along the page as it is searched.
 NEIGHBOURHOOD, CONTRAST = 41, 20  # Ink is this much darker than the paper around it, whatever the lighting.

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box, Matrix
+from vlm_pipeline.images.boxes import Box, Matrix
 
 Origin = Literal["pdf", "reader", "model"]
 

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.glyph_check import ONE_WITNESS, read_alone, wrong_words
 from vlm_pipeline.text_layer.layer import DOUBTFUL_BELOW, Levelling, Line, Word, split_at_gaps
 from vlm_pipeline.text_layer.pdf_words import PdfWord, is_crossed, text_alone, visible_words

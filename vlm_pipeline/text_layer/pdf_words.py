@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, Word, direction_of
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.boxes import Box, Matrix
 from vlm_pipeline.text_layer.bending import sag
-from vlm_pipeline.text_layer.boxes import Box, Matrix
 from vlm_pipeline.text_layer.layer import Line, Word, split_at_gaps
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, Word, in_reading_order
 
 MIN_SIDE, MAX_SIDE = 0.55, 1.8  # In font sizes.

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw, ImageFont
 import vlm_pipeline as vp
 from tests.scripted import ScriptedDecoder, scripted_pipeline, texts_in
 from vlm_pipeline.answers import Answer, Chunk, TokenLogprob
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.caption.claims import Draft, is_named, statement_in, subjects_in, things_in
 from vlm_pipeline.tasks.caption.lettering import signs_sentence, with_true_quotations
 from vlm_pipeline.tasks.caption.sentences import is_looping, within_words
 from vlm_pipeline.tasks.caption.styles import STYLES
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer, Word
 
 PHOTO = np.full((48, 64, 3), (30, 60, 200), np.uint8)

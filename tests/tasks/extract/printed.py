@@ -7,11 +7,11 @@ import numpy as np
 import vlm_pipeline as vp
 from tests.scripted import scripted_pipeline, texts_in
 from tests.tasks.read.pages import pdf, text
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.options.schema import parse_schema
 from vlm_pipeline.tasks.extract.document import PrintedDocument
 from vlm_pipeline.tasks.extract.findings import Said
 from vlm_pipeline.tasks.extract.form import Form
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, TextLayer, Word, split_at_gaps
 
 PHOTO = np.zeros((8, 8, 3), np.uint8)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.tasks.read.pages import JOINED, MORE, PROSE, ROWS, TABLE, field, pdf, scan, scripted_reader, table, text
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.layout.page import lay_out
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer, Word
 
 REPORT = text("Annual report", 40, size=8) + text("Harvest", 150, size=20, font="F2") + text(PROSE, 200)

@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from tests.tasks.read.pages import tagged
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block, Cell
 from vlm_pipeline.tasks.read.doctags import parse_doctags
 from vlm_pipeline.tasks.read.records import block_record
 from vlm_pipeline.tasks.read.transcript import Transcript
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Levelling, TextLayer, Word
 
 BOX = Box(0, 0, 500, 500)

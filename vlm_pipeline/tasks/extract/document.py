@@ -8,7 +8,7 @@ from itertools import accumulate
 from rapidfuzz import fuzz
 
 from vlm_pipeline.answers import FieldSource
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, TextLayer, Word
 
 MAX_BLOCK_LINES = 6  # of one value, such as an address

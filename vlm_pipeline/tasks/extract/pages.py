@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 from vlm_pipeline.encoders.detail import MIN_TEXT
 from vlm_pipeline.encoders.text_lines import find_lines
 from vlm_pipeline.errors import ImageError
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.images.reading import Page
 from vlm_pipeline.messages import Message, PromptImage, images_in
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.extract.document import PrintedDocument
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.building import text_layer_of
 from vlm_pipeline.text_layer.layer import Levelling, TextLayer
 

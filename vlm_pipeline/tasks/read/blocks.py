@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.records import Kind
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
 FURNITURE = ("page_header", "page_footer")

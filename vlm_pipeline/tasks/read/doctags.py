@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import Block, Cell, written_words
 from vlm_pipeline.tasks.read.records import Kind
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 from vlm_pipeline.text_layer.pdf_words import SUPERSCRIPTS
 

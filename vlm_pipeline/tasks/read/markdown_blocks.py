@@ -5,8 +5,8 @@ import re
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import Block, Cell, written_words
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
 _FENCED = re.compile(r"\s*```(?:markdown|md)\n(.*?)(?:```\s*)?", re.DOTALL)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
 from vlm_pipeline.tasks.read.doctags import LOOP_BLOCKS, LOOP_LETTERS
 from vlm_pipeline.tasks.read.page_model import PageModel
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
 LETTERS_PER_MARK = 1.15  # Neighbouring letters touch.

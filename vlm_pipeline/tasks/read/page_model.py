@@ -13,6 +13,7 @@ from vlm_pipeline.answers import Answer, Chunk, Chunks
 from vlm_pipeline.encoders.geometry import resize
 from vlm_pipeline.errors import InputError, ModelError
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.messages import Message, PromptImage
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.options.image import ImageOptions
@@ -22,7 +23,6 @@ from vlm_pipeline.tasks.base import Requests
 from vlm_pipeline.tasks.read.blocks import Block
 from vlm_pipeline.tasks.read.doctags import is_looping, opening_of, parse_doctags
 from vlm_pipeline.tasks.read.markdown_blocks import parse_markdown
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.ink import Ink
 
 PAGE_PROMPT, TABLE_PROMPT = "Convert this page to docling.", "Convert table to OTSL."

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.text_layer.boxes import Box
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.layer import Word
 
 WORKING_SIZE = 16  # The page is searched at no more than this many pixels for each font size.

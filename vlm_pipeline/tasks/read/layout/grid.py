@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import Block, Cell
 from vlm_pipeline.tasks.read.layout.columns import LABEL, NUMBER
 from vlm_pipeline.tasks.read.layout.running_text import Spelling
 from vlm_pipeline.tasks.read.records import AMOUNT
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, Word, in_reading_order, rows_of
 
 Row = list[Line]

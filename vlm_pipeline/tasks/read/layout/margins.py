@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.layout.columns import is_long
 from vlm_pipeline.tasks.read.running_heads import PAGE_NUMBER
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, Word, rows_of
 
 MARGIN = 0.115  # The share of the page's height within which a running head lies.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
 from vlm_pipeline.tasks.read.layout.columns import Part, flows_of, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing, find_drawing
@@ -23,7 +24,6 @@ from vlm_pipeline.tasks.read.layout.pictures import take_lines, take_pictures
 from vlm_pipeline.tasks.read.layout.running_text import Spelling
 from vlm_pipeline.tasks.read.layout.tables import ruled_areas, unruled_table
 from vlm_pipeline.tasks.read.running_heads import PAGE_NUMBER
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, TextLayer, Word, direction_of, rows_of
 
 

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import groupby, pairwise
 from statistics import fmean
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import Block
 from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL
 from vlm_pipeline.tasks.read.layout.grid import Row
 from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER, Spelling
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, Word, direction_of, in_reading_order
 
 TITLE_SIZE, HEADING_SIZE, NOTE_SIZE = 1.6, 1.12, 0.93  # Beside the body's.

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.blocks import UNREADABLE, Block
 from vlm_pipeline.tasks.read.layout.columns import CAPTION, is_long
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, rows_of
 
 MAX_PRINT = 0.2  # The share of a picture that its labels may cover.

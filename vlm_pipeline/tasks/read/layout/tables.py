@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing
 from vlm_pipeline.tasks.read.layout.grid import Gutter, Row, white_gutters
-from vlm_pipeline.text_layer.boxes import Box
 from vlm_pipeline.text_layer.layer import Line, rows_of
 
 MAX_ROW_GAP = 3.5  # Font sizes from one row of a table without rules to the next.
