@@ -26,7 +26,7 @@ def own_reader(threads):
     from vlm_pipeline.models.text_reader import load_text_reader
 
     reader = load_text_reader(threads)
-    return lambda file: reader.read(vp.read_image(file)).text
+    return lambda file: "\n".join(line.text for line in reader.read(vp.read_image(file)).lines)
 
 
 def rapidocr(threads):

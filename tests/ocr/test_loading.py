@@ -7,7 +7,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from tests.ocr.pictures import LINES, drawn, pixels
+from tests.ocr.pictures import LINES, drawn, pixels, rows_read
 from tests.ocr.weights import stored_reader_folder
 from vlm_pipeline.kernels.library import own_kernels
 from vlm_pipeline.ocr import quantising
@@ -33,7 +33,7 @@ def test_8_bits_give_the_probabilities_of_float32(loaded_text_reader):
     strip = pixels(drawn(LINES[:1], (400, 48), font_size=32, corner=(8, 4)))
     expected, found = (each.recogniser.probabilities(strip) for each in (exact, loaded_text_reader))
     assert np.abs(found[:, : expected.shape[1]] - expected).sum(axis=1).mean() < 0.03
-    assert exact.read(pixels(drawn())).text.splitlines() == LINES
+    assert rows_read(exact, drawn()) == LINES
 
 
 def test_another_export_with_other_names_and_a_later_opset_gets_the_kernels_too(copy, own_home):
@@ -43,7 +43,7 @@ def test_another_export_with_other_names_and_a_later_opset_gets_the_kernels_too(
     ort.InferenceSession(stored_reader_folder() / RECOGNITION, settings)
     model = onnx.version_converter.convert_version(onnx.load(copy / RECOGNITION), 14)
     onnx.save(onnx.compose.add_prefix(model, "other."), copy / RECOGNITION)
-    assert open_reader(copy, 1).read(pixels(drawn())).text.splitlines() == LINES
+    assert rows_read(open_reader(copy, 1), drawn()) == LINES
     (compiled,) = own_home.rglob(RECOGNITION)
     assert sum(node.op_type == "VisionFeedForward" for node in onnx.load(compiled).graph.node) == 11
 

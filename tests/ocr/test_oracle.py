@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vlm_pipeline as vp
-from tests.ocr.pictures import LINES, drawn, pixels
+from tests.ocr.pictures import LINES, drawn, pixels, texts
 from tests.ocr.weights import stored_reader_folder
 from vlm_pipeline.ocr.loading import open_reader
 from vlm_pipeline.ocr.recognition import PADDING
@@ -61,4 +61,4 @@ def test_the_sample_receipt_has_the_same_words(oracle, loaded_text_reader, sampl
         return sorted(word for word in text.split() if word.strip("-"))
 
     rgb = vp.read_image(samples / "receipt.png")
-    assert words(loaded_text_reader.read(rgb).text) == words(" ".join(oracle(bgr(rgb)).txts))
+    assert words(" ".join(texts(loaded_text_reader.read(rgb)))) == words(" ".join(oracle(bgr(rgb)).txts))

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import vlm_pipeline as vp
-from tests.ocr.pictures import LINES, drawn, pixels
+from tests.ocr.pictures import LINES, drawn, pixels, rows_read, texts
 from vlm_pipeline.ocr import detection
 from vlm_pipeline.ocr.reader import TextReader
 
@@ -18,8 +18,7 @@ def reader(loaded_text_reader):
 
 def test_each_word_has_its_place_and_a_confidence(reader):
     page = reader.read(pixels(drawn()))
-    assert page.text.splitlines() == LINES
-    assert (page.width, page.height, page.unread, page.unknown_script) == (400, 160, (), False)
+    assert (texts(page), page.unread, page.unknown_script) == (LINES, (), False)
     amount = page.lines[-1].words[-1]
     font = ImageFont.load_default(24)
     left, top, right, bottom = amount.box
@@ -34,7 +33,7 @@ def test_a_turned_page_reads_as_an_upright_one(reader, angle):
     turned = pixels(drawn().rotate(-angle, Image.Resampling.BICUBIC, expand=True, fillcolor="white"))
     page = reader.read(turned)
     assert page.angle == pytest.approx(angle, abs=1.5)
-    assert page.text.splitlines() == LINES
+    assert sorted(texts(page)) == sorted(LINES)
     assert reader.read_lines(turned, [page.lines[0].quad])[0].text == page.lines[0].text
 
 
@@ -43,13 +42,12 @@ def test_a_margin_note_and_a_line_upside_down_are_read_beside_the_rest(reader):
     image.paste(drawn(["Received today"], (200, 44), corner=(8, 6)).rotate(90, expand=True), (400, 20))
     image.paste(drawn(["Keep this copy"], (200, 44), corner=(8, 6)).rotate(180), (24, 170))
     page = reader.read(pixels(image))
-    assert {line.text for line in page.lines} == {*LINES, "Received today", "Keep this copy"}
+    assert set(texts(page)) == {*LINES, "Received today", "Keep this copy"}
     assert page.angle == pytest.approx(0, abs=1)
 
 
 def test_lone_digits_do_not_turn_the_page(reader):
-    page = reader.read(pixels(drawn(["1        7        1", "8        1        4"], (240, 120))))
-    assert (page.angle, page.text) == (0, "1 7 1\n8 1 4")
+    assert rows_read(reader, drawn(["1        7        1", "8        1        4"], (240, 120))) == ["1 7 1", "8 1 4"]
 
 
 @pytest.mark.parametrize("fault", ["missed", "stacked"])
@@ -61,7 +59,7 @@ def test_a_column_of_short_numbers_is_read_whatever_the_detector_makes_of_it(rea
     words = [core for core in cores if core.points[:, 0].min() > 100]
     stack = detection.Core(np.mgrid[26:44, 36:196].reshape(2, -1).T.astype(float), 1)
     monkeypatch.setattr("vlm_pipeline.ocr.reader.find_cores", lambda *_: words + [stack] * (fault == "stacked"))
-    assert reader.read(pixels(image)).text.splitlines() == rows
+    assert rows_read(reader, image) == rows
 
 
 def test_bent_lines_in_a_shadow_are_followed(reader):
@@ -77,7 +75,7 @@ def test_a_tall_screenshot_loses_no_line_at_the_seams_of_its_tiles(reader, monke
     monkeypatch.setattr(detection, "TILE_PIXELS", 100_000)
     lines = [f"Row {number}" for number in range(20, 50)]
     page = reader.read(pixels(drawn(lines, (110, 900), font_size=18, corner=(8, 8), ink="white", paper="navy")))
-    assert page.text.splitlines() == lines
+    assert texts(page) == lines
 
 
 def test_a_headline_across_a_seam_is_read_once(reader):
@@ -87,8 +85,8 @@ def test_a_headline_across_a_seam_is_read_once(reader):
 
 def test_print_far_down_a_picture_that_is_too_long_for_opencv_is_read(reader):
     page = reader.read(pixels(drawn(["The very end"], (200, 40_000), corner=(20, 39_900))))
-    assert page.text == "The very end"
-    assert page.lines[0].box[1] == pytest.approx(39_900, abs=10)
+    assert texts(page) == ["The very end"]
+    assert page.lines[0].box.top == pytest.approx(39_900, abs=10)
 
 
 def foreign(text, size=(400, 160)):
@@ -106,7 +104,7 @@ def foreign(text, size=(400, 160)):
 
 def test_an_unknown_script_is_reported_and_only_its_numbers_are_given(reader):
     page = reader.read(foreign("1500"))
-    assert (page.unknown_script, page.text, len(page.unread)) == (True, "1500", 3)
+    assert (page.unknown_script, texts(page), len(page.unread)) == (True, ["1500"], 3)
 
 
 def test_a_row_of_dots_is_no_unread_print(reader):

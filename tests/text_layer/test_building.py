@@ -38,7 +38,7 @@ def test_a_scans_boxes_lead_back_to_its_picture(loaded_text_reader, degrees):
     layer = layer_of(rgb, loaded_text_reader)
     assert layer.text == "\n".join(MORE) and {word.origin for word in layer.words} == {"reader"}
     assert layer.lines[0].size == pytest.approx(11 * 2048 / 792, rel=0.15)
-    for pixels, place in ((rgb.copy(), layer.to_picture), (layer.upright(rgb).copy(), lambda box: box)):
+    for pixels, place in ((rgb.copy(), layer.frame.to_picture), (layer.frame.upright(rgb).copy(), lambda box: box)):
         for word in layer.words:
             pixels[place(word.box.grown(5)).slices] = 255
         assert pixels.min() > 128

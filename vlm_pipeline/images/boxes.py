@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Matrix = NDArray[np.float64]  # An affine map, as 2 rows of 3.
+Point = tuple[float, float]
+Quad = tuple[Point, Point, Point, Point]  # Clockwise from the top left, as the reader of its text sees it.
 
 
 class Box(NamedTuple):
@@ -21,6 +23,11 @@ class Box(NamedTuple):
     def around(cls, boxes: Iterable["Box"]) -> "Box":
         lefts, tops, rights, bottoms = zip(*boxes, strict=True)
         return cls(min(lefts), min(tops), max(rights), max(bottoms))
+
+    @classmethod
+    def around_points(cls, points: Iterable[Point]) -> "Box":
+        xs, ys = zip(*points, strict=True)
+        return cls(min(xs), min(ys), max(xs), max(ys))
 
     @property
     def width(self) -> float:
@@ -45,8 +52,7 @@ class Box(NamedTuple):
         return (self.top + self.bottom) / 2
 
     @property
-    def corners(self) -> tuple[tuple[float, float], tuple[float, float], tuple[float, float], tuple[float, float]]:
-        """The corners, clockwise from the top left."""
+    def corners(self) -> Quad:
         return (self.left, self.top), (self.right, self.top), (self.right, self.bottom), (self.left, self.bottom)
 
     @property
@@ -81,7 +87,10 @@ class Box(NamedTuple):
 
     def moved(self, matrix: Matrix) -> "Box":
         """The smallest box around this one, after an affine map."""
-        (a, b, c), (d, e, f) = matrix.tolist()
-        xs = [a * x + b * y + c for x, y in self.corners]
-        ys = [d * x + e * y + f for x, y in self.corners]
-        return Box(min(xs), min(ys), max(xs), max(ys))
+        return Box.around_points(moved_points(self.corners, matrix))
+
+
+def moved_points(points: Iterable[Point], matrix: Matrix) -> list[Point]:
+    """The points after an affine map."""
+    (a, b, c), (d, e, f) = matrix.tolist()
+    return [(a * x + b * y + c, d * x + e * y + f) for x, y in points]

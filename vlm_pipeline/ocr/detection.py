@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.ocr.geometry import Points, Ribbon
-from vlm_pipeline.ocr.page import axes_at
+from vlm_pipeline.ocr.geometry import Points, Ribbon, axes_at
 from vlm_pipeline.runtime.sessions import Session, runtime_errors
 
 # The publisher's settings. Its pictures are BGR, and the means apply in that order.

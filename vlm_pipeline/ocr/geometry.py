@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.ocr.page import Quad, as_quad
+from vlm_pipeline.images.boxes import Quad
 
 Points = NDArray[np.float64]  # (count, 2), as x and y
 
@@ -51,9 +52,10 @@ class Ribbon:
         return cv2.pointPolygonTest(np.array(self.quad(), np.float32), other.spine.mean(0).tolist(), False) >= 0
 
     def quad(self, start: float = 0, end: float = 1) -> Quad:
-        """The corners of the part between two shares of the length."""
+        """The corners of the part between two shares of the length, to a tenth of a pixel."""
         (first, last), (first_down, last_down) = self._frame(np.array([start, end]))
-        return as_quad([first - first_down / 2, last - last_down / 2, last + last_down / 2, first + first_down / 2])
+        corners = [first - first_down / 2, last - last_down / 2, last + last_down / 2, first + first_down / 2]
+        return cast(Quad, tuple(map(tuple, np.round(corners, 1).tolist())))
 
     def cut(self, rgb: Rgb, width: int, height: int) -> Rgb:
         """The picture's pixels under the ribbon, straightened and resized."""
@@ -81,6 +83,12 @@ class Ribbon:
         downs = along[:, ::-1] * (-1, 1) * self.height / np.hypot(*along.T)[:, None]
         columns = [np.interp(shares * distances[-1], distances, column) for column in (*self.spine.T, *downs.T)]
         return np.column_stack(columns[:2]), np.column_stack(columns[2:])
+
+
+def axes_at(angle: float) -> NDArray[np.float64]:
+    """The unit steps along and down a line that is turned clockwise by this many degrees."""
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    return np.array([[cos, sin], [-sin, cos]])
 
 
 def turn_between(first: float, second: float, period: float = 360) -> float:

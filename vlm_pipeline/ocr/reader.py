@@ -8,11 +8,12 @@ from statistics import fmean, median
 from typing import TypeVar
 
 from vlm_pipeline.images import Rgb
+from vlm_pipeline.images.boxes import Quad
 from vlm_pipeline.ocr.detection import Core, Detector
 from vlm_pipeline.ocr.finding import find_cores, is_mostly_blank, main_direction, runs_along, scale_for, ways_to_read
 from vlm_pipeline.ocr.geometry import Ribbon
 from vlm_pipeline.ocr.lines import SURE, Attempt, read_line
-from vlm_pipeline.ocr.page import PageText, PrintedLine, Quad
+from vlm_pipeline.ocr.page import PageText, PrintedLine
 from vlm_pipeline.ocr.recognition import Recogniser
 from vlm_pipeline.ocr.scripts import LEGIBLE, judge
 from vlm_pipeline.ocr.spelling import Speller
@@ -53,8 +54,7 @@ class TextReader:
         speller = Speller([each.recognition for each in verdict.lines])
         spelt = (replace(each, recognition=speller.corrected(each.recognition)) for each in verdict.lines)
         lines = tuple(each.line() for each in spelt if each.confidence)
-        height, width = rgb.shape[:2]
-        return PageText(width, height, lines, round(angle, 2), verdict.unread, verdict.unknown_script)
+        return PageText(lines, round(angle, 2), verdict.unread, verdict.unknown_script)
 
     def read_lines(self, rgb: Rgb, quads: Iterable[Quad]) -> list[PrintedLine | None]:
         """Read the one line in each of these places, however doubtful it is. None stands where there is nothing."""

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from vlm_pipeline.images.boxes import Quad
 from vlm_pipeline.ocr.lines import SURE, Attempt
-from vlm_pipeline.ocr.page import Quad
 
 MIN_CONFIDENCE = 0.5
 LEGIBLE = 0.7  # Even poor print in a known script scores above this.

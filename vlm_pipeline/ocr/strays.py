@@ -8,8 +8,7 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.ocr.geometry import Ribbon
-from vlm_pipeline.ocr.page import axes_at
+from vlm_pipeline.ocr.geometry import Ribbon, axes_at
 
 WORKING_HEIGHT = 24  # Of the usual line, in the pixels in which the page is searched.
 MARGINS = 6 * WORKING_HEIGHT, 2 * WORKING_HEIGHT  # Beside and above the lines.

@@ -8,7 +8,7 @@ import numpy as np
 
 from vlm_pipeline.encoders.orientation import quarter_turns
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.boxes import Box, Matrix
+from vlm_pipeline.images.boxes import Box, Matrix, Quad, moved_points
 from vlm_pipeline.images.reading import Page
 from vlm_pipeline.text_layer.ink import Ink
 from vlm_pipeline.text_layer.layer import Levelling, Line, TextLayer
@@ -18,7 +18,7 @@ from vlm_pipeline.text_layer.signs import with_signs
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import PdfText
-    from vlm_pipeline.ocr.page import PageText, Quad
+    from vlm_pipeline.ocr.page import PageText
     from vlm_pipeline.ocr.reader import TextReader
 
 MIN_SKEW = 0.1  # Degrees below which a page is left as it is.
@@ -106,5 +106,5 @@ def _letters(lines: Iterable[Line]) -> int:
     return sum(len(word.text) for line in lines for word in line.words)
 
 
-def _box_of(quad: "Quad", matrix: Matrix) -> Box:
-    return Box.around(Box(*corner, *corner).moved(matrix) for corner in quad)
+def _box_of(quad: Quad, matrix: Matrix) -> Box:
+    return Box.around_points(moved_points(quad, matrix))

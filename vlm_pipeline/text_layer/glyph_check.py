@@ -89,7 +89,7 @@ def read_alone(line: Line, change: Rgb, reader: "TextReader") -> "PrintedLine | 
 
 
 def _key(glyph: "Glyph") -> Key:
-    return glyph.font, glyph.text, round(20 * (glyph.box[2] - glyph.box[0]) / max(glyph.size, 1))
+    return glyph.font, glyph.text, round(20 * glyph.box.width / max(glyph.size, 1))
 
 
 def _is_no_text(text: str) -> bool:
@@ -97,13 +97,13 @@ def _is_no_text(text: str) -> bool:
 
 
 def _is_flat_digit(glyph: "Glyph") -> bool:
-    box = Box(*glyph.box)
+    box = glyph.box
     return glyph.text.isascii() and glyph.text.isdigit() and not glyph.angle % 180 and box.height < 0.25 * box.width
 
 
 def _is_clipped(glyph: "Glyph", change: Rgb) -> bool:
     """A narrow field or cell may cut off a part of its letters, which the reader would then misread."""
-    pixels = change[Box(*glyph.box).slices]
+    pixels = change[glyph.box.slices]
     return min(pixels.shape) > 6 and not all(side[:3].any() for side in (pixels, pixels[::-1], pixels.T[::-1]))
 
 
@@ -209,7 +209,7 @@ def _is_plainly_right(glyph: "Glyph", change: Rgb) -> bool:
 
 def _likeness(glyph: "Glyph", change: Rgb) -> NDArray[np.float32] | None:
     """How much a glyph looks like each of `LETTERS`, unless it is too small to tell."""
-    patch = change[Box(*glyph.box).slices]
+    patch = change[glyph.box.slices]
     if min(patch.shape) < 4 or not patch.any():
         return None
     scores = letter_shapes() @ shape_of(patch > patch.max() / 3).ravel()

@@ -2,12 +2,12 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
 from statistics import fmean, median
-from typing import Literal
+from typing import Literal, TypeVar
 
 import cv2
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.boxes import Box, Matrix
 
+T = TypeVar("T")
 Origin = Literal["pdf", "reader", "model"]
 
 DOUBTFUL_BELOW = 0.8
@@ -94,6 +95,7 @@ class Levelling:
         return Box(0, 0, round(turned.width), round(turned.height))
 
     def upright(self, pixels: Rgb) -> Rgb:
+        """The page's picture, turned so that the boxes fit it."""
         if not self.angle % 90:
             return np.ascontiguousarray(np.rot90(pixels, round(self.angle / 90)))
         size = round(self.page.width), round(self.page.height)
@@ -101,6 +103,7 @@ class Levelling:
         return np.asarray(cv2.warpAffine(pixels, self.matrix, size, borderValue=paper), np.uint8)
 
     def to_picture(self, box: Box) -> Box:
+        """Where a box lies in the page's picture as it was given."""
         return box.moved(np.asarray(cv2.invertAffineTransform(self.matrix), np.float64)).within(self.picture)
 
 
@@ -139,31 +142,29 @@ class TextLayer:
         kept = (tuple(word for word in line.words if not word.is_struck) for line in self.lines)
         return rows_of(Line(words) for words in kept if words)
 
-    def upright(self, rgb: Rgb) -> Rgb:
-        """The page's picture, turned so that the boxes fit it."""
-        return self.frame.upright(rgb)
-
-    def to_picture(self, box: Box) -> Box:
-        """Where a box lies in the page's picture as it was given."""
-        return self.frame.to_picture(box)
-
     def to_page(self, box: Box) -> list[float]:
         """Where a box lies in the file's own units, on the page as a viewer shows it."""
-        return [round(side * self.scale, 1) for side in self.to_picture(box)]
+        return [round(side * self.scale, 1) for side in self.frame.to_picture(box)]
+
+
+def grouped(items: Iterable[T], joins: Callable[[list[T], T], object]) -> list[list[T]]:
+    """Split a sequence into groups. Each item either `joins` the latest group, or begins the next."""
+    groups: list[list[T]] = []
+    for item in items:
+        if groups and joins(groups[-1], item):
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    return groups
 
 
 def rows_of(lines: Iterable[Line]) -> list[list[Line]]:
     """Group lines into rows from top to bottom, each from left to right."""
-    rows: list[list[Line]] = []
-    for line in sorted(lines, key=lambda line: line.middle):
-        if rows and _is_in_row(line, rows[-1]):
-            rows[-1].append(line)
-        else:
-            rows.append([line])
+    rows = grouped(sorted(lines, key=lambda line: line.middle), _is_in_row)
     return [sorted(row, key=lambda line: line.box.left) for row in rows]
 
 
-def _is_in_row(line: Line, row: list[Line]) -> bool:
+def _is_in_row(row: list[Line], line: Line) -> bool:
     """The nearest words decide, since a row on a bent page rises and falls."""
     box = line.box
     under = (other.box for other in row if box.shares_columns(other.box))
@@ -177,13 +178,11 @@ def _is_in_row(line: Line, row: list[Line]) -> bool:
 
 def split_at_gaps(words: Iterable[Word]) -> list[Line]:
     """Make lines of the words of one row, which are given from left to right."""
-    groups: list[list[Word]] = []
-    for word in words:
-        if groups and word.box.left - groups[-1][-1].box.right < WIDE_GAP * max(word.size, groups[-1][-1].size):
-            groups[-1].append(word)
-        else:
-            groups.append([word])
-    return [Line(in_reading_order(group)) for group in groups]
+
+    def is_near(group: list[Word], word: Word) -> bool:
+        return word.box.left - group[-1].box.right < WIDE_GAP * max(word.size, group[-1].size)
+
+    return [Line(in_reading_order(group)) for group in grouped(words, is_near)]
 
 
 def direction_of(text: str) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from vlm_pipeline.images import Rgb
 from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.text_layer.glyph_check import ONE_WITNESS, read_alone, wrong_words
-from vlm_pipeline.text_layer.layer import DOUBTFUL_BELOW, Levelling, Line, Word, split_at_gaps
+from vlm_pipeline.text_layer.layer import DOUBTFUL_BELOW, Levelling, Line, Word, grouped, split_at_gaps
 from vlm_pipeline.text_layer.pdf_words import PdfWord, is_crossed, text_alone, visible_words
 
 if TYPE_CHECKING:
@@ -78,12 +78,7 @@ def _watermarks(words: Sequence[PdfWord]) -> set[PdfWord]:
 
 def _level_lines(words: Sequence[Word]) -> list[Line]:
     """Words that follow each other in the file and on the page make a run, and runs that touch make a line."""
-    runs: list[list[Word]] = []
-    for word in words:
-        if runs and _gap(runs[-1][-1], word) < 1:
-            runs[-1].append(word)
-        else:
-            runs.append([word])
+    runs = grouped(words, lambda run, word: _gap(run[-1], word) < 1)
     joined: list[list[Word]] = []
     reach = max((word.size for word in words), default=0)
     open_ends: list[list[Word]] = []
@@ -139,8 +134,8 @@ def _read_again(run: Line, change: Rgb, reader: "TextReader | None", certainty: 
     if len(read.words) == len(run.words):
         originals = list(run.words)
     else:
-        start, length = read.words[0].box[0], max(read.words[-1].box[2] - read.words[0].box[0], 1)
-        shares = (Box((each.box[0] - start) / length, 0, (each.box[2] - start) / length, 1) for each in read.words)
+        start, length = read.words[0].box.left, max(read.words[-1].box.right - read.words[0].box.left, 1)
+        shares = (Box((each.box.left - start) / length, 0, (each.box.right - start) / length, 1) for each in read.words)
         originals = [replace(first, text="?", box=box.part(share)) for share in shares]
     words = []
     for each, original in zip(read.words, originals, strict=True):
@@ -151,12 +146,8 @@ def _read_again(run: Line, change: Rgb, reader: "TextReader | None", certainty: 
 
 
 def _stamps(words: Sequence[PdfWord]) -> list[Line]:
-    runs: list[list[PdfWord]] = []
-    for word in words:
-        last = runs[-1][-1] if runs else None
-        distance = math.dist(last.glyphs[-1].origin, word.glyphs[0].origin) if last else math.inf
-        if last and abs(last.angle - word.angle) < 1 and distance < 2 * word.word.size:
-            runs[-1].append(word)
-        else:
-            runs.append([word])
-    return [Line(tuple(each.word for each in run)) for run in runs]
+    def goes_on(run: list[PdfWord], word: PdfWord) -> bool:
+        distance = math.dist(run[-1].glyphs[-1].origin, word.glyphs[0].origin)
+        return abs(run[-1].angle - word.angle) < 1 and distance < 2 * word.word.size
+
+    return [Line(tuple(each.word for each in run)) for run in grouped(words, goes_on)]

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.boxes import Box
-from vlm_pipeline.text_layer.layer import Levelling, Word, direction_of
+from vlm_pipeline.images.boxes import Box, moved_points
+from vlm_pipeline.text_layer.layer import Levelling, Word, direction_of, grouped
 
 if TYPE_CHECKING:
     from vlm_pipeline.images.readers.pdf_text import Glyph
@@ -64,7 +64,7 @@ def visible_words(glyphs: Iterable["Glyph"], frame: Levelling, change: Rgb, grap
     upright = _with_true_sizes(list(map(_with_true_sign, upright)))
     grey = np.asarray(cv2.cvtColor(graphics, cv2.COLOR_RGB2GRAY), np.uint8)
     words = []
-    for run in _by_word(_with_superscripts(_with_underscores(_shown(upright, change), grey))):
+    for run in grouped(_with_superscripts(_with_underscores(_shown(upright, change), grey)), _goes_on):
         marks = _struck_glyphs(run, grey)
         for is_struck, part in groupby(zip(marks, run, strict=True), lambda pair: pair[0]):
             words.append(_word([glyph for _, glyph in part], is_struck))
@@ -83,8 +83,8 @@ def is_crossed(grey: Rgb, left: float, right: float, baseline: float, size: floa
 
 
 def _turned(glyph: "Glyph", frame: Levelling) -> "Glyph":
-    x, y, _, _ = Box(*glyph.origin, *glyph.origin).moved(frame.matrix)
-    return glyph._replace(box=Box(*glyph.box).moved(frame.matrix), origin=(x, y), angle=glyph.angle + frame.angle)
+    (origin,) = moved_points([glyph.origin], frame.matrix)
+    return glyph._replace(box=glyph.box.moved(frame.matrix), origin=origin, angle=glyph.angle + frame.angle)
 
 
 def _with_true_sign(glyph: "Glyph") -> "Glyph":
@@ -93,7 +93,7 @@ def _with_true_sign(glyph: "Glyph") -> "Glyph":
     text = _TEX_SIGNS.get(family, {}).get(glyph.text)
     if text is None:
         return glyph
-    baseline = Box(*glyph.box).y + 0.25 * glyph.size if family == "cmex" else glyph.origin[1]
+    baseline = glyph.box.y + 0.25 * glyph.size if family == "cmex" else glyph.origin[1]
     return glyph._replace(text=text, origin=(glyph.origin[0], baseline))
 
 
@@ -102,7 +102,7 @@ def _with_true_sizes(glyphs: list["Glyph"]) -> list["Glyph"]:
     heights = defaultdict(list)
     for glyph in glyphs:
         if glyph.text.isalnum() and not glyph.angle % 180:
-            heights[glyph.font, glyph.size].append(glyph.box[3] - glyph.box[1])
+            heights[glyph.font, glyph.size].append(glyph.box.height)
     measured = {key: max(each) / 0.72 for key, each in heights.items() if not 0.2 * key[1] < median(each) < 2 * key[1]}
     if not measured:
         return glyphs
@@ -113,7 +113,7 @@ def _shown(glyphs: Iterable["Glyph"], change: Rgb) -> Iterator["Glyph"]:
     """Leave out the glyphs that change no pixel. One too small to judge by its middle is judged with its edge."""
     follows_gap = False
     for glyph in glyphs:
-        box = Box(*glyph.box)
+        box = glyph.box
         pixels = change[box.grown(-1 if min(box.width, box.height) > 8 else 1).slices]
         is_shown = glyph.is_tick_box or (glyph.is_visible and pixels.max(initial=0) > VISIBLE_CHANGE)
         if is_shown:
@@ -127,7 +127,7 @@ def _with_underscores(glyphs: Iterable["Glyph"], grey: Rgb) -> Iterator["Glyph"]
     for glyph in glyphs:
         if last and glyph.starts_word and not glyph.angle % 360 and abs(glyph.origin[1] - last.origin[1]) < 1:
             baseline, size = glyph.origin[1], glyph.size
-            gap = Box(last.box[2], baseline - 0.12 * size, glyph.box[0], baseline + 0.1 * size)
+            gap = Box(last.box.right, baseline - 0.12 * size, glyph.box.left, baseline + 0.1 * size)
             if 0.25 * size < gap.width < 0.8 * size and _has_short_rule(grey, gap, size):
                 yield glyph._replace(text="_", box=gap, origin=(gap.left, baseline), starts_word=False)
                 last = glyph
@@ -162,8 +162,8 @@ def _with_superscripts(glyphs: Iterable["Glyph"]) -> Iterator["Glyph"]:
             is_drawn_high = (
                 glyph.text.isdigit()
                 and not glyph.angle % 360
-                and glyph.origin[1] - glyph.box[3] > 0.25 * glyph.size
-                and glyph.box[3] - glyph.box[1] > 0.25 * glyph.size
+                and glyph.origin[1] - glyph.box.bottom > 0.25 * glyph.size
+                and glyph.box.height > 0.25 * glyph.size
             )
             if 0 < offset.real < 3 and (is_raised or (is_drawn_high and not glyph.starts_word)):
                 yield glyph._replace(text=_RAISED[glyph.text], size=base.size, origin=base.origin, starts_word=False)
@@ -172,29 +172,21 @@ def _with_superscripts(glyphs: Iterable["Glyph"]) -> Iterator["Glyph"]:
         yield glyph
 
 
-def _by_word(glyphs: Iterable["Glyph"]) -> Iterator[list["Glyph"]]:
-    word: list[Glyph] = []
-    for glyph in glyphs:
-        if word:
-            offset = _offset(glyph, word[-1]) / max(glyph.size, word[-1].size, 1)
-            is_after_note_number = offset.imag > 0.2 and glyph.text.isalpha() and all(e.text.isdecimal() for e in word)
-            if glyph.starts_word or is_after_note_number or abs(offset.real) > 2 or abs(offset.imag) > 0.8:
-                yield word
-                word = []
-        word.append(glyph)
-    if word:
-        yield word
+def _goes_on(word: list["Glyph"], glyph: "Glyph") -> bool:
+    offset = _offset(glyph, word[-1]) / max(glyph.size, word[-1].size, 1)
+    is_after_note_number = offset.imag > 0.2 and glyph.text.isalpha() and all(each.text.isdecimal() for each in word)
+    return not (glyph.starts_word or is_after_note_number or abs(offset.real) > 2 or abs(offset.imag) > 0.8)
 
 
 def _struck_glyphs(glyphs: list["Glyph"], grey: Rgb) -> list[bool]:
     """Each glyph is judged alone, since a tracked change puts the new letters right after the old."""
-    pixels = grey[Box.around(Box(*glyph.box) for glyph in glyphs).grown(2).slices]
+    pixels = grey[Box.around(glyph.box for glyph in glyphs).grown(2).slices]
     if not pixels.size or np.ptp(pixels) < VISIBLE_CHANGE or abs((glyphs[0].angle + 180) % 360 - 180) > 1:
         return [False] * len(glyphs)
     return [
         not each.is_tick_box
         and each.text not in SUPERSCRIPTS
-        and is_crossed(grey, each.box[0] + 1, each.box[2] - 1, each.origin[1], each.size)
+        and is_crossed(grey, each.box.left + 1, each.box.right - 1, each.origin[1], each.size)
         for each in glyphs
     ]
 
@@ -210,7 +202,7 @@ def _word(glyphs: list["Glyph"], is_struck: bool) -> PdfWord:
     main = max(glyphs, key=lambda glyph: glyph.size)
     word = Word(
         text=text,
-        box=Box.around(Box(*glyph.box) for glyph in glyphs),
+        box=Box.around(glyph.box for glyph in glyphs),
         size=max(main.size, 1),
         baseline=main.origin[1],
         font=glyphs[len(glyphs) // 2].font,
@@ -224,7 +216,7 @@ def _from_the_right(glyphs: list["Glyph"]) -> str:
     """Spell an Arabic or Hebrew word by where its glyphs stand. Files store them in either order."""
     clusters: list[tuple[Box, str]] = []
     marks = []
-    for box, same in groupby(glyphs, lambda glyph: Box(*glyph.box)):
+    for box, same in groupby(glyphs, lambda glyph: glyph.box):
         text = "".join(glyph.text for glyph in same)
         if all(map(unicodedata.combining, text)):
             marks.append((box, text))

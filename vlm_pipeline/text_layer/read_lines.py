@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_pipeline.images import Rgb
-from vlm_pipeline.images.boxes import Box, Matrix
+from vlm_pipeline.images.boxes import Box, Matrix, Point, moved_points
 from vlm_pipeline.text_layer.bending import sag
 from vlm_pipeline.text_layer.layer import Line, Word, split_at_gaps
 
@@ -31,7 +31,7 @@ class _Measured(NamedTuple):
     words: list[Word]
     stroke: float  # Its thickness as a share of the font's size.
     is_level: bool
-    ends: tuple[tuple[float, float], ...]  # Of its middle line.
+    ends: list[Point]  # Of its middle line.
 
 
 def read_lines(found: Iterable["PrintedLine"], rgb: Rgb, matrix: Matrix) -> tuple[list[Line], list[Line]]:
@@ -76,7 +76,7 @@ def _measure(line: "PrintedLine", grey: Rgb, matrix: Matrix) -> _Measured:
         words.append(Word(word.text, box, word.confidence, "reader", size * scale, foot, is_struck=is_struck))
     outline = np.count_nonzero(np.diff(ink, axis=0)) + np.count_nonzero(np.diff(ink, axis=1))
     is_level = abs(math.degrees(math.atan2(to_page[1, 0], to_page[0, 0]))) < LEVEL_DEGREES
-    ends = tuple(Box(x, STRIP / 2, x, STRIP / 2).moved(to_page)[:2] for x in (0, width))
+    ends = moved_points([(0, STRIP / 2), (width, STRIP / 2)], to_page)
     return _Measured(words, 2 * int(ink.sum()) / max(int(outline), 1) / size, is_level, ends)
 
 

@@ -61,7 +61,7 @@ def test_a_formula_that_the_model_cannot_read_is_kept_as_text():
 
 
 def test_an_unknown_script_is_said_to_be_so_and_left_unread(monkeypatch):
-    found = PageText(400, 300, unread=(((20, 20), (380, 20), (380, 50), (20, 50)),), unknown_script=True)
+    found = PageText(unread=(((20, 20), (380, 20), (380, 50), (20, 50)),), unknown_script=True)
     monkeypatch.setattr(Models, "text_reader", SimpleNamespace(read=lambda _: found))
     model = scripted_reader("Fluent nonsense.")
     read = model.read(np.full((300, 400, 3), 255, np.uint8))

@@ -11,9 +11,7 @@ import numpy as np
 import pypdfium2.raw as raw
 
 from vlm_pipeline.images import Rgb
-
-Placing = Callable[[float, float], tuple[float, float]]
-Sides = tuple[float, float, float, float]  # Left, top, right and bottom, in pixels.
+from vlm_pipeline.images.boxes import Box, Matrix, Point, moved_points
 
 LINE_END_HYPHEN = 2  # PDFium's code for one.
 _BOLD_NAMES = ("bold", "black", "heavy", "-medi", "cmbx")
@@ -26,8 +24,8 @@ class Glyph(NamedTuple):
     """One character, in the pixels of its page's picture."""
 
     text: str
-    box: Sides  # Of its ink.
-    origin: tuple[float, float]
+    box: Box  # Of its ink.
+    origin: Point
     size: float  # Of its font.
     angle: float  # Of its line, anticlockwise in degrees.
     font: str = ""  # Its name in lower case and a number, since two fonts with different maps may share a name.
@@ -65,9 +63,8 @@ def read_text(pdf: Any, index: int, draw: Callable[[Any], Rgb], long_edge: int) 
             return _with_ticks(_text_of(page, graphics, points), fields)
     with closing(pdf[index]) as page:
         flat = _without_text(page, draw)
-        for sides, _ in fields if flat.shape == graphics.shape else ():
-            left, top, right, bottom = (max(round(side), 0) for side in sides)
-            graphics[top:bottom, left:right] = flat[top:bottom, left:right]
+        for box, _ in fields if flat.shape == graphics.shape else ():
+            graphics[box.slices] = flat[box.slices]
         return _with_ticks(_text_of(page, graphics, points), fields)
 
 
@@ -96,7 +93,7 @@ def _text_of(page: Any, graphics: Rgb, points: float) -> PdfText:
     return found
 
 
-def _fields(page: Any, place: Placing) -> Iterator[tuple[Sides, bool | None]]:
+def _fields(page: Any, place: Matrix) -> Iterator[tuple[Box, bool | None]]:
     """The place of each field or note that shows text, and for a tick box whether it is ticked."""
     rect = raw.FS_RECTF()
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
@@ -107,31 +104,26 @@ def _fields(page: Any, place: Placing) -> Iterator[tuple[Sides, bool | None]]:
                 raw.FPDFAnnot_GetRect(annotation, rect)
                 is_box = page.formenv and raw.FPDFAnnot_GetFormFieldType(page.formenv, annotation) in _TICK_FIELDS
                 is_ticked = bool(raw.FPDFAnnot_IsChecked(page.formenv, annotation)) if is_box else None
-                yield _sides(place, rect.left, rect.bottom, rect.right, rect.top), is_ticked
+                yield _placed(place, rect.left, rect.bottom, rect.right, rect.top), is_ticked
         finally:
             raw.FPDFPage_CloseAnnot(annotation)
 
 
-def _with_ticks(text: PdfText, fields: list[tuple[Sides, bool | None]]) -> PdfText:
+def _with_ticks(text: PdfText, fields: list[tuple[Box, bool | None]]) -> PdfText:
     """Put a glyph for each tick box in place of the letter that its tick is drawn with."""
     glyphs, turns = text.glyphs, text.quarter_turns
-    for (left, top, right, bottom), is_ticked in fields:
+    for box, is_ticked in fields:
         if is_ticked is None:
             continue
-        glyphs = [
-            each
-            for each in glyphs
-            if not (left < (each.box[0] + each.box[2]) / 2 < right and top < (each.box[1] + each.box[3]) / 2 < bottom)
-        ]
-        size = min(right - left, bottom - top)
+        glyphs = [each for each in glyphs if not box.holds(each.box)]
+        size = min(box.width, box.height)
         across, down = ((0, 1), (-1, 0), (0, -1), (1, 0))[turns]
-        origin = (left + right) / 2 + 0.3 * size * across, (top + bottom) / 2 + 0.3 * size * down
-        tick = "☒" if is_ticked else "☐"
-        glyphs.append(Glyph(tick, (left, top, right, bottom), origin, size, -90 * turns, is_tick_box=True))
+        origin = box.x + 0.3 * size * across, box.y + 0.3 * size * down
+        glyphs.append(Glyph("☒" if is_ticked else "☐", box, origin, size, -90 * turns, is_tick_box=True))
     return PdfText(glyphs, text.graphics, text.points)
 
 
-def _placing(page: Any, picture: Rgb) -> Placing:
+def _placing(page: Any, picture: Rgb) -> Matrix:
     """The map from the page's space to pixels, through its crop box and rotation."""
     height, width = picture.shape[:2]
     corners = []
@@ -139,16 +131,14 @@ def _placing(page: Any, picture: Rgb) -> Placing:
         x, y = ctypes.c_double(), ctypes.c_double()
         raw.FPDF_DeviceToPage(page, 0, 0, width, height, 0, across, down, x, y)
         corners.append((x.value, y.value, 1))
-    (a, b), (c, d), (e, f) = np.linalg.solve(corners, [(0, 0), (width, 0), (0, height)]).tolist()
-    return lambda x, y: (a * x + c * y + e, b * x + d * y + f)
+    return np.asarray(np.linalg.solve(corners, [(0, 0), (width, 0), (0, height)]).T, np.float64)
 
 
-def _sides(place: Placing, left: float, bottom: float, right: float, top: float) -> Sides:
-    across, down = map(sorted, zip(place(left, top), place(right, bottom), strict=True))
-    return across[0], down[0], across[1], down[1]
+def _placed(place: Matrix, left: float, bottom: float, right: float, top: float) -> Box:
+    return Box.around_points(moved_points([(left, top), (right, bottom)], place))
 
 
-def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Glyph]:
+def _glyphs(text: Any, place: Matrix, points: float, turn: int) -> Iterator[Glyph]:
     x, y, matrix, name = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX(), ctypes.create_string_buffer(256)
     fonts: dict[int | None, str] = {}
     starts_word = True
@@ -158,7 +148,7 @@ def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Gly
         if letter.isspace():
             starts_word = True
             continue
-        box = _sides(place, *text.get_charbox(index))
+        box = _placed(place, *text.get_charbox(index))
         raw.FPDFText_GetCharOrigin(text, index, x, y)
         raw.FPDFText_GetMatrix(text, index, matrix)
         owner = raw.FPDFText_GetTextObject(text, index)
@@ -173,7 +163,7 @@ def _glyphs(text: Any, place: Placing, points: float, turn: int) -> Iterator[Gly
         yield Glyph(
             text=letter,
             box=box,
-            origin=place(x.value, y.value),
+            origin=moved_points([(x.value, y.value)], place)[0],
             size=size,
             angle=math.degrees(math.atan2(matrix.b, matrix.a)) - turn,
             font=font,

@@ -9,7 +9,7 @@ from rapidfuzz import fuzz
 
 from vlm_pipeline.answers import FieldSource
 from vlm_pipeline.images.boxes import Box
-from vlm_pipeline.text_layer.layer import Line, TextLayer, Word
+from vlm_pipeline.text_layer.layer import Line, TextLayer, Word, grouped
 
 MAX_BLOCK_LINES = 6  # of one value, such as an address
 _WIDE_SPACE = 1.4  # in font sizes
@@ -141,8 +141,8 @@ class PrintedDocument:
         for index in range(span.row.index + step, span.row.index + 4 * step, step):
             if not 0 <= index < len(self.rows) or self.rows[index].page != span.row.page:
                 break
-            cell = max(self.rows[index].cells, key=lambda each: _overlap(each.box, box))
-            if _overlap(cell.box, box) > 0:
+            cell = max(self.rows[index].cells, key=lambda each: each.box.within(box).width)
+            if cell.box.within(box).width > 0:
                 gap = max(cell.box.top - box.bottom, box.top - cell.box.bottom)
                 return cell if gap < _NEAR_LINES * max(box.height, cell.box.height) else None
         return None
@@ -155,16 +155,10 @@ def squeezed(text: str) -> str:
 
 def _cells_of(lines: Sequence[Line]) -> list[tuple[Word, ...]]:
     """A till's single space is as wide as the gap between a typeset page's columns."""
-    cells: list[tuple[Word, ...]] = []
-    for line in lines:
-        last, first = cells[-1][-1] if cells else None, line.words[0]
-        is_near = last and first.origin == "reader" and first.box.left - last.box.right < _WIDE_SPACE * line.size
-        if last and is_near and not any(map(str.isdigit, last.text + first.text)):
-            cells[-1] += line.words
-        else:
-            cells.append(line.words)
-    return cells
 
+    def is_same_cell(cell: list[Line], line: Line) -> bool:
+        last, first = cell[-1].words[-1], line.words[0]
+        is_near = first.origin == "reader" and first.box.left - last.box.right < _WIDE_SPACE * line.size
+        return is_near and not any(map(str.isdigit, last.text + first.text))
 
-def _overlap(one: Box, other: Box) -> float:
-    return min(one.right, other.right) - max(one.left, other.left)
+    return [tuple(word for line in cell for word in line.words) for cell in grouped(lines, is_same_cell)]

@@ -54,7 +54,7 @@ def has_company_form(name: Candidate, term: Term) -> bool:
 def is_legal_name_of(name: Candidate, brand: Candidate, term: Term) -> bool:
     """Whether a company's name stands in one letterhead with a brand."""
     is_near = abs(name.row.index - brand.row.index) <= _LETTERHEAD_ROWS
-    is_in_column = name.excerpt.box.left < brand.excerpt.box.right and brand.excerpt.box.left < name.excerpt.box.right
+    is_in_column = name.excerpt.box.shares_columns(brand.excerpt.box)
     return is_near and is_in_column and has_company_form(name, term) and not has_company_form(brand, term)
 
 

@@ -1,7 +1,7 @@
 """Answers under a schema: field by field, or by the model writing all the JSON, which is then checked."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -13,6 +13,7 @@ from vlm_pipeline.answers import Answer, Chunk, Chunks, FieldSource
 from vlm_pipeline.decoders.asker import Asker, combined
 from vlm_pipeline.decoders.base import with_notes
 from vlm_pipeline.errors import InputError
+from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.messages import Message, Prompt, RawPrompt, images_in
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
@@ -174,10 +175,7 @@ def _whole(field: Field, found: dict[Field, FieldValue]) -> FieldValue:
 def _around(parts: list[FieldSource]) -> FieldSource | None:
     if not parts:
         return None
-    sides: list[Iterable[float]] = list(
-        zip(*(each["box"] for each in parts if each["page"] == parts[0]["page"]), strict=True)
-    )
-    box = [min(sides[0]), min(sides[1]), max(sides[2]), max(sides[3])]
+    box = list(Box.around(Box(*each["box"]) for each in parts if each["page"] == parts[0]["page"]))
     return {"page": parts[0]["page"], "box": box, "text": "\n".join(each["text"] for each in parts), "parts": parts}
 
 

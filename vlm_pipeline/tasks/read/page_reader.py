@@ -28,7 +28,7 @@ class PageReader:
     def __init__(self, page: Page, requests: Requests, options: ReadOptions) -> None:
         self._requests, self._options = requests, options
         self._layer = text_layer_of(page, requests.models.text_reader, options.text_layer)
-        self._rgb = self._layer.upright(page.rgb)
+        self._rgb = self._layer.frame.upright(page.rgb)
         self._model = PageModel(self._rgb, requests)
         self._problems: list[str] = []
         self._notes: list[str] = []

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from vlm_pipeline.images.boxes import Box
+
 if TYPE_CHECKING:
     from vlm_pipeline.tasks.read.blocks import Block, Cell
     from vlm_pipeline.text_layer.layer import TextLayer, Word
@@ -131,8 +133,9 @@ def _text_record(words: Sequence["Word"], layer: "TextLayer") -> TextRecord:
     record: TextRecord = {"text": "", "doubtful": []}
     for word in words:
         text = word.text.replace("\xad", "-")
-        if text == "\ufffd" and record["text"].endswith(text):
-            record["doubtful"][-1:] = _widened(record["doubtful"][-1:], layer.to_page(word.box))
+        if text == "\ufffd" and record["text"].endswith(text):  # Unreadable places that follow each other are one word.
+            for last in record["doubtful"][-1:]:
+                last["box"] = list(Box.around([Box(*last["box"]), Box(*layer.to_page(word.box))]))
             continue
         if record["text"] and not word.is_struck and not (_is_wide(record["text"][-1]) and _is_wide(text[0])):
             record["text"] += " "
@@ -143,13 +146,6 @@ def _text_record(words: Sequence["Word"], layer: "TextLayer") -> TextRecord:
         if not word.is_struck:
             record["text"] += text
     return record
-
-
-def _widened(words: list[WordRecord], box: list[float]) -> list[WordRecord]:
-    """Unreadable places that follow each other are one word."""
-    return [
-        {**word, "box": [*map(min, word["box"][:2], box[:2]), *map(max, word["box"][2:], box[2:])]} for word in words
-    ]
 
 
 def _is_wide(letter: str) -> bool:

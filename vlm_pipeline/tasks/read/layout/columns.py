@@ -12,7 +12,7 @@ from statistics import fmean
 
 from vlm_pipeline.tasks.read.blocks import Block
 from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER
-from vlm_pipeline.text_layer.layer import Line, rows_of
+from vlm_pipeline.text_layer.layer import Line, grouped, rows_of
 
 Part = Line | Block  # A table or a picture is found first, and takes part as a whole.
 
@@ -57,15 +57,10 @@ def _extent(part: Part) -> tuple[float, float]:
 
 
 def _strips(parts: Sequence[Part]) -> list[Strip]:
-    strips: list[Strip] = []
-    bottom = 0.0
-    for part in sorted(parts, key=_extent):
-        top, end = _extent(part)
-        if not strips or top > bottom:
-            strips.append(Strip())
-        strips[-1].append(part)
-        bottom = max(bottom, end)
-    return strips
+    def reaches(strip: list[Part], part: Part) -> bool:
+        return any(_extent(part)[0] <= _extent(other)[1] for other in reversed(strip))
+
+    return list(map(Strip, grouped(sorted(parts, key=_extent), reaches)))
 
 
 def _gutters(strips: list[Strip], size: float) -> Iterator[tuple[float, int, int]]:

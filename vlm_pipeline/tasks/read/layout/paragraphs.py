@@ -12,7 +12,7 @@ from vlm_pipeline.tasks.read.blocks import Block
 from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL
 from vlm_pipeline.tasks.read.layout.grid import Row
 from vlm_pipeline.tasks.read.layout.running_text import LIST_MARKER, Spelling
-from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, Word, direction_of, in_reading_order
+from vlm_pipeline.text_layer.layer import TICKED, UNTICKED, Line, Word, direction_of, grouped, in_reading_order
 
 TITLE_SIZE, HEADING_SIZE, NOTE_SIZE = 1.6, 1.12, 0.93  # Beside the body's.
 MEASURING_ERROR = 0.12  # Of a size that was taken from pixels.
@@ -240,11 +240,7 @@ def _blocks(rows: list[_Row], usual: Typography) -> list[Block]:
 
 def _by_label(parts: Row) -> list[Line]:
     """A form's row may hold several labels, each with its value."""
-    groups = [[parts[0]]]
-    for part in parts[1:]:
-        if LABEL.match(part.text) or part.text.startswith((TICKED, UNTICKED)):
-            groups.append([])
-        groups[-1].append(part)
+    groups = grouped(parts, lambda _, part: not (LABEL.match(part.text) or part.text.startswith((TICKED, UNTICKED))))
     return [Line(in_reading_order(word for part in group for word in part.words)) for group in groups]
 
 

@@ -8,7 +8,7 @@ from vlm_pipeline.images.boxes import Box
 from vlm_pipeline.tasks.read.layout.columns import CAPTION, LABEL, is_long
 from vlm_pipeline.tasks.read.layout.drawing import Drawing
 from vlm_pipeline.tasks.read.layout.grid import Gutter, Row, white_gutters
-from vlm_pipeline.text_layer.layer import Line, rows_of
+from vlm_pipeline.text_layer.layer import Line, grouped, rows_of
 
 MAX_ROW_GAP = 3.5  # Font sizes from one row of a table without rules to the next.
 RECENT_ROWS = 12  # Whose gaps the next row must share.
@@ -69,12 +69,7 @@ def _crossing(drawing: Drawing, size: float) -> list[tuple[list[Box], list[Box]]
 
 def _gutters(rules: Sequence[Box], box: Box, size: float, share: float = 0.4) -> list[Gutter]:
     """The rules that stand in line and together cover this share of the height."""
-    groups: list[list[Box]] = []
-    for rule in sorted(rules, key=lambda rule: rule.x):
-        if groups and rule.x - groups[-1][-1].x < 0.7 * size:
-            groups[-1].append(rule)
-        else:
-            groups.append([rule])
+    groups = grouped(sorted(rules, key=lambda rule: rule.x), lambda group, rule: rule.x - group[-1].x < 0.7 * size)
     tall = (group for group in groups if sum(rule.height for rule in group) > share * box.height)
     return [Gutter(group[0].x, group[-1].x, tuple(group)) for group in tall]
 
