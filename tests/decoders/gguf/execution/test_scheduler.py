@@ -97,8 +97,9 @@ def test_output_is_the_same_alone_in_a_batch_and_after_a_prefix_hit(engine):
     steps.clear()
     again = [Script(engine, [*range(66), 200, 201], range(6)), Script(engine, range(5, 37), range(6))]
     assert run(engine, *again) == [None] * 2
-    assert [job.cached_tokens for job in again] == [64, 16]
-    assert steps[:2] == [(1, 4), (1, 16)]
+    reused = 16 if engine.runner.kv.is_recurrent else 31  # A state is kept only at a block's end.
+    assert [job.cached_tokens for job in again] == [64, reused]
+    assert steps[:2] == [(1, 4), (1, 32 - reused)]
     for job in (*jobs, *again):
         assert_as_alone(engine, job)
 
@@ -111,7 +112,7 @@ def test_a_second_question_reuses_the_image_and_another_image_does_not(engine):
         run(engine, job)
         return job.cached_tokens
 
-    assert [ask(-7, 2), ask(-7, 3), ask(-8, 3)] == [0, 48, 0]
+    assert [ask(-7, 2), ask(-7, 3), ask(-8, 3)] == [0, 48 if engine.runner.kv.is_recurrent else 50, 0]
 
 
 @both_kinds
