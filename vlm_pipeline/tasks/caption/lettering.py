@@ -33,7 +33,7 @@ _PLACE = r" (?:(?:written|printed|painted|displayed) )?(?:on|in|at|across) (?:it
 _QUOTED = r"(?<!\d)\"[^\"]+(?:\"|\Z)|“[^”]+(?:”|\Z)|(?<!\w)'(?!n')[^']+'(?!\w)"
 _BARE = (
     r"(?!(?:on|in|and|written|printed)\b)[^\s\"“].*?"
-    r"(?=,|\.?\Z| (?:on|in|is|are|sits|stands|hangs|next|written|printed)\b)"
+    r"(?=,(?! [A-Z]{2})|\.?\Z| (?:on|in|is|are|sits|stands|hangs|next|written|printed)\b)"
 )
 _QUOTATION = re.compile(
     rf"(?:(?P<lead_in>{_LEAD_IN}) (?P<told>{_QUOTED}|{_BARE})|(?P<quoted>{_QUOTED}))(?:{_PLACE})?", re.DOTALL
@@ -59,6 +59,11 @@ def signs_sentence(layer: "TextLayer | None", said: str) -> str:
     texts = dict.fromkeys(sign.text for sign in large if is_legible(sign) and len(sign.words) <= MAX_SIGN_WORDS)
     new = [quoted(text) for text in list(texts)[:MAX_SIGNS] if not _is_in(text, said)]
     return f"The visible text includes {listed(new)}." if new else ""
+
+
+def is_printed(word: str, layer: "TextLayer | None") -> bool:
+    words = (each for line in layer.lines for each in line.words) if layer else ()
+    return any(_letters(each.text) == _letters(word) for each in words)
 
 
 def is_legible(line: "Line") -> bool:

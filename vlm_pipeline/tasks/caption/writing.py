@@ -14,7 +14,7 @@ from vlm_pipeline.messages import Message, Prompt
 from vlm_pipeline.options.generation import GenerationOptions
 from vlm_pipeline.pool import Models
 from vlm_pipeline.tasks.blank import BLANK_NOTE, blank_description, blank_in, blank_tags, whole_answer
-from vlm_pipeline.tasks.caption.details import with_details
+from vlm_pipeline.tasks.caption.details import LEAD_PROMPT, with_details
 from vlm_pipeline.tasks.caption.documents import describe_document
 from vlm_pipeline.tasks.caption.lettering import has_quotation, with_true_quotations
 from vlm_pipeline.tasks.caption.options import Style
@@ -94,7 +94,8 @@ class _Writer:
         )
         self._draft_style = STYLES["short" if self._is_composed else style]
         if self._is_composed:
-            self._question = self._question.removesuffix(STYLES[style].prompt) + self._draft_style.prompt
+            self._question = self._question.removesuffix(STYLES[style].prompt) + LEAD_PROMPT
+            self._options = options = replace(options, logprobs=0)  # They show where the lead becomes unsure.
         elif style == "detailed":
             self._draft_style = replace(self._draft_style, tokens=2 * self._max_words + 16)
         self._first = asker.start(asking(messages, self._question), self._steered(options))
@@ -107,6 +108,8 @@ class _Writer:
             text, draft = "", replace(self._viewer.answers[-1], finish_reason="cancelled")
         others = [answer for answer in self._viewer.answers if answer is not draft]
         answer = combined([draft, *others], text, perf_counter() - started)
+        if self._is_composed:
+            answer = replace(answer, logprobs=())
         # A style's own limit only ends a list that has run dry, or a description that is long enough.
         is_own_limit = self._style in ("tags", "detailed") and self._is_steered and not self._is_limited
         if draft.finish_reason == "length" and not is_own_limit:
@@ -133,7 +136,7 @@ class _Writer:
 
     def _completed(self, text: str, draft: Answer) -> str:
         if text and self._is_composed and draft.finish_reason == "stop":
-            text = with_details(self._viewer, text, self._max_words, self._options.max_new_tokens)
+            text = with_details(self._viewer, text, draft, self._max_words, self._options.max_new_tokens)
         return within_words(text, self._max_words) if self._style == "detailed" else text
 
     def _drafts(self, first: Answer) -> Iterator[Answer]:
