@@ -77,7 +77,7 @@ def test_a_first_use_fetches_the_pinned_revisions_and_later_ones_need_no_network
     pins = [replace(pin, sha256=hashlib.sha256(graph).hexdigest()) for pin, graph in zip(PINS, graphs, strict=True)]
     monkeypatch.setattr(reader_origins, "PINS", pins)
     publish(hub, published)
-    assert loading.find_text_reader(1).read(pixels(drawn())).text.splitlines() == LINES
+    assert [line.text for line in loading.find_text_reader(1).read(pixels(drawn())).lines] == LINES
     assert all(f"/{pin.repo}/resolve/{pin.revision}/{GRAPH}" in hub.requests for pin in PINS)
     hub.requests.clear()
     assert loading.find_text_reader(1)

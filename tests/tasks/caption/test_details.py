@@ -74,6 +74,9 @@ def test_max_words_leaves_whole_sentences(limit):
     [
         ("A rare~ bird is on a branch.", "A rare bird is on a branch."),
         ("A train is passing~ through a tunnel.", "A train."),
+        ("Two black and white~ cows are grazing.", "Two black and white cows are grazing."),
+        ("A table is covered with food~.", "A table."),
+        ("A man rides a horse while a woman is watching~.", "A man rides a horse."),
         ("Two boats are docked next~ to each other.", "Two boats are docked."),
         ("A desk with a lamp, a pen, and a cake~.", "A desk with a lamp and a pen."),
         ("A black and white~ cat on a mat~.", "A black and white cat."),
@@ -94,6 +97,18 @@ def test_the_first_sentence_ends_before_its_first_doubt(said, kept):
 def test_a_text_names_a_thing_by_any_of_its_words_but_not_as_a_qualifier():
     text = 'Two women hold dog food near buses, a teddy bear, computer monitors and a sign that says "Cat".'
     assert [each.phrase for _, each in mentions_in(text)] == ["people", "buses", "a teddy bear", "monitors", "a sign"]
+
+
+def test_a_verb_names_no_thing():
+    assert [each.phrase for _, each in mentions_in("A man watches sheep in scarves.")] == [
+        "a person",
+        "sheep",
+        "scarves",
+    ]
+
+
+def test_a_crowd_wears_nothing_in_common():
+    assert caption({"happening": "A crowd.", "wearing": " Shirt", "there ": 0.999}, style="detailed") == "A crowd."
 
 
 def test_the_end_of_a_compound_proposes_nothing():

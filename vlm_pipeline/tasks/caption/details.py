@@ -80,7 +80,7 @@ class _Details:
     def _clothes(self) -> str:
         """Of one person only, since an answer about several does not say who wears what."""
         people = [word for word, mention in self._named.items() if mention.noun.kind == "people"]
-        if len(people) != 1 or verb_for(people[0]) == "are":
+        if len(people) != 1 or verb_for(people[0]) == "are" or people[0] == "crowd":
             return ""
         proposal = brief_answer(self._viewer, f"What is the {people[0]} wearing?")
         worn = confirmed(self._viewer, [proposal], {"worn"}, self._named.values())

@@ -16,10 +16,15 @@ _PREPOSITION = (
 )
 # A sentence may end before any of these.
 _BREAK = re.compile(rf"[,;:]? (?=(?:and|but|while|which|that|is|are|such as|called|{_PREPOSITION})\b)|[,;:] ")
-_ADJECTIVES = re.compile(
-    rf"\b[Aa]n? [\w-]+(?:(?:,? and|,) (?!and |{_DETERMINER})[\w-]+)+ "
-)  # as in "a black and white cat"
-_DANGLING = re.compile(rf"\b(?:is|are|has|have|and|which|that|there|{_DETERMINER}|{_PREPOSITION}|to|of|made)$")
+# Adjectives belong together, as in "a black and white cat", and a clause cannot end between its subject and verb.
+_UNBROKEN = re.compile(
+    rf'"[^"]*"|(?<=while ).+? (?:is|are) |\b{_DETERMINER} [\w-]+(?:(?:,? and|,) (?!and |{_DETERMINER})[\w-]+)+ (?=\w)',
+    re.IGNORECASE,
+)
+_DANGLING = re.compile(
+    rf"\b(?:is|are|has|have|and|which|that|there|{_DETERMINER}|{_PREPOSITION}|to|of"
+    r"|made|covered|topped|filled|lined|surrounded|decorated|dressed|placed|looking|staring|leaning)$"
+)
 _FRONTED = re.compile(_PREPOSITION, re.IGNORECASE)  # "On a desk is a cup" has no shorter form
 _GRAMMAR = re.compile(r"an?|the|some|several|is|are|in|on|of|with|it")  # These claim nothing.
 _SIDE = re.compile(r"left|right")  # It guesses these, however likely they are.
@@ -48,7 +53,7 @@ def sure_part(sentence: str, answer: Answer, is_printed: Callable[[str], bool]) 
 
 
 def _breaks(sentence: str) -> list[int]:
-    whole = [found.span() for each in (_ADJECTIVES, r'"[^"]*"') for found in re.finditer(each, sentence)]
+    whole = [found.span() for found in _UNBROKEN.finditer(sentence)]
     ends = (found.start() for found in _BREAK.finditer(sentence))
     return [end for end in ends if not any(start < end < stop for start, stop in whole)]
 

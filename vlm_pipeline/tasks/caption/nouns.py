@@ -14,6 +14,7 @@ from vlm_pipeline.tasks.caption.tags import FUNCTION_WORDS
 _ARTICLE = re.compile(r"^(?:an?|the) ")
 _PLURALS = {"person": "people", "man": "men", "woman": "women", "child": "children", "goose": "geese", "mouse": "mice"}
 _PLURALS |= {"knife": "knives", "shelf": "shelves", "tomato": "tomatoes", "potato": "potatoes"}
+_PLURALS |= {"scarf": "scarves", "calf": "calves", "bookshelf": "bookshelves"}
 
 
 @dataclass(frozen=True)
@@ -50,18 +51,24 @@ class Mention:
 
 
 def verb_for(words: str) -> str:
-    return "are" if re.search(r"(?:[^su]s|people|men|children|geese|mice|cattle)$", words) else "is"
+    return "are" if re.search(r"(?:[^su]s|people|men|children|geese|mice|cattle|sheep)$", words) else "is"
 
 
 def mentions_in(text: str) -> Iterator[tuple[re.Match[str], Mention]]:
     """Yield each thing that a text names outside quotation marks. "Dog food" names no dog, while "a dog sits" does."""
     unquoted = re.sub(r'"[^"]*"?', lambda found: "." * len(found[0]), text)
+    verb_at = None
     for found in _pattern().finditer(unquoted):
         mention = _spellings()[found[0].lower()]
         following = re.match(r" ([a-z]+)", unquoted[found.end() :])
-        is_qualifier = following and verb_for(found[0]) == "is" and _may_be_noun(following[1])
-        if not is_qualifier or mention.noun.kind == "scenery":  # A snowy hill does have snow.
-            yield found, mention
+        if found.start() == verb_at:
+            continue
+        if following and verb_for(found[0]) == "is":
+            if mention.noun.kind in ("people", "animals") and following[1].endswith("s"):  # as in "a man waves"
+                verb_at = found.end() + 1
+            elif _may_be_noun(following[1]) and mention.noun.kind != "scenery":  # A snowy hill does have snow.
+                continue
+        yield found, mention
 
 
 def chances_in(answer: Answer) -> dict[Mention, float]:
