@@ -32,6 +32,7 @@ class Hub(ThreadingHTTPServer):
         self.in_transit = lambda name, data: data  # Tests replace this to damage or delay what is sent.
         self.cuts = 0  # This many more responses with chunks break off half-way.
         self.refusals = {}  # The HTTP status for each path that has this text.
+        self.outdated_commit = None  # A mirror may give this where no revision is asked for.
 
     def handle_error(self, *args):
         if not isinstance(sys.exception(), ConnectionError):  # Tests stop clients in the middle of a response.
@@ -101,7 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(json.dumps(list(files.values())).encode())
         if kind != "resolve":
             siblings = [{"rfilename": name} for name in files]
-            return self._send(json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
+            sha = commit if kind else hub.outdated_commit or commit
+            return self._send(json.dumps({"id": repo, "sha": sha, "siblings": siblings}).encode())
         if name not in files:
             return self._send(b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, 404)
         return self._send_file(repo, commit, files[name])

@@ -36,7 +36,14 @@ def test_a_checkpoint_behind_xet_is_fetched_once_though_the_connection_breaks(hu
     assert done.returncode == 0, done.stderr
     assert "damaged" not in done.stderr
     assert (hub.transfers, hub.cuts) == ([WEIGHTS], 0)
-    assert hub.requests.count(f"/api/models/{REPO}") == 1
+    assert hub.requests.count(f"/api/models/{REPO}/revision/main") <= 3  # The client itself asks twice.
+
+
+def test_a_mirror_that_still_describes_a_commit_that_it_has_dropped_gives_the_model(hub, pull):
+    hub.outdated_commit = "b" * 40
+    hub.refusals = {hub.outdated_commit: 404}
+    done = pull()
+    assert done.returncode == 0, done.stderr
 
 
 def test_weights_that_arrive_damaged_are_refused_until_they_arrive_whole(hub, pull, home):

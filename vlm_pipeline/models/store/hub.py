@@ -57,9 +57,11 @@ class Repository:
     @cached_property
     def _description(self) -> ModelInfo | VlmError:
         """Without a network this fails at once, where the client's other calls keep trying for half a minute."""
+        # A mirror may keep an outdated description at the address without a revision, with a commit that it lacks.
+        revision = self._revision or constants.DEFAULT_REVISION
         try:
             with hub_errors(self.name):
-                return model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                return model_info(self.name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except VlmError as error:
             return error
 
