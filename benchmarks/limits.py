@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.contenders import THREADS
 from vlm_pipeline.gguf_format.reader import GgufFile
+from vlm_pipeline.kernels.jit import amx
 from vlm_pipeline.kernels.jit.assembler import assemble
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, SHORTS, Code, Variable, new_module
 from vlm_pipeline.kernels.jit.instruction_sets import INSTRUCTION_SETS
@@ -49,6 +50,8 @@ def _fastest_seconds(code, count, buffers):
 def int8_peak():
     """Operations a second of the instruction that multiplies bytes. Without VNNI, its sums still have to be added."""
     code, turns = Code(_module(), "multiply", 2), 10_000_000
+    if code.instructions.has_amx:
+        return _amx_peak(code, turns // 10)
     (start, count), wide = code.arguments, code.wide
     kind = SHORTS if code.instructions.saturates else wide.ints
     factor, *chains = (Variable((start + index * wide.bytes).load(kind)) for index in range(1 + CHAINS))
@@ -62,6 +65,18 @@ def int8_peak():
         (start + index * wide.bytes).store(chain.value)
     buffers = [np.ones((1 + CHAINS) * wide.bytes, np.uint8) for _ in range(THREADS)]
     return THREADS * turns * CHAINS * 2 * wide.bytes / _fastest_seconds(code, turns, buffers)
+
+
+def _amx_peak(code, turns):
+    (start, count), sums, operands = code.arguments, range(4), (4, 5)
+    with amx.configured(code):
+        for register in operands:
+            amx.load(register, start)
+        with code.loop(0, count):
+            for register in sums:
+                amx.add_products(code, register, *operands, signed_rows=False, signed_quads=True)
+    buffers = [np.random.default_rng(0).integers(0, 256, amx.REGISTER_BYTES, np.uint8) for _ in range(THREADS)]
+    return THREADS * turns * len(sums) * 2 * amx.ROWS * amx.REGISTER_BYTES / _fastest_seconds(code, turns, buffers)
 
 
 @cache

@@ -7,6 +7,7 @@ from pathlib import Path
 from vlm_pipeline.kernels.processor import candidates, lacking
 
 _FLAGS = {
+    "amx": {"amx_tile", "amx_int8", "avx512_vnni"},
     "avx512": {"avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
     "avxvnni": {"avx_vnni"},
     "avx2": {"avx2"},

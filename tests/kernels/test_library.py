@@ -19,6 +19,7 @@ from vlm_pipeline.kernels import library, processor
 from vlm_pipeline.kernels.jit import operators
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2, AVX512, INSTRUCTION_SETS
 
+TILERELEASE = bytes.fromhex("c4e27849c0")
 VPDPWSSD = re.compile(rb"\x62..[\x40-\x5f]\x52", re.DOTALL)  # EVEX prefix for 512 bits, and its opcode
 USE_AND_EXIT = """
 import sys
@@ -179,7 +180,8 @@ def test_another_kind_of_processor_uses_them_too(monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "lacking", "name"),
     [
-        ("auto", [], "avx512"),
+        ("auto", [], "amx"),
+        ("auto", ["AMX"], "avx512"),
         ("avx512", [], "avx512"),
         ("avx2", [], "avx2"),
         ("auto", ["AVX512VNNI"], "avxvnni"),
@@ -190,13 +192,15 @@ def test_the_code_that_is_loaded_is_the_one_that_is_named(
     monkeypatch, afresh, tmp_path_factory, unchecked, setting, lacking, name
 ):
     """Nothing runs it, so this holds on any processor."""
-    if not set(USABLE_KERNELS) >= {"avx512", "avxvnni"}:  # unchecked code must stay out of the shared store
+    if not set(USABLE_KERNELS) >= {"amx", "avx512", "avxvnni"}:  # unchecked code must stay out of the shared store
         monkeypatch.setenv("VLM_HOME", str(tmp_path_factory.getbasetemp() / "unchecked"))
     monkeypatch.setenv("VLM_KERNELS", setting)
     monkeypatch.setattr(library, "lacking", lambda instructions: set(lacking) & set(instructions.cpu_features))
     monkeypatch.setattr(library, "operator_library", lambda code, *_: code)
     kernels = library.own_kernels()
-    assert (kernels.description, len(VPDPWSSD.findall(kernels.library)) > 100) == (name, name == "avx512")
+    assert kernels.description == name
+    assert (len(VPDPWSSD.findall(kernels.library)) > 100) == (name in ("avx512", "amx"))
+    assert (TILERELEASE in kernels.library) == (name == "amx")
 
 
 def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, monkeypatch, unchecked):
@@ -208,10 +212,16 @@ def test_each_instruction_set_has_code_of_its_own_in_a_shared_store(own_home, mo
 @pytest.mark.parametrize("feature", ["AVX512VNNI", "AVX512BW"])
 def test_a_processor_with_only_a_part_of_avx512_uses_the_next_best(monkeypatch, afresh, feature):
     monkeypatch.setitem(np._core._multiarray_umath.__cpu_features__, feature, False)
-    assert library.own_kernels().description == next(name for name in USABLE_KERNELS if name != "avx512")
+    assert library.own_kernels().description == next(name for name in USABLE_KERNELS if name not in ("avx512", "amx"))
     monkeypatch.setenv("VLM_KERNELS", "avx512")
     with pytest.raises(InputError, match=r"is avx512, but this processor lacks AVX512\w+\. Unset it"):
         library.own_kernels()
+
+
+@on_x86
+def test_a_system_that_refuses_amx_gets_the_next_best(monkeypatch, afresh):
+    monkeypatch.setattr(processor, "enable_amx", lambda: False)
+    assert library.own_kernels().description == next(name for name in USABLE_KERNELS if name != "amx")
 
 
 def test_the_setting(tmp_path, run_vlm, monkeypatch):
@@ -222,7 +232,7 @@ def test_the_setting(tmp_path, run_vlm, monkeypatch):
     monkeypatch.setenv("VLM_KERNELS", USABLE_KERNELS[-1])
     assert library.own_kernels().description == USABLE_KERNELS[-1]
     monkeypatch.setenv("VLM_KERNELS", "fast")
-    with pytest.raises(InputError, match=r"auto, (avx2, avxvnni, avx512|neon, dotprod, i8mm) or portable"):
+    with pytest.raises(InputError, match=r"auto, (avx2, avxvnni, avx512, amx|neon, dotprod, i8mm) or portable"):
         library.own_kernels()
 
 

@@ -75,8 +75,8 @@ def test_neighbours_and_threads_do_not_change_a_bit(product, kind):
 
 @every_type
 @pytest.mark.skipif(not HAS_AVX512, reason="this processor lacks AVX-512 VNNI, and QEMU does not emulate it")
-@pytest.mark.parametrize("each_own_kernels", ["auto"], indirect=True)
-def test_avx512_gives_the_same_bits_as_avx2(product, kind, monkeypatch):
+@pytest.mark.parametrize("each_own_kernels", ["auto", "avx512"], indirect=True)
+def test_avx512_and_amx_give_the_same_bits_as_avx2(product, kind, monkeypatch):
     tensor, x = random_tensor(kind, 70, 1280), normal(1, 301, 1280)
     run = product(*tensor)[0]
     monkeypatch.setenv("VLM_KERNELS", "avx2")

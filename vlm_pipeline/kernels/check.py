@@ -28,6 +28,7 @@ from vlm_pipeline.kernels.operators import (
     VISION_FEED_FORWARD,
     Prologue,
 )
+from vlm_pipeline.kernels.processor import enable_amx
 from vlm_pipeline.kernels.vision.packing import Int8Weights, pack_feed_forward
 from vlm_pipeline.runtime.gpu import reference_attention
 from vlm_pipeline.runtime.graph import Graph
@@ -81,6 +82,7 @@ def _error(library: OperatorLibrary, path: Path, case: Case) -> float:
 
 
 if __name__ == "__main__":
+    enable_amx()
     operators = operator_library(sys.stdin.buffer.read(), DOMAIN, OPERATORS)
     with TemporaryDirectory() as folder:
         print(f"\n{np.max([_error(operators, Path(folder, 'check.onnx'), case) for case in _cases()])}")

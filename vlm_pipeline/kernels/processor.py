@@ -11,6 +11,7 @@ from vlm_pipeline.kernels.jit.loader import load_code
 from vlm_pipeline.runtime.cores import sysctl
 
 AT_HWCAP2, HWCAP2_I8MM = 26, 1 << 13
+SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def candidates() -> list[InstructionSet]:
@@ -26,9 +27,19 @@ def lacking(instructions: InstructionSet) -> list[str]:
     features = import_module("numpy._core._multiarray_umath").__cpu_features__
     is_present = features | {
         "AVXVNNI": features.get("AVX2") and _has_avx_vnni(),
+        "AMX": instructions.has_amx and features.get("AVX512F") and enable_amx(),
         "I8MM": features.get("ASIMD") and _has_i8mm(),
     }
     return [name for name in instructions.cpu_features if not is_present.get(name)]
+
+
+@cache
+def enable_amx() -> bool:
+    """Ask Linux for AMX's registers, without which their first use ends the process. Return whether it gave them."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return False
+    request = map(ctypes.c_long, (SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA))
+    return bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
 @cache

@@ -72,7 +72,16 @@ def whole_numbers(floats: Value, at: Value, factor: Value) -> tuple[Value, Value
     return narrowed(a, b), narrowed(c, d)
 
 
-def write_rounding(module: Any, unit: Callable[[Value, Value], Value]) -> Any:
+def _store_codes(rows: Rows, row: Value, first_input: Value, first: Value, second: Value) -> None:
+    rows.codes(row, first_input).store(first)
+    (rows.codes(row, first_input) + VECTOR_BYTES).store(second)
+
+
+def write_rounding(
+    module: Any,
+    unit: Callable[[Value, Value], Value],
+    store: Callable[[Rows, Value, Value, Value, Value], None] = _store_codes,
+) -> Any:
     """A task for each row. It shares the floats, the `Rows` and their width."""
     code = ParallelTask(module, f"round_to_{unit.__name__}", 3)
     floats, start, width = code.shared
@@ -82,8 +91,7 @@ def write_rounding(module: Any, unit: Callable[[Value, Value], Value]) -> Any:
     factor = scale.like(1.0) / scale
     with code.loop(0, width, STEP) as at:
         first, second = whole_numbers(source, at, factor)
-        rows.codes(code.index, at).store(first)
-        (rows.codes(code.index, at) + VECTOR_BYTES).store(second)
+        store(rows, code.index, at, first, second)
         sums = multiply_pairs(first, first.like(1)) + multiply_pairs(second, first.like(1))
         rows.sums(code.index, at).store(folded(sums, Value.__add__).lane(0).to_float())
     return code.finish()

@@ -13,10 +13,12 @@ from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.instruction_sets import AVX2, AVX512
 from vlm_pipeline.kernels.jit.vectors import multiply_add
 from vlm_pipeline.kernels.jit.x86 import multiply_pairs, pair_at
-from vlm_pipeline.kernels.matmul import prefill_avx2, prefill_avx512
 from vlm_pipeline.kernels.matmul.activations import Rows, finest_unit, row_bytes, write_rounding
 from vlm_pipeline.kernels.matmul.fusion import MatMulCompute
 from vlm_pipeline.kernels.matmul.packing import TOGETHER
+from vlm_pipeline.kernels.matmul.prefill_amx import AmxPrefill
+from vlm_pipeline.kernels.matmul.prefill_avx2 import Avx2Prefill
+from vlm_pipeline.kernels.matmul.prefill_avx512 import Avx512Prefill
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, each_block, in_rows, parts
 from vlm_pipeline.kernels.operators import PREFILL_TOKENS
 
@@ -30,17 +32,12 @@ TOKEN_TOTALS = STREAMS * PANEL_ROW  # bytes
 def write_matmuls(module: Any, formats: Iterable[Format]) -> list[Any]:
     """Each one's last input is the units of the weights' rows."""
     round_row = write_rounding(module, finest_unit)
-    prefill = (
-        prefill_avx2.Avx2Prefill(module)
-        if module.instructions.lanes == AVX2.lanes
-        else prefill_avx512.Avx512Prefill(module)
-    )
+    wide = AmxPrefill if module.instructions.has_amx else Avx512Prefill
+    prefill = Avx2Prefill(module) if module.instructions.lanes == AVX2.lanes else wide(module)
     return [_matmul(module, format, round_row, prefill) for format in formats]
 
 
-def _matmul(
-    module: Any, format: Format, round_row: Any, prefill: prefill_avx2.Avx2Prefill | prefill_avx512.Avx512Prefill
-) -> Any:
+def _matmul(module: Any, format: Format, round_row: Any, prefill: Avx2Prefill | Avx512Prefill) -> Any:
     decoding_task, prefill_task = _decoding_task(module, format), prefill.write_task(format)
     code = MatMulCompute(module, f"matmul_{format.name}")
     tokens, width, units = code.tokens, code.width, code.input(4, 0)

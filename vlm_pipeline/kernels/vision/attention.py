@@ -9,6 +9,7 @@ import math
 from functools import reduce
 from typing import Any
 
+from vlm_pipeline.kernels.jit import amx
 from vlm_pipeline.kernels.jit.code import F32, FLOATS, I32, LANES, VECTOR_BYTES, Value, Variable, vector
 from vlm_pipeline.kernels.jit.context import Compute
 from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add, square_root
@@ -21,7 +22,6 @@ from vlm_pipeline.kernels.vision.attention_heads import (
     head_space,
     longest_over_tokens,
     span_squares,
-    whole_runs,
     write_packing,
 )
 from vlm_pipeline.kernels.vision.microkernel import signed_multiplier, unsigned_multiplier
@@ -32,7 +32,6 @@ from vlm_pipeline.kernels.vision.packing import (
     QUAD,
     QUERY_LENGTH,
     RUN,
-    TILE_ROWS,
 )
 from vlm_pipeline.kernels.vision.rounding import (
     COARSE_SERIES,
@@ -43,6 +42,7 @@ from vlm_pipeline.kernels.vision.rounding import (
     to_bytes,
     to_quads,
 )
+from vlm_pipeline.kernels.vision.tiles import whole_runs
 
 KEY_BLOCK = 128
 HIDDEN = -(1 << 30)  # the score of the keys that fill up the last run. No step is so small that they count
@@ -65,18 +65,18 @@ def write_vision_attention(module: Any) -> Any:
 
 def _write_queries(module: Any) -> Any:
     code = HeadTask(module, "attend_queries")
-    first_query, size = code.part * PANEL_COLUMNS, code.size
+    first_query, size, height = code.part * PANEL_COLUMNS, code.size, code.tiles.rows
     count = (code.tokens - first_query).at_most(PANEL_COLUMNS)
     queries, steps = _query_panel(code, first_query, count)
     score = unsigned_multiplier(module, queries, whole_runs(size), code.key_zero, code.scratch(TABLE_BYTES))
     scores, weights = code.scratch(KEY_BLOCK * PANEL_ROW), code.scratch(KEY_BLOCK * PANEL_COLUMNS)
-    sums, mixed = code.scratch(TILE_ROWS * PANEL_ROW), code.scratch(MAX_VISION_HEAD_SIZE * PANEL_ROW)
+    sums, mixed = code.scratch(height * PANEL_ROW), code.scratch(MAX_VISION_HEAD_SIZE * PANEL_ROW)
     code.clear(mixed, size * PANEL_ROW)
     highest = [Variable(code.value(HIDDEN, RUN_INTS)) for _ in HALVES]
     totals = [Variable(code.value(0.0, RUN_FLOATS)) for _ in HALVES]
-    with code.loop(0, code.tokens, KEY_BLOCK) as first:
+    with amx.configured(code), code.loop(0, code.tokens, KEY_BLOCK) as first:
         keys = (code.tokens - first).at_most(KEY_BLOCK)
-        with code.loop(0, keys, TILE_ROWS) as key:
+        with code.loop(0, keys, height) as key:
             tile = code.key_tiles + (first + key) * whole_runs(size)
             score(tile, scores + key * PANEL_ROW, tile + 1024)
         with code.loop(keys * PANEL_ROW, whole_runs(keys) * PANEL_ROW, RUN_BYTES) as at:
@@ -86,10 +86,10 @@ def _write_queries(module: Any) -> Any:
             for half, *running in zip(HALVES, highest, totals, strict=True)
         ]
         mix = signed_multiplier(module, weights, whole_runs(keys))
-        with code.loop(0, size, TILE_ROWS) as channel:
-            tile = code.value_tiles + channel * whole_runs(code.tokens) + first * TILE_ROWS
+        with code.loop(0, size, height) as channel:
+            tile = code.value_tiles + channel * whole_runs(code.tokens) + first * height
             mix(tile, sums, tile)
-            for row in range(TILE_ROWS):
+            for row in range(height):
                 for half, (old, new) in zip(HALVES, shares, strict=True):
                     place, whole = (
                         mixed + channel * PANEL_ROW + (row * PANEL_ROW + half),

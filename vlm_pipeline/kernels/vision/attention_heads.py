@@ -12,8 +12,9 @@ from vlm_pipeline.kernels.jit.code import CACHE_LINE, FLOATS, LANES, VECTOR_BYTE
 from vlm_pipeline.kernels.jit.context import ParallelTask
 from vlm_pipeline.kernels.jit.vectors import folded, magnitude, multiply_add, square_root
 from vlm_pipeline.kernels.operators import MAX_VISION_HEAD_SIZE
-from vlm_pipeline.kernels.vision.packing import ATTENTION_LENGTH, KEY_LENGTH, QUAD, RUN, SPAN, TILE_ROWS, VALUE_LENGTH
+from vlm_pipeline.kernels.vision.packing import ATTENTION_LENGTH, KEY_LENGTH, QUAD, SPAN, VALUE_LENGTH
 from vlm_pipeline.kernels.vision.rounding import SMALLEST_RANGE, half_sums, to_bytes, to_quads
+from vlm_pipeline.kernels.vision.tiles import Tiles, whole_runs
 
 QUERIES, KEYS, VALUES = range(3)
 TABLE_BYTES = 4 * MAX_VISION_HEAD_SIZE  # a float for each channel
@@ -27,6 +28,7 @@ class HeadTask(ParallelTask):
         super().__init__(module, name, 7)
         self._joined, self.tokens, self.heads, self.size, space, self.output, parts = self.shared
         self.head, self.part = self.index // parts, self.index % parts
+        self.tiles = Tiles.of(self)
         # Keys and weights are unsigned on x86. The largest weight leaves a margin, as the series may overshoot.
         self.key_zero, self.largest_weight = (0, 126) if self.instructions.is_arm else (127, 253)
         self.reach = self.value_reach = 127
@@ -45,12 +47,6 @@ class HeadTask(ParallelTask):
     def prefetch(self, kind: int, token: Value) -> None:
         with self.loop(0, self.size * 4, CACHE_LINE) as at:
             (self.source(kind, token + TOKENS_AHEAD) + at).prefetch()
-
-
-def whole_runs(count: Value) -> Value:
-    """AVX2 takes two runs at a time."""
-    multiple = SPAN if count.code.instructions.saturates else RUN
-    return (count + (multiple - 1)) & -multiple
 
 
 def span_squares(size: Value, floats_at: Callable[[Value], Value]) -> Value:
@@ -131,12 +127,12 @@ def _pack_keys(code: HeadTask) -> None:
         (factors + at).store(steps.like(1.0) / steps)
     with code.loop(0, code.tokens) as token:
         code.prefetch(KEYS, token)
-        row = code.key_tiles + (token & -TILE_ROWS) * whole_runs(code.size) + token % TILE_ROWS * RUN
+        row = code.tiles.row(code.key_tiles, token, code.size)
         source = code.source(KEYS, token)
         with code.loop(0, code.size, LANES) as channel:
             centred = _floats(source, channel * 4) - _floats(centres, channel * 4)
             codes = to_bytes(centred, _floats(factors, channel * 4), code.key_zero)
-            (row + (channel & -RUN) * TILE_ROWS + channel % RUN).store(codes)
+            (row + code.tiles.offset(channel)).store(codes)
 
 
 def _longest_keys(code: HeadTask, centres: Value, balances: Value) -> Value:
@@ -176,6 +172,6 @@ def _pack_values(code: HeadTask) -> None:
         with code.loop(0, code.size, LANES) as channel:
             mean, factor = _floats(code.value_means, channel * 4), _floats(factors, channel * 4)
             quads = to_quads([(_floats(source, channel * 4) - mean) * factor for source in sources], signed=True)
-            run = code.value_tiles + channel * whole_runs(code.tokens) + (first & -RUN) * TILE_ROWS + first % RUN
-            for row in range(TILE_ROWS):
-                (run + row * RUN).store(quads.lane(row))
+            run = code.tiles.row(code.value_tiles, channel, code.tokens) + code.tiles.offset(first)
+            for row in range(LANES):
+                (run + row * code.tiles.run).store(quads.lane(row))

@@ -1,6 +1,6 @@
 """y = addend + norm(x) @ W + b, and the feed-forward y = x + gelu(norm(x) @ U + a) / s @ D + b.
 
-A task takes up to 64 tokens through all of it. Each token is quantised to bytes as `origin + step * code`, with its own
+A task takes some tokens through all of it. Each token is quantised to bytes as `origin + step * code`, with its own
 origin and step, so that
 
     y[t, c] = step[t] * weight_step[c] * sum(code[t, k] * weight_code[k, c]) + origin[t] * weight_sum[c] + bias[c]
@@ -12,7 +12,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vlm_pipeline.kernels.jit.code import CACHE_LINE, F32, Code, Operand, Value, Variable, shared
+from vlm_pipeline.kernels.jit import amx
+from vlm_pipeline.kernels.jit.code import F32, Code, Operand, Value, Variable, shared
 from vlm_pipeline.kernels.jit.context import Compute, ParallelTask
 from vlm_pipeline.kernels.jit.vectors import folded, multiply_add, square_root
 from vlm_pipeline.kernels.vision.microkernel import unsigned_multiplier
@@ -25,7 +26,6 @@ from vlm_pipeline.kernels.vision.packing import (
     PANEL_ROW,
     RUN,
     STEPS,
-    TILE_ROWS,
     WEIGHT_SUMS,
 )
 from vlm_pipeline.kernels.vision.rounding import (
@@ -37,8 +37,8 @@ from vlm_pipeline.kernels.vision.rounding import (
     power_of_two,
     to_bytes,
 )
+from vlm_pipeline.kernels.vision.tiles import Tiles, whole_runs
 
-TASK_TOKENS = 64
 TASKS_TOGETHER = 4  # tasks come in multiples of this, which two or four threads share evenly
 CENTRES, SCALES, EPSILON, GELU_SERIES = range(4)  # the operators' settings
 GELU_REACH = 7.0  # beyond it, the gate is open or shut
@@ -53,12 +53,13 @@ class TokenTask(ParallelTask):
     def __init__(self, module: Any, name: str, own: int) -> None:
         super().__init__(module, name, 9 + own)
         x, tokens, self.width, norm, self.settings, self.weights, self.output, space, tasks, *self.own = self.shared
-        all_tiles = (tokens + (TILE_ROWS - 1)) // TILE_ROWS
-        self.first = all_tiles * self.index // tasks * TILE_ROWS
-        self.count = (all_tiles * (self.index + 1) // tasks * TILE_ROWS).at_most(tokens) - self.first
+        height, self.most_tokens = Tiles.of(self).rows, _task_tokens(self)
+        all_tiles = (tokens + (height - 1)) // height
+        self.first = all_tiles * self.index // tasks * height
+        self.count = (all_tiles * (self.index + 1) // tasks * height).at_most(tokens) - self.first
         self.x = x + self.first * self.width * 4
-        self.tiles, self.ranges = space + self.index * _space(self.width), self.scratch(TASK_TOKENS * RANGE_BYTES)
-        self.spare = self.tiles + self.width * TASK_TOKENS
+        self.tiles, self.ranges = space + self.index * _space(self.width), self.scratch(self.most_tokens * RANGE_BYTES)
+        self.spare = self.tiles + whole_runs(self.width) * self.most_tokens
         quantise = _write_quantising(module, INPUT_ZERO)
         with self.loop(0, self.count) as token:
             source = self.x + token * self.width * 4
@@ -85,8 +86,8 @@ def write_feed_forward(module: Any) -> Any:
     """Takes the same but for the addend. In its place are the inner features' scales, `s`."""
     task = TokenTask(module, "feed_forward_tokens", 2)
     (inner_width, scales), width = task.own, task.width
-    inner, tiles = task.scratch(TASK_TOKENS * INNER_CHUNK * 4), task.scratch(TASK_TOKENS * INNER_CHUNK)
-    ranges, output = task.scratch(TASK_TOKENS * RANGE_BYTES), task.output + task.first * width * 4
+    inner, tiles = task.scratch(task.most_tokens * INNER_CHUNK * 4), task.scratch(task.most_tokens * INNER_CHUNK)
+    ranges, output = task.scratch(task.most_tokens * RANGE_BYTES), task.output + task.first * width * 4
     expand, contract = _write_multiply(module, _gelu, INPUT_ZERO), _write_multiply(module, _add, INNER_ZERO)
     weights, addend = Variable(task.weights), Variable(task.x)
     with task.loop(0, inner_width, INNER_CHUNK) as first:
@@ -108,8 +109,8 @@ def write_feed_forward(module: Any) -> Any:
 
 def _run(code: Compute, task: TokenTask, outputs: Value, own: list[Value]) -> Any:
     x, (norm, settings, weights) = code.input(0, 2), (code.input(index, 0).data for index in (1, 2, 3))
-    (tokens, width), group = x.shape, TASKS_TOGETHER * TASK_TOKENS
-    tasks = ((tokens + (group - 1)) // group * TASKS_TOGETHER).at_most((tokens + (TILE_ROWS - 1)) // TILE_ROWS)
+    (tokens, width), group, height = x.shape, TASKS_TOGETHER * task.most_tokens, Tiles.of(code).rows
+    tasks = ((tokens + (group - 1)) // group * TASKS_TOGETHER).at_most((tokens + (height - 1)) // height)
     output = code.output(0, [tokens, outputs])
     with code.working_space(tasks * _space(width)) as space:
         code.in_parallel(
@@ -118,9 +119,14 @@ def _run(code: Compute, task: TokenTask, outputs: Value, own: list[Value]) -> An
     return code.finish()
 
 
+def _task_tokens(code: Code) -> int:
+    """Each task reads all the weights, and AMX would wait for them with fewer tokens."""
+    return 128 if code.instructions.has_amx else 64
+
+
 def _space(width: Value) -> Value:
     """A task's tiles, and four spare bytes for each input."""
-    return width * (TASK_TOKENS + 4)
+    return whole_runs(width) * (_task_tokens(width.code) + 4)
 
 
 def _setting(settings: Value, index: Operand) -> Value:
@@ -175,9 +181,10 @@ def _write_quantising(module: Any, avx2_zero: int) -> Any:
         origin = low - step * float(zero) if zero else low
     for place, value in enumerate((origin, step)):
         (ranges + token * RANGE_BYTES + 4 * place).store(value.lane(0))
-    row, factor = tiles + (token & -TILE_ROWS) * width + token % TILE_ROWS * RUN, step.like(1.0) / step
+    layout = Tiles.of(code)
+    row, factor = layout.row(tiles, token, width), step.like(1.0) / step
     with code.loop(0, width, RUN) as at:
-        (row + at * TILE_ROWS).store(to_bytes((source + at * 4).load(RUN_FLOATS) - base, factor, zero))
+        (row + layout.offset(at)).store(to_bytes((source + at * 4).load(RUN_FLOATS) - base, factor, zero))
     return code.finish()
 
 
@@ -198,17 +205,18 @@ def _write_multiply(module: Any, finish: Callable[[Value, Value, Value], Value],
     """`finish` takes a result, the floats at its place in `extra`, and the settings. Returns the end of the weights."""
     code = Code(module, f"multiply{finish.__name__}_{avx2_zero}", 12)
     tiles, ranges, spare, count, width, settings, weights, panels, target, stride, extra, extra_stride = code.arguments
-    sums, panel_bytes = code.scratch(TILE_ROWS * PANEL_ROW), width * PANEL_COLUMNS + CODES
-    with code.loop(0, panels) as number:
+    height, panel_bytes = Tiles.of(code).rows, width * PANEL_COLUMNS + CODES
+    sums = code.scratch(height * PANEL_ROW)
+    with amx.configured(code), code.loop(0, panels) as number:
         panel, column = weights + number * panel_bytes, number * PANEL_ROW
         multiply = unsigned_multiplier(module, panel + CODES, width, avx2_zero, spare)
-        with code.loop(0, count, TILE_ROWS) as first:
-            upcoming = panel + panel_bytes + first * width * CACHE_LINE // (TILE_ROWS * RUN)
-            rows = (count - first).at_most(TILE_ROWS)
+        with code.loop(0, count, height) as first:
+            upcoming = panel + panel_bytes + first * width * PANEL_COLUMNS // _task_tokens(code)
+            rows = (count - first).at_most(height)
             with code.loop(first, first + rows) as token:
                 for half in range(0, PANEL_ROW, RUN_BYTES):
                     (target + token * stride + column + half).prefetch()
-            multiply(tiles + first * width, sums, upcoming)
+            multiply(tiles + first * whole_runs(width), sums, upcoming)
             with code.loop(0, rows) as row:
                 token = first + row
                 origin, step = (_setting(ranges + token * RANGE_BYTES, place) for place in range(2))

@@ -1,7 +1,7 @@
-"""sums[r, c] = sum over k of tile[r, k] * panel[k, c], for 8 rows and 32 columns of bytes, in exact integers.
+"""sums[r, c] = sum over k of tile[r, k] * panel[k, c], for a tile's rows and 32 columns of bytes, in exact integers.
 
 A block of rows and two vectors of columns keep their sums in registers. Each quad of a row is broadcast to all columns.
-On x86 one operand is unsigned. On ARM both are signed. AVX2 has a module of its own.
+On x86 one operand is unsigned. On ARM both are signed. AVX2 and AMX have modules of their own.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import Any
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, I32, Code, Value, Variable, shared
 from vlm_pipeline.kernels.jit.neon import BYTES, REGISTER, products_for
 from vlm_pipeline.kernels.jit.x86 import add_quad_products
-from vlm_pipeline.kernels.vision import microkernel_avx2
+from vlm_pipeline.kernels.vision import microkernel_amx, microkernel_avx2
 from vlm_pipeline.kernels.vision.packing import PANEL_ROW, QUAD, RUN, SPAN, TILE_ROWS
 
 # Given a tile, where its sums go, and an address from which to fetch a line for each run of inputs.
@@ -40,6 +40,8 @@ def signed_multiplier(module: Any, panel: Value, width: Value) -> Multiplier:
 
 @shared
 def _write_product(module: Any, *, signed_tile: bool) -> Any:
+    if module.instructions.has_amx:
+        return microkernel_amx.write_product(module, signed_tile=signed_tile)
     code = Code(module, f"product_{signed_tile}", 5)
     (_on_arm if code.instructions.is_arm else partial(_with_vnni, signed_tile=signed_tile))(code, *code.arguments)
     return code.finish()

@@ -1,8 +1,7 @@
-"""The two operands of an 8-bit product, as they lie in memory.
+"""The weights of an 8-bit product, as they lie in memory.
 
 A panel has 32 columns: [inputs / 4][32 columns][4 inputs]. A layer's panel starts with a row of floats each for its
 columns' steps, the sums of their weights, and their biases.
-A tile has 8 rows: [inputs / 16][8 rows][16 inputs].
 """
 
 from typing import NamedTuple
