@@ -8,7 +8,7 @@ from typing import Any
 from vlm_pipeline.kernels.jit import amx
 from vlm_pipeline.kernels.jit.code import CACHE_LINE, I8, VECTOR_BYTES, Code, Value, vector
 from vlm_pipeline.kernels.matmul.activations import STEP, Rows, prefill_unit, write_rounding
-from vlm_pipeline.kernels.matmul.prefill_avx512 import CHUNK, FETCHED_BYTES, PANELS, ROW, Avx512Prefill, Chunk
+from vlm_pipeline.kernels.matmul.prefill_avx512 import CHUNK, FETCHED_BYTES, PANELS, ROW, Avx512Prefill, InputChunk
 from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, in_rows
 
 LOW, HIGH = BYTES = range(2)
@@ -24,7 +24,7 @@ class AmxPrefill(Avx512Prefill):
         self._module = module
         self._round_row, self._tile = write_rounding(module, prefill_unit, _store_planes), _write_tile(module)
 
-    def _add_chunk(self, code: Code, chunk: Chunk) -> None:
+    def _add_chunk(self, code: Code, chunk: InputChunk) -> None:
         """One panel at a time, so that its bytes stay in the first-level cache."""
         planes, size = code.scratch(len(BYTES) * PLANE), chunk.stop - chunk.first
         for panel in PANELS:

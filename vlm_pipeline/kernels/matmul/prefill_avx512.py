@@ -27,7 +27,7 @@ ROW = TOGETHER * PANEL_ROW
 
 
 @dataclass(frozen=True)
-class Chunk:
+class InputChunk:
     """Some inputs of a task's two panels, and the tokens whose `totals` they add to."""
 
     format: Format
@@ -81,7 +81,7 @@ class Avx512Prefill:
             code.clear(totals, count * ROW)
             with code.loop(0, width, CHUNK) as first:
                 stop = (first + CHUNK).at_most(width)
-                chunk = Chunk(format, weights, panel_bytes, units, first, stop, rows, count, totals, upcoming)
+                chunk = InputChunk(format, weights, panel_bytes, units, first, stop, rows, count, totals, upcoming)
                 self._add_chunk(code, chunk)
             with code.loop(0, count) as token:
                 unit = rows.wide_scale(token)
@@ -91,7 +91,7 @@ class Avx512Prefill:
                     in_rows(output + (first_token + token) * output_stride, panel).store(scaled)
         return code.finish()
 
-    def _add_chunk(self, code: Code, chunk: Chunk) -> None:
+    def _add_chunk(self, code: Code, chunk: InputChunk) -> None:
         widened, pairs = code.scratch(CHUNK // 2 * ROW), (chunk.stop - chunk.first) // 2
         for panel in PANELS:
             with chunk.each_block(panel) as (first_input, whole_numbers):
