@@ -10,6 +10,7 @@ from PIL import Image
 from tests.tasks.read.pages import MORE, PROSE, field, pdf, scan, text
 from vlm_pipeline.images.reading import read_page
 from vlm_pipeline.text_layer.building import text_layer_of
+from vlm_pipeline.text_layer.pdf_lines import _in_case_of
 
 
 def layer_of(source, reader=None, **options):
@@ -104,6 +105,14 @@ def test_one_glyph_that_is_mapped_wrongly_is_found(loaded_text_reader, claims, l
     layer = layer_of(pdf(text(MORE, 200) + text(line, 300, font="F3"), claims=claims), loaded_text_reader)
     assert layer.text == "\n".join([*MORE, line])
     assert 2 <= sum(word.origin == "reader" for word in layer.words) <= 3
+
+
+@pytest.mark.parametrize(
+    ("claimed", "read", "kept"),
+    [("sta77", "Staff", "staff"), ("O77er", "offer", "Offer"), ("Sta77", "STAFF", "STAFF"), ("sta7", "Staff", "Staff")],
+)
+def test_a_reread_word_keeps_the_files_case_where_that_is_plain(claimed, read, kept):
+    assert _in_case_of(claimed, read) == kept
 
 
 def test_the_readers_word_against_the_files_is_doubtful(loaded_text_reader):

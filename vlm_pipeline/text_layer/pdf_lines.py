@@ -141,8 +141,17 @@ def _read_again(run: Line, change: Rgb, reader: "TextReader | None", certainty: 
     for each, original in zip(read.words, originals, strict=True):
         lacks_a_glyph = len(each.text) < len(original.text)
         confidence = min(each.confidence, ONE_WITNESS if lacks_a_glyph else certainty)
-        words.append(replace(original, text=SIGNS.get(each.text, each.text), confidence=confidence, origin="reader"))
+        text = SIGNS.get(each.text) or _in_case_of(original.text, each.text)
+        words.append(replace(original, text=text, confidence=confidence, origin="reader"))
     return words
+
+
+def _in_case_of(claimed: str, read: str) -> str:
+    """In a word alone, the reader cannot tell an s from an S. The file can, where both have the same letter."""
+    if len(claimed) != len(read):
+        return read
+    text = "".join(old if old.lower() == new.lower() else new for old, new in zip(claimed, read, strict=True))
+    return text if text.islower() or text.isupper() or text.istitle() else read
 
 
 def _stamps(words: Sequence[PdfWord]) -> list[Line]:
