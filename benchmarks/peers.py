@@ -4,6 +4,7 @@ Each contender lives in its own process and they take turns on each image, so dr
 """
 
 import argparse
+import compileall
 import json
 import math
 import multiprocessing
@@ -156,6 +157,7 @@ def compare(model, tuned, photos, rounds, captions):
     from benchmarks.limits import DecoderWork  # The peers' processes must not load vlm.
 
     settings = {"vlm": {"model": model}}
+    worker("vlm", settings["vlm"], photos[:1]).shutdown()  # A first use compiles the model, which takes more memory.
     settings |= {name: each | {"checkpoint": CHECKPOINTS[model]} for name, each in tuned.items()}
     rows = {
         "Warm answer, one view": warm_answers(settings, photos[: 3 * rounds + 2], "low"),
@@ -176,6 +178,8 @@ def compare(model, tuned, photos, rounds, captions):
 
 
 def main():
+    from benchmarks.limits import bandwidth, int8_peak
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of at least 24 JPEG photographs")
     parser.add_argument("--models", nargs="+", default=list(CHECKPOINTS), choices=CHECKPOINTS)
@@ -183,6 +187,10 @@ def main():
     parser.add_argument("--captions", type=int, default=12, choices=range(4, 23), metavar="4..22")
     arguments = parser.parse_args()
     photos = sorted(arguments.photos.glob("*.jpg"))[:24]
+    # pip gives the peers their bytecode, and would give it to vlm's wheel. A checkout may have none.
+    for package in ("vlm_pipeline", "encoders", "ui"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
+    print(f"The limits are {int8_peak() / 1e9:.0f} G int8 operations and {bandwidth() / 1e9:.1f} GB a second.")
     for model in arguments.models:
         prepare_peer_files(CHECKPOINTS[model])
     tuned = {name: fastest_settings(name, CHECKPOINTS[arguments.models[0]], photos) for name in CANDIDATES}
