@@ -23,7 +23,8 @@ from vlm_pipeline.kernels.matmul.weights import PANEL_ROW, WeightBlock, each_blo
 from vlm_pipeline.kernels.operators import PREFILL_TOKENS
 
 STREAMS = 4  # A core reads memory much faster from several places at once than from one.
-LEAD = 768  # bytes by which prefetching leads in each of them
+# Prefetching leads by this many bytes in each. Zen 4 decodes a fifth slower if it fetches into the nearest cache.
+NEAR_LEAD, FAR_LEAD = 768, 2048
 # The tokens of a tile share the unpacking of its weights. Taller tiles would run out of registers.
 HEIGHTS = {AVX2.lanes: (4, 3, 2, 1), AVX512.lanes: (12, 6, 4, 3, 2, 1)}
 TOKEN_TOTALS = STREAMS * PANEL_ROW  # bytes
@@ -81,9 +82,10 @@ def _write_tile(module: Any, format: Format, height: int) -> Any:
     """Adds `height` tokens times one block of each stream to `totals`."""
     code = Code(module, f"tile_{height}_{format.name}", 8)
     first_codes, first_sums, stride, group, index, stream_bytes, streams, totals = code.arguments
+    nearest = module.instructions != AVX512
     with code.loop(0, streams) as stream:
         block = WeightBlock(format, group + stream * stream_bytes, index if format.blocks > 1 else index.like(0), index)
-        block.prefetch_ahead(LEAD, nearest=True)
+        block.prefetch_ahead(NEAR_LEAD if nearest else FAR_LEAD, nearest=nearest)
         sums = _integer_products(block, [first_codes + stride * row for row in range(height)])
         for part in parts(code):
             scales = block.scales(part)
