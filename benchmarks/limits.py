@@ -49,7 +49,7 @@ def _fastest_seconds(code, count, buffers):
 @cache
 def int8_peak():
     """Operations a second of the instruction that multiplies bytes. Without VNNI, its sums still have to be added."""
-    code, turns = Code(_module(), "multiply", 2), 10_000_000
+    code, turns = Code(_module(), "multiply", 2), 200_000_000  # Threads share a core at first.
     if code.instructions.has_amx:
         return _amx_peak(code, turns // 10)
     (start, count), wide = code.arguments, code.wide
