@@ -36,7 +36,7 @@ def test_a_checkpoint_behind_xet_is_fetched_once_though_the_connection_breaks(hu
     assert done.returncode == 0, done.stderr
     assert "damaged" not in done.stderr
     assert (hub.transfers, hub.cuts) == ([WEIGHTS], 0)
-    assert hub.requests.count(f"/api/models/{REPO}/revision/main") <= 3  # The client itself asks twice.
+    assert hub.requests.count(f"/api/models/{REPO}/revision/main") == 3  # The client itself asks twice.
 
 
 def test_a_mirror_that_still_describes_a_commit_that_it_has_dropped_gives_the_model(hub, pull):
