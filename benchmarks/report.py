@@ -12,7 +12,8 @@ from tests.memory import resident_megabytes as resident_megabytes
 def machine():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
-    features = [flag for flag in ("avx2", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if f" {flag}" in info]
+    flags = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp")
+    features = [flag for flag in flags if f" {flag}" in info]
     versions = [_version(each) for each in ("onnxruntime", "torch", "transformers", "llama-cpp-python")]
     return f"{name[1] if name else platform.machine()} ({', '.join(features)}); {', '.join(filter(None, versions))}"
 
